@@ -1,0 +1,145 @@
+"""The graph and the rewrite driver that armc's model graph and its TOSA dialect share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Self, TypeVar
+
+
+@dataclass(frozen=True)
+class Origin:
+    """One operator of the exported model, and where the user wrote it."""
+
+    index: int
+    operator: str
+    module: str = ""
+    source: str = ""  # file:line, relative to the model file
+
+    def __str__(self) -> str:
+        place = ", ".join(filter(None, (self.module, self.source)))
+        return f"{self.operator} ({place})" if place else self.operator
+
+
+class Vertex:
+    """A node with one result. `users` and `exits` are valid once a graph has linked it."""
+
+    op: Any
+
+    def __init__(self, inputs: Iterable[Self]) -> None:
+        self.inputs: tuple[Self, ...] = tuple(inputs)
+        self.origins: tuple[Origin, ...] = ()  # the first is the one that the report names
+        self.users: list[Self] = []
+        self.exits = 0
+
+    @property
+    def kind(self) -> Hashable:
+        return self.op
+
+    @property
+    def is_live(self) -> bool:
+        return bool(self.users or self.exits)
+
+    @property
+    def is_private(self) -> bool:
+        """Whether one node alone reads this one, so that the two may be merged."""
+        return not self.exits and len(set(self.users)) == 1
+
+    def inherit(self, origins: Iterable[Origin]) -> None:
+        self.origins = tuple(dict.fromkeys((*self.origins, *origins)))
+
+    def succeed(self, old: Self) -> None:
+        """Take over whatever must outlive the node that this one replaces."""
+
+
+V = TypeVar("V", bound=Vertex)
+Rule = Callable[[V], V | None]
+
+
+def ordered(roots: Iterable[V], known: Container[V] = ()) -> list[V]:
+    """The roots and their ancestors, inputs first, stopping at `known` nodes."""
+    done: dict[V, None] = {}
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            done[node] = None
+        elif node not in done and node not in known:
+            stack.append((node, True))
+            stack.extend((each, False) for each in reversed(node.inputs))
+    return list(done)
+
+
+class _Live:
+    def __contains__(self, node: object) -> bool:
+        return isinstance(node, Vertex) and node.is_live
+
+
+class Graph(Generic[V]):
+    def __init__(self, inputs: Sequence[V], outputs: Sequence[V]) -> None:
+        self.inputs, self.outputs = list(inputs), list(outputs)
+        self.rewrites: list[str] = []  # the name of each rule, once for each time that it applied
+        self.link()
+
+    def nodes(self) -> list[V]:
+        return ordered([*self.inputs, *self.outputs])
+
+    def link(self) -> None:
+        nodes = self.nodes()
+        for node in nodes:
+            node.users, node.exits = [], 0
+        for node in nodes:
+            for source in node.inputs:
+                source.users.append(node)
+        for node in self.outputs:
+            node.exits += 1
+
+    def replace(self, old: V, new: V) -> None:
+        """Put `new` in the place of `old`, drop what that leaves unused, and hand its origins on."""
+        readers, fresh = list(dict.fromkeys(old.users)), ordered([new], known=_Live())
+        for node in fresh:
+            for source in node.inputs:
+                source.users.append(node)
+        for reader in readers:
+            new.users += [reader] * reader.inputs.count(old)
+            reader.inputs = tuple(new if each is old else each for each in reader.inputs)
+        old.users = [user for user in old.users if user not in readers]
+        if old.exits:
+            self.outputs = [new if each is old else each for each in self.outputs]
+            new.exits, old.exits = new.exits + old.exits, 0
+        new.succeed(old)
+        dropped = self._drop_unused(old)
+        for heir in fresh or [new]:
+            if heir.inputs:
+                for node in sorted([old, *dropped], key=lambda each: each.kind != heir.kind):
+                    heir.inherit(node.origins)
+
+    @staticmethod
+    def _drop_unused(root: V) -> list[V]:
+        dropped, stack = [], [] if root.is_live else [root]
+        while stack:
+            dropped.append(node := stack.pop())
+            for source in node.inputs:
+                source.users.remove(node)
+                if not source.is_live:
+                    stack.append(source)
+        return dropped
+
+    def rewrite(self, rules: Sequence[Rule[V]]) -> None:
+        """Apply the rules, in their order and from the inputs on, until none applies."""
+        changed = True
+        while changed:
+            changed = False
+            for node in self.nodes():
+                while node.is_live and (found := _first_match(rules, node)):
+                    name, new = found
+                    self.replace(node, new)
+                    self.rewrites.append(name)
+                    node, changed = new, True
+
+
+def _first_match(rules: Sequence[Rule[V]], node: V) -> tuple[str, V] | None:
+    for rule in rules:
+        if (new := rule(node)) is not None:
+            return rule.__name__, new
+    return None

@@ -1,0 +1,65 @@
+"""The helper process: takes pickled jobs from armc on standard input, and answers on standard output."""
+
+import os
+import pickle
+import signal
+import sys
+from typing import Any
+
+
+def vela(family: str, tosa: bytes, system: str, options: str) -> dict[str, Any]:
+    from ethosu import regor
+
+    result = regor.compile(family, tosa, "TOSA", system, options=options, verbose=False)
+    tables = result.opt_database.tables if result.opt_database else {}
+
+    def ports(tensors: list[Any]) -> list[tuple[int, ...]]:
+        return [(*each.shape, each.element_size, each.address, each.region) for each in tensors]
+
+    return {
+        "commands": bytes(result.command_stream),
+        "weights": bytes(result.read_only.data) if result.read_only else b"",
+        "scratch": result.scratch.size if result.scratch else 0,
+        "fast_scratch": result.scratch_fast.size if result.scratch_fast else 0,
+        "inputs": ports(result.inputs),
+        "outputs": ports(result.outputs),
+        "cycles": result.perf_report.totalCycles,
+        "tables": {
+            name: [dict(zip(tables[name].header, row, strict=False)) for row in tables[name].data]
+            for name in ("source", "perf")
+            if name in tables
+        },
+    }
+
+
+def reference(tosa: bytes, inputs: list[Any]) -> list[Any]:
+    import numpy as np
+    import tosa_reference_model
+
+    outputs, status = tosa_reference_model.run(tosa, inputs)
+    if status != tosa_reference_model.GraphStatus.TOSA_VALID:
+        raise ValueError(f"its status is {status.name}")
+    return [np.array(output) for output in outputs]
+
+
+def serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # armc stops its helpers itself
+    answers = os.fdopen(os.dup(1), "wb")
+    if not os.environ.get("ARMC_VERBOSE"):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    os.dup2(2, 1)
+    while True:
+        try:
+            job, arguments = pickle.load(sys.stdin.buffer)
+        except EOFError:
+            return
+        try:
+            answer = ("", {"vela": vela, "reference": reference}[job](*arguments))
+        except Exception as error:
+            answer = (str(error) or type(error).__name__, None)
+        pickle.dump(answer, answers)
+        answers.flush()
+
+
+if __name__ == "__main__":
+    serve()

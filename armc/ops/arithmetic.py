@@ -1,0 +1,444 @@
+"""Elementwise arithmetic, clamps and casts."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from armc.errors import Refusal
+from armc.ops.base import Lowering, Node, Op, Scaling, Shape, Traced, Value
+from armc.ops.kernels import convolve, rounded
+from armc.ops.registry import converts, declare
+from armc.ops.tables import Table, tabulate
+from armc.ops.tracing import active
+from armc.ops.transposes import inverse, largest_factor, transpose
+from armc.quant import INT8, INT32, Quant
+from armc.tosa import build
+from armc.tosa.forms import Form
+
+Operand = Tensor | float
+NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16)
+
+
+@dataclass(frozen=True)
+class Binary(Op):
+    tosa: ClassVar[str]
+    function: ClassVar[Callable[[Tensor, Tensor], Tensor]]
+    pointwise = True
+
+    def evaluate(self, x: Tensor, y: Tensor) -> Tensor:
+        return type(self).function(x, y)
+
+    def lower(self, b: Lowering, node: Node, x: Value, y: Value) -> Value:
+        if node.dtype in NARROW_INTEGERS and self.scaling is Scaling.OWN:
+            raise Refusal(f"{node.dtype} arithmetic wraps around, and the NPU saturates", "convert to float or int32")
+        return build.elementwise(self.tosa, [x, y], node.quant)
+
+
+class Add(Binary):
+    tosa, function = "ADD", torch.add
+
+
+class Sub(Binary):
+    tosa, function = "SUB", torch.sub
+
+
+class Maximum(Binary):
+    tosa, function, scaling = "MAXIMUM", torch.maximum, Scaling.JOIN
+
+
+class Minimum(Binary):
+    tosa, function, scaling = "MINIMUM", torch.minimum, Scaling.JOIN
+
+
+@dataclass(frozen=True)
+class Mul(Binary):
+    factor: float = 1.0  # positive, so that it goes into the scales for free
+    tosa = "MUL"
+
+    def evaluate(self, x: Tensor, y: Tensor) -> Tensor:
+        return x * y if self.factor == 1 else x * y * self.factor
+
+    def lower(self, b: Lowering, node: Node, x: Value, y: Value) -> Value:
+        return super().lower(b, node, build.scaled(x, self.factor), y)
+
+
+class Div(Binary):
+    function = torch.div
+
+    def expand(self, node: Node) -> Node:
+        x, y = node.inputs
+        return Mul().on(x, Table(torch.reciprocal, "reciprocal").on(y).hinted(wide=True))
+
+
+class Pow(Binary):
+    tosa, function = "POW", torch.pow
+
+
+@dataclass(frozen=True, eq=False)
+class Affine(Op):
+    """x * scale + offset, for constants of x's rank that vary along one axis at most."""
+
+    scale: Tensor
+    offset: Tensor
+    pointwise = True
+
+    @staticmethod
+    def of(scale: Tensor, offset: Tensor) -> "Affine | None":
+        scale, offset = torch.broadcast_tensors(scale, offset)
+        return Affine(scale, offset) if sum(size > 1 for size in scale.shape) <= 1 else None
+
+    @property
+    def axis(self) -> int | None:
+        return next((axis for axis, size in enumerate(self.scale.shape) if size > 1), None)
+
+    @property
+    def is_on_channels(self) -> bool:
+        return self.axis in (None, self.scale.dim() - 1)
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        scale, offset = (each.reshape(()) if self.axis is None else each for each in (self.scale, self.offset))
+        x = x if bool((scale == 1).all()) else x * scale
+        return x + offset if bool(offset.any()) else x
+
+    def permuted(self, perm: Shape) -> Self:
+        return (
+            self if self.axis is None else replace(self, **{k: v.permute(inverse(perm)) for k, v in vars(self).items()})
+        )
+
+    def lower(self, b: Lowering, node: Node, x: Value) -> Value:
+        if x.quant.is_float:
+            return self._by_elements(x, node.quant)
+        if self.axis is None:
+            if self.scale.item() > 0 and not self.offset.item():
+                return build.requantize(build.scaled(x, self.scale.item()), node.quant)
+            if x.dtype == node.quant.dtype == "int8":
+                return tabulate(b, x, self.evaluate, node.quant, node.inputs[0])
+            return self._by_elements(x, node.quant)
+        outer, channels, inner = build.around(x.shape, self.axis)
+        forms: dict[str, Form] = {}
+        if x.dtype == "int16" and not b.target.has_int16:
+            return self._by_elements(x, node.quant)
+        if inner > 1:
+            forms["scale and offset by elements"] = lambda x: self._by_elements(x, node.quant)
+
+            def channels_last(x: Value) -> Value:
+                moved = transpose(b, build.reshape(x, (outer, channels, inner)), (0, 2, 1))
+                return transpose(b, self._depthwise(moved, node.quant, 1), (0, 2, 1))
+
+            forms["scale and offset as a depthwise convolution"] = channels_last
+        else:
+            for fold in sorted({1, largest_factor(outer, max(48 // channels, 1))}):
+                name = f"scale and offset on {fold} pixels at a time"
+                forms[name] = functools.partial(self._depthwise, out=node.quant, fold=fold)
+        return build.reshape(b.choose(forms, x), x.shape)
+
+    def _depthwise(self, x: Value, out: Quant, fold: int) -> Value:
+        scale, offset = (np.tile(each.flatten().numpy(), fold) for each in (self.scale, self.offset))
+        rows = x.size // len(scale)
+        picture = (
+            x.shape[:3] if x.rank == 4 and x.shape[0] == fold == 1 else (1, largest_factor(rows, math.isqrt(rows)), -1)
+        )
+        kernel = replace(rounded(scale.reshape(-1, 1, 1, 1), offset, x.quant, out), groups=len(scale))
+        return build.reshape(convolve(build.reshape(x, (*picture, len(scale))), kernel), x.shape)
+
+    def _by_elements(self, x: Value, out: Quant) -> Value:
+        def operand(values: Tensor, like: Value) -> Value:
+            array = values.numpy().reshape(values.shape if self.axis is not None else (1,) * x.rank)
+            return build.constant(
+                array, like.quant if out.is_float else Quant.covering(array.min(), array.max(), "int16")
+            )
+
+        has_offset = bool(self.offset.any())
+        if not bool((self.scale == 1).all()):
+            reach = max(map(abs, out.bounds)) + float(self.offset.abs().max()) if out.is_narrow else 0
+            product = Quant.covering(-reach, reach, "int16") if has_offset and reach else out
+            x = build.elementwise("MUL", [x, operand(self.scale, x)], product)
+        return build.elementwise("ADD", [x, operand(self.offset, x)], out) if has_offset else build.requantize(x, out)
+
+
+@dataclass(frozen=True)
+class Clamp(Op):
+    """Its producer takes over its grid, so that saturation usually does the work."""
+
+    low: float = -math.inf
+    high: float = math.inf
+    scaling, pointwise = Scaling.JOIN, True
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        return x.relu() if (self.low, self.high) == (0, math.inf) else x.clamp(self.low, self.high)
+
+    def lower(self, b: Lowering, node: Node, x: Value) -> Value:
+        x = build.requantize(x, node.quant)
+        low, high = (x.quant.encode(end).item() for end in (self.low, self.high))
+        if x.quant.is_narrow and (low, high) == x.quant.codes:
+            return x
+        if x.dtype == "int16" and not b.target.has_int16:
+            raised = build.elementwise("MAXIMUM", [x, build.scalar(self.low, x)], x.quant)
+            return build.elementwise("MINIMUM", [raised, build.scalar(self.high, x)], x.quant)
+        return Value("CLAMP", [x], x.quant, low=low, high=high)
+
+
+@dataclass(frozen=True)
+class Cast(Op):
+    dtype: torch.dtype
+    pointwise = True
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        return x.to(self.dtype)
+
+    def lower(self, b: Lowering, node: Node, x: Value) -> Value:
+        source = node.inputs[0]
+        if source.is_float:
+            raise Refusal("it truncates floats to integers, which quantized values are too coarse for", "stay in float")
+        if self.dtype in NARROW_INTEGERS and source.dtype != torch.bool:
+            raise Refusal(f"a cast to {self.dtype} wraps around, and the NPU saturates", "cast to int32")
+        return build.requantize(x, node.quant)
+
+
+@dataclass(frozen=True)
+class FloorDivide(Op):
+    """Of integers, by a positive constant."""
+
+    divisor: int
+    pointwise = True
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        return torch.div(x, self.divisor, rounding_mode="floor")
+
+    def lower(self, b: Lowering, node: Node, x: Value) -> Value:
+        # floor(x / d) = round((2x - d + 1) / 2d), and that is never a tie.
+        x = build.requantize(x, INT32)
+        centred = Value("SUB", [Value("ADD", [x, x], INT32), build.scalar(self.divisor - 1, x)], INT32)
+        return build.requantize(build.rescale(centred, 0.5 / self.divisor, INT32), node.quant)
+
+
+class TruncDivide(Binary):
+    tosa, function = "INTDIV", functools.partial(torch.div, rounding_mode="trunc")
+
+    def lower(self, b: Lowering, node: Node, x: Value, y: Value) -> Value:
+        if not b.target.has_gather:
+            raise Refusal(f"{b.target.name} divides integers only by a positive constant")
+        quotient = build.elementwise("INTDIV", [build.requantize(each, INT32) for each in (x, y)], INT32)
+        return build.requantize(quotient, node.quant)
+
+
+def aligned(*operands: Operand, dtype: torch.dtype) -> list[Tensor]:
+    """Tensors of one type and one rank."""
+    tensors = [
+        x.to(dtype)
+        if isinstance(x, Tensor)
+        else torch.tensor(x, dtype=torch.float64 if isinstance(x, float) else None).to(dtype)
+        for x in operands
+    ]
+    rank = max(x.dim() for x in tensors)
+    return [x.reshape((1,) * (rank - x.dim()) + tuple(x.shape)) for x in tensors]
+
+
+def result_type(x: Operand, y: Operand) -> torch.dtype:
+    plain: Any = [
+        torch.zeros([1] * each.dim(), dtype=each.dtype) if isinstance(each, Tensor) else each for each in (x, y)
+    ]
+    dtype = torch.result_type(*plain)
+    return torch.float32 if dtype.is_floating_point else dtype
+
+
+def promoted(x: Operand, y: Operand) -> list[Tensor]:
+    return aligned(x, y, dtype=result_type(x, y))
+
+
+# Below this, a constant is taken for a mask that stands in for minus infinity.
+MASKED = -1e4
+
+
+def affine(x: Tensor, scale: Operand = 1.0, offset: Operand = 0.0) -> Tensor | None:
+    """x * scale + offset as one primitive, if the operands allow it."""
+    if (
+        not isinstance(x, Traced)
+        or not x.is_floating_point()
+        or isinstance(scale, Traced)
+        or isinstance(offset, Traced)
+    ):
+        return None
+    same_rank, *constants = aligned(x, scale, offset, dtype=torch.float32)
+    constants = [
+        each.flatten()[0].reshape([1] * each.dim()) if each.unique().numel() == 1 and _fits(each, same_rank) else each
+        for each in constants
+    ]
+    op = Affine.of(*constants) if all(_fits(each, same_rank) for each in constants) else None
+    if op is None or not all(bool(each.isfinite().all()) for each in constants) or float(op.offset.min()) <= MASKED:
+        return None
+    return None if op.axis is None and abs(op.scale.item()) >= -MASKED else op(same_rank)
+
+
+def _fits(constant: Tensor, x: Tensor) -> bool:
+    return all(size in (1, whole) for size, whole in zip(constant.shape, x.shape, strict=True))
+
+
+def _first(*results: Callable[[], Tensor | None]) -> Tensor:
+    return next(result for each in results if (result := each()) is not None)
+
+
+@converts("add")
+def add(x: Tensor, other: Operand, alpha: float = 1) -> Tensor:
+    x, y = promoted(x, other)
+    if x.dtype == torch.bool:
+        return x | y
+    y = y if alpha == 1 else y * alpha
+    return _first(lambda: affine(x, offset=y), lambda: affine(y, offset=x), lambda: Add()(x, y))
+
+
+@converts("sub")
+def sub(x: Operand, other: Operand, alpha: float = 1) -> Tensor:
+    x, y = promoted(x, other)
+    y = y if alpha == 1 else y * alpha
+    if not isinstance(y, Traced) and y.is_floating_point():
+        return x + -y
+    return _first(lambda: affine(y, -1.0, x), lambda: Sub()(x, y))
+
+
+@converts("rsub")
+def rsub(x: Tensor, other: Operand, alpha: float = 1) -> Tensor:
+    return sub(other, x, alpha)
+
+
+@converts("neg")
+def neg(x: Tensor) -> Tensor:
+    return sub(0, x)
+
+
+@converts("mul")
+def mul(x: Tensor, other: Operand) -> Tensor:
+    x, y = promoted(x, other)
+    if x.dtype == torch.bool:
+        return x & y
+    return _first(lambda: affine(x, y), lambda: affine(y, x), lambda: Mul()(x, y))
+
+
+@converts("div", lambda target: "" if target.has_gather else "integers only by a positive constant, rounding down")
+def div(x: Tensor, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
+    x, y = promoted(x, other)
+    if rounding_mode and not x.is_floating_point():
+        if rounding_mode == "floor" and not isinstance(y, Traced) and y.numel() == 1 and y.item() > 0:
+            return FloorDivide(int(y.item()))(x)
+        quotient = TruncDivide()(x, y)
+        return (
+            quotient
+            if rounding_mode == "trunc"
+            else quotient - ((x - quotient * y != 0) & ((x < 0) ^ (y < 0))).to(x.dtype)
+        )
+    quotient = Div()(x.float(), y.float()) if isinstance(y, Traced) else x.float() * y.float().reciprocal()
+    return {None: quotient.clone, "floor": quotient.floor, "trunc": quotient.trunc}[rounding_mode]()
+
+
+@converts("floor_divide")
+def floor_divide(x: Tensor, other: Operand) -> Tensor:
+    return div(x, other, rounding_mode="floor")
+
+
+def _register_remainder(name: str, rounding_mode: str) -> None:
+    @converts(name, "of integers, or of floats by a constant")
+    def remainder(x: Operand, other: Operand) -> Any:
+        x, y = promoted(x, other)
+        if x.is_floating_point() and active().quantized:
+            return NotImplemented
+        return x - div(x, y, rounding_mode=rounding_mode) * y
+
+
+_register_remainder("remainder", "floor")
+_register_remainder("fmod", "trunc")
+
+
+@converts("pow", "a computed exponent needs a base that is not negative")
+def power(base: Operand, exponent: Operand) -> Any:
+    x, y = promoted(base, exponent)
+    fixed = y.item() if not isinstance(y, Traced) and y.numel() == 1 else None
+    if fixed == 2 or (fixed in (1, 3, 4) and not (x.is_floating_point() and active().quantized)):
+        return functools.reduce(torch.mul, [x] * int(fixed))
+    if not x.is_floating_point() or (
+        active().quantized and (fixed is not None or (x.numel() == 1 and not isinstance(x, Traced)))
+    ):
+        return NotImplemented
+    if fixed is not None and fixed == int(fixed):
+        magnitude = Pow()(x.abs(), y)
+        return magnitude * x.sign() if fixed % 2 else magnitude
+    if bool(((x.node.example if isinstance(x, Traced) else x) < 0).any()):
+        raise Refusal("its base is negative and its exponent is no whole constant")
+    if not active().quantized:
+        return Pow()(x, y)
+    from armc.ops.base import wide
+
+    return torch.exp(wide(y * wide(torch.log(x.clamp(min=1e-6)))))
+
+
+@converts("abs")
+def absolute(x: Tensor) -> Any:
+    return NotImplemented if x.is_floating_point() else torch.maximum(x, -x)
+
+
+@converts("maximum fmax")
+def maximum(x: Tensor, other: Operand) -> Tensor:
+    return _extreme(x, other, Maximum(), lambda bound: Clamp(low=bound))
+
+
+@converts("minimum fmin")
+def minimum(x: Tensor, other: Operand) -> Tensor:
+    return _extreme(x, other, Minimum(), lambda bound: Clamp(high=bound))
+
+
+def _extreme(x: Tensor, other: Operand, op: Binary, clamp: Callable[[float], Clamp]) -> Tensor:
+    x, y = sorted(promoted(x, other), key=lambda each: not isinstance(each, Traced))
+    if x.dtype == torch.bool:
+        return x | y if isinstance(op, Maximum) else x & y
+    return clamp(y.item())(x) if x.is_floating_point() and not isinstance(y, Traced) and y.numel() == 1 else op(x, y)
+
+
+@converts("clamp clamp_min")
+def clamp(x: Tensor, low: Operand | None = None, high: Operand | None = None) -> Tensor:
+    x = x if low is None else maximum(x, low)
+    return x if high is None else minimum(x, high)
+
+
+@converts("clamp_max")
+def clamp_max(x: Tensor, high: Operand) -> Tensor:
+    return minimum(x, high)
+
+
+@converts("hardtanh")
+def hardtanh(x: Tensor, low: float = -1, high: float = 1) -> Tensor:
+    return clamp(x, low, high).to(x.dtype)
+
+
+@converts("relu")
+def relu(x: Tensor) -> Tensor:
+    return maximum(x, 0)
+
+
+@converts("_prelu_kernel")
+def prelu(x: Tensor, slope: Tensor) -> Tensor:
+    if isinstance(slope, Traced) or bool((slope > 1).any()):
+        return x.relu() + slope * x.clamp(max=0)
+    return torch.maximum(x, slope * x)
+
+
+@converts("_to_copy", "between booleans and numbers, and from integers to floats")
+def to_copy(x: Tensor, *, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    dtype = torch.float32 if dtype and dtype.is_floating_point else dtype
+    if dtype in (None, x.dtype):
+        return x.clone()
+    if dtype is None or dtype.is_complex:
+        raise Refusal("it makes complex numbers")
+    return x != 0 if dtype == torch.bool else Cast(dtype)(x)
+
+
+def as_bits(x: Value) -> Value:
+    """Truth values as int8 zeros and ones."""
+    return build.requantize(x, INT8)
+
+
+declare("relu6 clip square prelu glu lerp addcmul addcdiv true_divide to type_as", __name__)

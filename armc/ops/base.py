@@ -1,0 +1,223 @@
+"""The model graph: a few dozen primitives that know their own arithmetic, scaling rule and lowering."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from armc.dag import Graph, Vertex
+from armc.errors import Refusal
+from armc.quant import BOOL, INT8, Quant
+from armc.targets import Target
+from armc.tosa import dialect
+from armc.tosa.forms import Chooser
+
+if TYPE_CHECKING:
+    from armc.quantization.statistics import Statistics
+
+Value = dialect.Node  # a tensor of the TOSA graph that is being built
+Shape = dialect.Shape
+
+
+class Scaling(enum.Enum):
+    """How a result's quantization grid follows from its operands'."""
+
+    OWN = enum.auto()  # any grid will do
+    PICK = enum.auto()  # each result is one of the first operand's codes
+    BLEND = enum.auto()  # stays on the first operand's grid, but mixes its codes
+    JOIN = enum.auto()  # each result is one of several operands' values, so they all move to its grid
+
+
+@dataclass
+class Lowering:
+    """What a lowering may ask of the back end."""
+
+    target: Target
+    choose: Chooser
+
+    @property
+    def truth(self) -> Quant:
+        """Where there are no booleans, int8 zeros and ones stand in."""
+        return BOOL if self.target.has_bool else INT8
+
+
+@dataclass(frozen=True)
+class Op:
+    scaling: ClassVar[Scaling] = Scaling.OWN
+    pointwise: ClassVar[bool] = False
+    moves_data: ClassVar[bool] = False
+
+    def evaluate(self, *args: Tensor) -> Tensor:
+        """The float result. Traced, this is also the operator's form on the CPU."""
+        raise NotImplementedError
+
+    def lower(self, b: Lowering, node: Node, *args: Value) -> Value:
+        """The TOSA nodes that give `node` on its grid. Raises Refusal if the target cannot."""
+        raise NotImplementedError
+
+    def permuted(self, perm: Shape) -> Self | None:
+        """The same operator for operands whose axis `a` now lies at `perm[a]`, if there is one."""
+        return self if self.pointwise else None
+
+    def expand(self, node: Node) -> Node | None:
+        """The primitives that stand for this one on a target with no kernel for it."""
+        return None
+
+    def carried(self, node: Node) -> Sequence[Node]:
+        """The operands whose values reach the result as they are: not masks or indices."""
+        return {Scaling.OWN: (), Scaling.JOIN: node.inputs}.get(self.scaling, node.inputs[:1])
+
+    def on(self, *inputs: Node) -> Node:
+        example = self.evaluate(*(x.example for x in inputs))
+        if all(x.is_constant for x in inputs) or not example.numel():
+            return constant(example)
+        return Node(self, inputs, example)
+
+    def __call__(self, *tensors: Tensor) -> Tensor:
+        return tensor_of(self.on(*map(node_of, tensors)))
+
+
+@dataclass(frozen=True, eq=False)
+class Input(Op):
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Op):
+    pass
+
+
+class Node(Vertex):
+    """One tensor of the model. `example` is its value for the example inputs, and gives its shape and type."""
+
+    def __init__(self, op: Op, inputs: Sequence[Self], example: Tensor) -> None:
+        super().__init__(inputs)
+        self.op, self.example = op, example
+        self.wide = False  # int8 is too coarse for it
+        self.bounds: tuple[float, float] | None = None  # a range that needs no calibration
+        self.tie: Hashable = None  # nodes with the same tie share a grid
+        self.refusal: Refusal | None = None  # why it runs on the CPU's portable kernels
+        self.statistics: Statistics | None = None
+        self.quant = INT8
+
+    @property
+    def kind(self) -> Hashable:
+        return type(self.op)
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.example.shape)
+
+    @property
+    def rank(self) -> int:
+        return self.example.dim()
+
+    @property
+    def size(self) -> int:
+        return self.example.numel()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.example.dtype
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.is_floating_point
+
+    @property
+    def is_constant(self) -> bool:
+        return isinstance(self.op, Constant)
+
+    @property
+    def has_hints(self) -> bool:
+        return self.wide or self.bounds is not None
+
+    def hinted(self, *, wide: bool = False, bounds: tuple[float, float] | None = None) -> Self:
+        self.wide, self.bounds = self.wide or wide, self.bounds or bounds
+        return self
+
+    def succeed(self, old: Self) -> None:
+        self.hinted(wide=old.wide, bounds=old.bounds)
+        self.tie = self.tie or old.tie
+
+
+def constant(tensor: Tensor) -> Node:
+    return Node(Constant(), (), tensor.float() if tensor.is_floating_point() else tensor)
+
+
+class Traced(Tensor):
+    """Stands for a node while torch code runs. Plain tensors are constants, so what depends on them alone folds."""
+
+    node: Node
+    aliases: list[Traced]
+    is_stale: bool
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, node: Node) -> Traced:
+        self = Tensor._make_wrapper_subclass(cls, node.shape, dtype=node.dtype)
+        self.node, self.aliases, self.is_stale = node, [], False
+        return self
+
+    def __init__(self, node: Node) -> None:
+        pass
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Traced({type(self.node.op).__name__}, {self.node.shape})"
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):  # type: ignore[no-untyped-def]
+        from armc.ops.tracing import active
+
+        return active().dispatch(func, args, kwargs or {})
+
+
+def node_of(tensor: Tensor) -> Node:
+    if not isinstance(tensor, Traced):
+        return constant(tensor)
+    if tensor.is_stale:
+        raise NotImplementedError("a tensor is read after a write through one of its views")
+    return tensor.node
+
+
+def tensor_of(node: Node) -> Tensor:
+    return node.example if node.is_constant else Traced(node)
+
+
+def wide(tensor: Tensor) -> Tensor:
+    """Ask for 16 bits for an intermediate result."""
+    node_of(tensor).wide = True
+    return tensor
+
+
+def tied(tensor: Tensor, tie: Hashable) -> Tensor:
+    node_of(tensor).tie = tie
+    return tensor
+
+
+def evaluate(graph: Graph[Node], inputs: Sequence[Tensor], visit: Visitor | None = None) -> list[Tensor]:
+    """Run the graph in float. `visit` sees each result, and may return another in its place."""
+    values = dict(zip(graph.inputs, inputs, strict=True))
+    nodes = graph.nodes()
+    last_reader = {source: node for node in nodes for source in node.inputs}
+    for node in nodes:
+        if node.is_constant:
+            values[node] = node.example
+            continue
+        operands = [values[x] for x in node.inputs]
+        result = node.op.evaluate(*operands) if operands else values[node]
+        values[node] = visit(node, result, operands) if visit else result
+        for source in set(node.inputs):
+            if last_reader[source] is node and not source.exits:
+                del values[source]
+    return [values[node] for node in graph.outputs]
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    Visitor = Callable[[Node, Tensor, list[Tensor]], Tensor]

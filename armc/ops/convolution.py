@@ -1,0 +1,268 @@
+"""Layers with weights: convolutions of every kind, and linear layers. The primitives are channels-last."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from armc.errors import Refusal
+from armc.ops.base import Lowering, Node, Op, Shape, Traced, Value
+from armc.ops.convolution_forms import convolution
+from armc.ops.kernels import Kernel, Window, convolve, rounded
+from armc.ops.registry import converts, declare
+from armc.ops.tracing import active
+from armc.ops.transposes import largest_factor, transpose
+from armc.quant import FLOAT, INT8, Quant
+from armc.tosa import build
+from armc.tosa.forms import Form
+
+
+@dataclass(frozen=True, eq=False)
+class Conv(Op):
+    weight: Tensor  # [out, height, width, in / groups]
+    bias: Tensor
+    scales: Tensor | None = None  # set once the weights lie on their grid, and may no longer be changed
+    window: Window = Window()  # noqa: RUF009
+    groups: int = 1
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups > 1 and self.weight.shape[3] == 1
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        top, bottom, left, right = self.window.pad
+        x, padding = x.permute(0, 3, 1, 2), (top, left)
+        if padding != (bottom, right):
+            x, padding = F.pad(x, (left, right, top, bottom)), (0, 0)
+        weight = self.weight.permute(0, 3, 1, 2)
+        result = F.conv2d(x, weight, self.bias, self.window.stride, padding, self.window.dilation, self.groups)
+        return result.permute(0, 2, 3, 1)
+
+    def kernel(self, x: Quant, out: Quant) -> Kernel:
+        scales = None if self.scales is None else self.scales.numpy()
+        kernel = rounded(self.weight.numpy(), self.bias.numpy(), x, out, scales)
+        if x.dtype == "int8" and np.abs(kernel.bias / kernel.scales).max() >= x.scale * 2**30:
+            raise Refusal("its bias does not fit int32 at the scales that the model came with")
+        return replace(kernel, window=self.window, groups=self.groups)
+
+    def lower(self, b: Lowering, node: Node, x: Value) -> Value:
+        x = multiplicand(x, b.target.has_int16)
+        return self.emit(b, x, self.kernel(x.quant, node.quant))
+
+    def emit(self, b: Lowering, x: Value, kernel: Kernel) -> Value:
+        return convolution(b, x, kernel)
+
+    def per_input(self, vector: Tensor) -> Tensor:
+        """A value for each input channel, laid out to broadcast against the weight."""
+        grouped = vector.reshape(-1).expand(self.groups * self.weight.shape[3]).reshape(self.groups, 1, 1, -1)
+        return grouped.repeat_interleave(len(self.weight) // self.groups, 0)
+
+    def then_affine(self, scale: Tensor, offset: Tensor | float = 0.0) -> Self:
+        return replace(self, weight=self.weight * scale.reshape(-1, 1, 1, 1), bias=self.bias * scale + offset)
+
+    def after_scale(self, scale: Tensor) -> Self:
+        return replace(self, weight=self.weight * self.per_input(scale))
+
+    def after_offset(self, offset: Tensor) -> Self | None:
+        if any(self.window.pad):
+            return None  # the padding would have to take the offset too
+        return replace(self, bias=self.bias + (self.weight * self.per_input(offset)).sum((1, 2, 3)))
+
+    def outputs(self, channels: slice) -> Self:
+        scales = None if self.scales is None else self.scales[channels]
+        return replace(self, weight=self.weight[channels], bias=self.bias[channels], scales=scales)
+
+
+@dataclass(frozen=True, eq=False)
+class Linear(Conv):
+    """A 1x1 convolution over the last axis of a tensor of any rank."""
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight.flatten(1), self.bias)
+
+    def permuted(self, perm: Shape) -> Self | None:
+        return self if perm[-1] == len(perm) - 1 else None
+
+    def emit(self, b: Lowering, x: Value, kernel: Kernel) -> Value:
+        return dense(b, x, kernel)
+
+
+@dataclass(frozen=True, eq=False)
+class ConvTranspose(Conv):
+    """Ungrouped and undilated. Here `window.pad` is what is cropped from the result, or added if negative."""
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        top, bottom, left, right = self.window.pad
+        full = F.conv_transpose2d(x.permute(0, 3, 1, 2), self.weight.permute(3, 0, 1, 2), None, self.window.stride)
+        return F.pad(full, (-left, -right, -top, -bottom)).permute(0, 2, 3, 1) + self.bias
+
+    def after_offset(self, offset: Tensor) -> None:
+        return None
+
+    def emit(self, b: Lowering, x: Value, kernel: Kernel) -> Value:
+        forms: dict[str, Form] = {}
+        crops = self.window.pad
+        if all(0 <= crop < kernel.taps[end // 2] for end, crop in enumerate(crops)):
+            forms["transposed convolution"] = lambda x: _transposed(x, kernel)
+        forms["transposed convolution as depth-to-space"] = lambda x: _by_phases(b, x, kernel)
+        return b.choose(forms, x)
+
+
+def multiplicand(x: Value, takes_int16: bool) -> Value:
+    if x.dtype == "int16" and not takes_int16:
+        return build.requantize(x, Quant.covering(*x.quant.bounds))
+    return x
+
+
+def dense(b: Lowering, x: Value, kernel: Kernel) -> Value:
+    """A 1x1 kernel over the last axis. The other axes may be laid out as any picture."""
+    rows = x.size // x.shape[-1]
+    if x.rank == 4 and x.shape[0] == 1 and min(x.shape[1:3]) > 1:
+        return convolution(b, x, kernel)
+    height = 1 if rows <= 4096 else largest_factor(rows, math.isqrt(rows))
+    result = convolution(b, build.reshape(x, (1, height, -1, x.shape[-1])), kernel)
+    return build.reshape(result, (*x.shape[:-1], -1))
+
+
+def _transposed(x: Value, kernel: Kernel) -> Value:
+    weight, bias = kernel.parameters(x)
+    operands = [x, build.raw_constant(weight, FLOAT if x.quant.is_float else INT8), bias]
+    pad = tuple(-crop for crop in kernel.window.pad)
+    return kernel.finish(Value("TRANSPOSE_CONV2D", operands, bias.quant, stride=kernel.window.stride, pad=pad), x)
+
+
+def _by_phases(b: Lowering, x: Value, kernel: Kernel) -> Value:
+    """Each phase of the stride is a plain convolution with every stride-th tap, in reverse."""
+    (down, across), crops, outputs = kernel.window.stride, kernel.window.pad, len(kernel.weight)
+    taps = [-(-size // stride) for size, stride in zip(kernel.taps, (down, across), strict=True)]
+    filled = ((0, 0), (0, taps[0] * down - kernel.taps[0]), (0, taps[1] * across - kernel.taps[1]), (0, 0))
+    weight = np.pad(kernel.weight, filled).reshape(outputs, taps[0], down, taps[1], across, -1)[:, ::-1, :, ::-1]
+    weight = weight.transpose(2, 4, 0, 1, 3, 5).reshape(down * across * outputs, *taps, -1)
+    pad, kept = [], []
+    for axis, stride in enumerate((down, across)):
+        start, size = crops[2 * axis], x.shape[1 + axis]
+        stop = (size - 1) * stride + kernel.taps[axis] - crops[2 * axis + 1]
+        skipped = min(start // stride, taps[axis] - 1)
+        pad += [taps[axis] - 1 - skipped, -(-stop // stride) - size]
+        kept.append((start - skipped * stride, stop - start))
+    repeated = np.tile(np.arange(outputs), down * across)
+    phases = convolve(x, replace(kernel.outputs(repeated), weight=weight, window=Window(pad=tuple(pad))))
+    batch, height, width, _ = phases.shape
+    rows = transpose(b, build.reshape(phases, (batch * height, width, down, across * outputs)), (0, 2, 1, 3))
+    result = build.reshape(rows, (batch, height * down, width * across, outputs))
+    return build.narrow(build.narrow(result, 1, *kept[0]), 2, *kept[1])
+
+
+def _scales_of(weight: Tensor, outputs: int) -> Tensor | None:
+    _, scales = active().weight_scales.get(id(weight), (None, None))
+    return scales.reshape(-1).expand(outputs) if scales is not None and scales.numel() in (1, outputs) else None
+
+
+def _with_bias(layer: Any, bias: Tensor | None, outputs: int) -> Tensor:
+    """`layer` takes a constant bias and gives a channels-last result. A computed bias is added after it."""
+    fixed = bias is not None and not isinstance(bias, Traced)
+    result: Tensor = layer(bias.float().expand(outputs) if bias is not None and fixed else torch.zeros(outputs))
+    return result if bias is None or fixed else result + bias
+
+
+@converts("linear", "a computed weight makes it a matmul")
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    plain = weight.dim() == 2 and weight.numel() and (bias is None or bias.dim() <= 1)
+    if isinstance(weight, Traced) or not isinstance(x, Traced) or not x.is_floating_point() or not plain:
+        product = x @ weight.t()
+        return product if bias is None else product + bias
+    scales = _scales_of(weight, len(weight))
+    return _with_bias(lambda bias: Linear(weight.float()[:, None, None], bias, scales)(x), bias, len(weight))
+
+
+def along(x: Tensor, dim: int, matrix: Tensor) -> Tensor:
+    """Mix the elements of one axis by a constant [new, old] matrix."""
+    return F.linear(x.movedim(dim, -1), matrix).movedim(-1, dim)
+
+
+def _each(values: Sequence[int], count: int) -> list[int]:
+    return list(values) * count if len(values) == 1 else list(values)
+
+
+@converts("convolution _convolution", "1-D to 3-D, any groups, stride and dilation; weights must be constant")
+def any_convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+    *_: Any,
+) -> Tensor:
+    if isinstance(weight, Traced):
+        raise Refusal("its weight is computed from the model's inputs", "write it with unfold and matmul")
+    if not x.is_floating_point():
+        raise Refusal("it convolves integers", "convert its operands to float")
+    rank = weight.dim() - 2
+    stride, padding, dilation, extra = (_each(each, rank) for each in (stride, padding, dilation, output_padding))
+    outputs = weight.shape[1] * groups if transposed else len(weight)
+    scales, x, weight = _scales_of(weight, outputs), x.movedim(1, -1), weight.float()
+
+    def layer(bias: Tensor) -> Tensor:
+        if not transposed:
+            conv = Conv(weight.movedim(1, -1), bias, scales, groups=groups)
+            return _convolve(x, conv, stride, [(p, p) for p in padding], dilation)
+        flipped = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).movedim(1, -1)
+        crops = [(p, p - more) for p, more in zip(padding, extra, strict=True)]
+        return _deconvolve(x, Conv(flipped, bias, scales, groups=groups), stride, crops, dilation)
+
+    return _with_bias(layer, bias, outputs).movedim(-1, 1)
+
+
+def _convolve(x: Tensor, conv: Conv, stride: list[int], pads: list[tuple[int, int]], dilation: list[int]) -> Tensor:
+    """`x` and `conv.weight` are channels-last, with one to three spatial axes."""
+    weight = conv.weight
+    if conv.groups == 1 and weight[0].numel() == x.shape[-1] and set(stride) == {1} and not any(map(any, pads)):
+        return Linear(weight.reshape(len(weight), 1, 1, -1), conv.bias, conv.scales)(x)
+    if len(stride) == 1:
+        flat = replace(conv, weight=weight[:, None])
+        return _convolve(x[:, None], flat, [1, *stride], [(0, 0), *pads], [1, *dilation]).squeeze(1)
+    if len(stride) == 2:
+        window = Window(tuple(stride), (*pads[0], *pads[1]), tuple(dilation))
+        return replace(conv, weight=weight.contiguous(), window=window)(x)
+    # In three dimensions, the depth taps become channels and the depth becomes the batch.
+    x = F.pad(x, (0, 0, 0, 0, 0, 0, *pads[0]))
+    span = x.shape[1] - (weight.shape[1] - 1) * dilation[0]
+    taps = [x[:, at * dilation[0] : at * dilation[0] + span : stride[0]] for at in range(weight.shape[1])]
+    stacked = torch.cat([tap.unflatten(-1, (conv.groups, -1)) for tap in taps], -1).flatten(-2)
+    flat = replace(conv, weight=weight.movedim(1, 3).flatten(3))
+    return _convolve(stacked.flatten(0, 1), flat, stride[1:], pads[1:], dilation[1:]).unflatten(0, (len(x), -1))
+
+
+def _deconvolve(x: Tensor, conv: Conv, stride: list[int], crops: list[tuple[int, int]], dilation: list[int]) -> Tensor:
+    weight = conv.weight
+    if len(stride) == 1:
+        flat = replace(conv, weight=weight[:, None])
+        return _deconvolve(x[:, None], flat, [1, *stride], [(0, 0), *crops], [1, *dilation]).squeeze(1)
+    if len(stride) == 2 and conv.groups == 1 and set(dilation) == {1} and set(stride) != {1}:
+        return ConvTranspose(
+            weight.contiguous(), conv.bias, conv.scales, Window(tuple(stride), (*crops[0], *crops[1]))
+        )(x)
+    # Otherwise: zeros between the pixels, then a plain convolution with the mirrored kernel.
+    pads = []
+    for dim, step in enumerate(stride, start=1):
+        behind = (0, 0) * (x.dim() - 1 - dim)
+        x = F.pad(x.unsqueeze(dim + 1), (*behind, 0, step - 1)).flatten(dim, dim + 1)
+        reach = (weight.shape[dim] - 1) * dilation[dim - 1]
+        before, after = reach - crops[dim - 1][0], reach - crops[dim - 1][1] - (step - 1)
+        if min(before, after) < 0:
+            x, before, after = F.pad(x, (*behind, before, after)), 0, 0
+        pads.append((before, after))
+    mirrored = replace(conv, weight=weight.flip(list(range(1, len(stride) + 1))))
+    return _convolve(x, mirrored, [1] * len(stride), pads, dilation)
+
+
+declare("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d", __name__, "as convolution")

@@ -1,0 +1,170 @@
+"""Forms of one convolution that give the same codes, for Vela to price."""
+
+import functools
+import itertools
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from armc.errors import at_most
+from armc.ops.base import Lowering, Value
+from armc.ops.kernels import Kernel, Window, convolve
+from armc.ops.transposes import largest_factor, transpose
+from armc.tosa import build
+from armc.tosa.forms import Form
+
+# Past these, Vela splits a convolution into many small ones.
+MAX_STRIDE, MAX_DILATION = 3, 2
+# Forms that add zeros to the weights are tried only while the weights stay small.
+MAX_TRIAL_WEIGHTS = 2**19
+
+
+def convolution(b: Lowering, x: Value, kernel: Kernel) -> Value:
+    channels, outputs = x.shape[3], len(kernel.weight)
+    window = replace(kernel.window, stride=kernel.window.strides(x, kernel.taps))
+    kernel = replace(kernel, window=window)
+    if x.shape[0] > 1 and x.shape[1] == kernel.taps[0] == 1 and not any(window.pad[:2]):
+        rows = convolution(b, build.reshape(x, (1, x.shape[0], *x.shape[2:])), kernel)
+        return build.reshape(rows, (x.shape[0], 1, *rows.shape[2:]))
+    if kernel.groups > 1 and (kernel.groups, outputs) != (channels, channels):
+        return b.choose(_group_forms(b, kernel, channels), x)
+
+    forms: dict[str, Form] = {}
+    # Vela would take minutes over one operation for each output pixel.
+    if max(window.stride) <= MAX_STRIDE or not b.choose.price or _pixels(x, kernel) <= 16:
+        forms["convolution"] = functools.partial(convolve, kernel=kernel)
+    if not b.choose.price:
+        return b.choose(forms, x)
+    if max(window.stride) > MAX_STRIDE:
+        if kernel.groups == 1:
+            forms["stride as space-to-depth"] = lambda x: _space_to_depth(b, x, kernel)
+        if kernel.groups > 1 or max(window.stride) <= 8:
+            forms["stride as subsampling"] = lambda x: _subsampled(b, x, kernel)
+    elif any(step > MAX_DILATION and taps > 1 for step, taps in zip(window.dilation, kernel.taps, strict=True)):
+        if window.stride == (1, 1):
+            forms["dilation as interleaved convolutions"] = lambda x: _interleaved(b, x, kernel)
+    elif kernel.groups == 1 and min(channels, outputs) < 16:
+        for fold in (2, 3, 4, 6, 8):
+            if fold % window.stride[1] == 0 and fold * min(channels, outputs) <= 32 and x.shape[2] >= 2 * fold:
+                forms[f"width folded into depth by {fold}"] = functools.partial(_width_folded, kernel=kernel, fold=fold)
+    elif x.shape[1] == kernel.taps[0] == 1 and window.dilation[1] == 2 and window.stride == (1, 1):
+        forms["dilation as interleaved convolutions"] = lambda x: _interleaved(b, x, kernel)
+    return b.choose(forms, x)
+
+
+def _output_size(x: Value, kernel: Kernel) -> tuple[int, int]:
+    height, width = (kernel.window.output_size(axis, x.shape[1 + axis], kernel.taps[axis]) for axis in (0, 1))
+    return height, width
+
+
+def _pixels(x: Value, kernel: Kernel) -> int:
+    return x.shape[0] * math.prod(_output_size(x, kernel))
+
+
+def _fold(x: Value, kernel: Kernel, axis: int, fold: int) -> tuple[Value, Kernel]:
+    """Pad one axis to whole blocks of `fold` pixels, and give the kernel that reads each block as one pixel."""
+    window, size, taps = kernel.window, x.shape[1 + axis], kernel.taps[axis]
+    stride, count = window.stride[axis], window.output_size(axis, size, taps)
+    at_once = fold // stride
+    offsets = np.add.outer(np.arange(at_once) * stride, np.arange(taps) * window.dilation[axis]) - window.pad[2 * axis]
+    first, last = offsets.min() // fold, offsets.max() // fold
+    source = np.moveaxis(kernel.weight, 1 + axis, 1)
+    outputs, _, across, channels = source.shape
+    weight = np.zeros((at_once, outputs, last - first + 1, across, fold, channels), source.dtype)
+    for output, tap in itertools.product(range(at_once), range(taps)):
+        block, phase = divmod(offsets[output, tap], fold)
+        weight[output, :, block - first, :, phase] = source[:, tap]
+    weight = np.moveaxis(weight.reshape(at_once * outputs, -1, across, fold * channels), 1, 1 + axis)
+
+    read = (count - 1) * stride + offsets[0].max() + 1
+    blocks = max(-(-min(size, read) // fold), 1)
+    after = -(-count // at_once) + last - blocks
+
+    def changed(values: tuple[int, ...], *new: int) -> tuple[int, ...]:
+        return (*values[: axis * len(new)], *map(int, new), *values[(axis + 1) * len(new) :])
+
+    window = Window(changed(window.stride, 1), changed(window.pad, -first, after), changed(window.dilation, 1))
+    scales, bias = np.tile(kernel.scales, at_once), np.tile(kernel.bias, at_once)
+    return build.pad(x, 1 + axis, 0, int(blocks * fold - size)), Kernel(weight, scales, bias, kernel.out, window)
+
+
+def _width_folded(x: Value, kernel: Kernel, fold: int) -> Value:
+    """Neighbouring pixels are neighbours in memory, so they become channels for free, and so do the results."""
+    height, width = _output_size(x, kernel)
+    x, folded = _fold(x, kernel, 1, fold)
+    at_most("weight count", folded.weight.size, MAX_TRIAL_WEIGHTS)
+    result = convolve(build.reshape(x, (*x.shape[:2], -1, fold * x.shape[3])), folded)
+    return build.narrow(build.reshape(result, (x.shape[0], height, -1, len(kernel.weight))), 2, 0, width)
+
+
+def _space_to_depth(b: Lowering, x: Value, kernel: Kernel) -> Value:
+    down, across = kernel.window.stride
+    x, kernel = _fold(x, kernel, 1, across)
+    x = build.reshape(x, (*x.shape[:2], -1, across * x.shape[3]))
+    if down > MAX_STRIDE:
+        x, kernel = _fold(x, kernel, 0, down)
+        batch, height, width, depth = x.shape
+        blocks = transpose(b, build.reshape(x, (batch * height // down, down, width, depth)), (0, 2, 1, 3))
+        x = build.reshape(blocks, (batch, height // down, width, down * depth))
+    return convolve(x, kernel)
+
+
+def _subsampled(b: Lowering, x: Value, kernel: Kernel) -> Value:
+    """Take small strides, and keep the results that the large ones would have given."""
+    counts = _output_size(x, kernel)
+    small = tuple(largest_factor(stride, MAX_STRIDE) for stride in kernel.window.stride)
+    result = convolution(b, x, replace(kernel, window=replace(kernel.window, stride=small)))
+    for axis in (0, 1):
+        result = build.every_nth(result, 1 + axis, 0, counts[axis], kernel.window.stride[axis] // small[axis])
+    return result
+
+
+def _interleaved(b: Lowering, x: Value, kernel: Kernel) -> Value:
+    """Pixels that lie one dilation apart form a smaller picture, on which the kernel is dense."""
+    counts, window = _output_size(x, kernel), kernel.window
+    steps = [step if taps > 1 else 1 for step, taps in zip(window.dilation, kernel.taps, strict=True)]
+    pad: list[int] = []
+    for axis, step in enumerate(steps):
+        whole, rest = divmod(window.pad[2 * axis], step)
+        x = build.pad(x, 1 + axis, rest, -(x.shape[1 + axis] + rest) % step)
+        pad += [whole, -(-counts[axis] // step) + kernel.taps[axis] - 1 - whole - x.shape[1 + axis] // step]
+    batch, height, width, channels = x.shape
+    if height == kernel.taps[0] == counts[0] == 1:  # a sequence: rows of one dilation need no transposition
+        upright = replace(kernel, weight=kernel.weight.transpose(0, 2, 1, 3), window=Window(pad=(*pad[2:], 0, 0)))
+        result = convolve(build.reshape(x, (batch, -1, steps[1], channels)), upright)
+        return build.narrow(build.reshape(result, (batch, 1, -1, result.shape[3])), 2, 0, counts[1])
+    split = build.reshape(x, (batch, height // steps[0], steps[0], width // steps[1], steps[1], channels))
+    pictures = transpose(b, split, (0, 2, 4, 1, 3, 5))
+    dense = replace(kernel, window=Window(pad=tuple(pad)))
+    result = convolve(build.reshape(pictures, (-1, *pictures.shape[3:])), dense)
+    merged = transpose(b, build.reshape(result, (batch, *steps, *result.shape[1:])), (0, 3, 1, 4, 2, 5))
+    result = build.reshape(merged, (batch, result.shape[1] * steps[0], result.shape[2] * steps[1], -1))
+    return build.narrow(build.narrow(result, 1, 0, counts[0]), 2, 0, counts[1])
+
+
+def _group_forms(b: Lowering, kernel: Kernel, channels: int) -> dict[str, Form]:
+    """TOSA has no groups, and Vela is slow on depthwise multipliers."""
+    inputs, outputs = channels // kernel.groups, len(kernel.weight) // kernel.groups
+
+    def dense(x: Value, together: int) -> Value:
+        parts = []
+        for first in range(0, kernel.groups, together):
+            count = min(together, kernel.groups - first)
+            part = kernel.outputs(slice(first * outputs, (first + count) * outputs))
+            blocks = part.weight.reshape(count, outputs, *kernel.taps, 1, inputs)
+            diagonal = blocks * np.eye(count, dtype=blocks.dtype).reshape(count, 1, 1, 1, count, 1)
+            part = replace(part, weight=diagonal.reshape(count * outputs, *kernel.taps, -1), groups=1)
+            piece = build.narrow(x, 3, first * inputs, count * inputs)
+            parts.append(
+                convolution(b, piece, part) if max(kernel.window.stride) > MAX_STRIDE else convolve(piece, part)
+            )
+        return build.concat(parts, 3)
+
+    forms: dict[str, Form] = {}
+    if inputs == 1 and not b.choose.price:
+        forms["depthwise convolution"] = functools.partial(convolve, kernel=kernel)
+    sizes = sorted({min(max(depth // inputs, 1), kernel.groups) for depth in (1, 8, 16, 32)})
+    for together in [size for size in sizes if kernel.groups <= 32 * size] or sizes[-1:]:
+        forms[f"groups as dense convolutions, {together} at a time"] = functools.partial(dense, together=together)
+    return forms

@@ -1,0 +1,223 @@
+"""Reads and writes at indices. Constant indices become slices; computed ones, GATHER and SCATTER."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from armc.errors import Refusal, at_most
+from armc.ops.base import Lowering, Node, Op, Scaling, Traced, Value
+from armc.ops.logic import compare, select
+from armc.ops.movement import slice_, take
+from armc.ops.registry import converts, declare
+from armc.ops.tracing import Untraceable
+from armc.ops.views import blank
+from armc.quant import INT8, INT32, Quant
+from armc.targets import Target
+from armc.tosa import build
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Gather(Op):
+    """Rows of values [batch, rows, depth] at indices [batch, count]."""
+
+    scaling, moves_data = Scaling.BLEND, True  # not PICK: a row that calibration never read still has to fit
+
+    def evaluate(self, values: Tensor, indices: Tensor) -> Tensor:
+        if len(values) == 1:
+            return values.squeeze(0).index_select(0, indices.flatten().long()).unsqueeze(0)
+        return values.gather(1, indices.long().unsqueeze(2).expand(-1, -1, values.shape[2]))
+
+    def lower(self, b: Lowering, node: Node, values: Value, indices: Value) -> Value:
+        if not b.target.has_gather:
+            advice = "look the rows up in the firmware and pass them in, or use an Ethos-U85"
+            raise Refusal(f"{b.target.name} cannot read at computed indices: it has no GATHER", advice)
+        return _on_numbers("GATHER", values, _within(indices, values.shape[1]))
+
+
+@dataclass(frozen=True)
+class Scatter(Op):
+    """Values [batch, rows, depth] with the rows at indices [1, count] replaced. A negative index counts from the end."""
+
+    scaling, moves_data = Scaling.JOIN, True
+
+    def evaluate(self, values: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+        result: Tensor = aten.index_put.default(values, [None, indices.flatten().long()], updates)
+        return result
+
+    def carried(self, node: Node) -> Sequence[Node]:
+        return node.inputs[::2]
+
+    def lower(self, b: Lowering, node: Node, values: Value, indices: Value, updates: Value) -> Value:
+        values, updates = (build.requantize(x, node.quant) for x in (values, updates))
+        indices, (batch, rows, _), count = build.requantize(indices, INT32), values.shape, indices.shape[1]
+        if b.target.has_gather and count <= rows:
+            negative = build.requantize(compare(b, "GREATER", build.scalar(0, indices), indices), INT32)
+            wrapped = Value("ADD", [indices, Value("MUL", [negative, build.scalar(rows, indices)], INT32)], INT32)
+            return _on_numbers("SCATTER", values, build.concat([_within(wrapped, rows)] * batch, 0), updates)
+
+        ramps = build.constant(np.stack([np.arange(rows), np.arange(rows) - rows], 1)[..., None], INT32)
+        hits = build.requantize(compare(b, "EQUAL", ramps, build.reshape(indices, (1, 1, count))), INT8)
+        one_hot = build.elementwise("ADD", [build.narrow(hits, 1, side, 1) for side in (0, 1)], INT8)
+        one_hot = build.reshape(one_hot, (1, rows, count))
+        if count > 2 and values.dtype == "int8" and not b.target.has_bool:
+            product = Value("MATMUL", [build.concat([one_hot] * batch, 0), updates], Quant("int32", node.quant.scale))
+            return select(
+                b, Value("REDUCE_MAX", [one_hot], INT8, axis=2), build.requantize(product, node.quant), values
+            )
+        at_most("the number of rows written at computed indices", count, 64)
+        for at in range(count):
+            mask = build.narrow(one_hot, 2, at, 1)
+            mask = Value("CAST", [mask], b.truth) if b.target.has_bool else mask
+            values = select(b, mask, build.narrow(updates, 1, at, 1), values)
+        return values
+
+
+def _within(indices: Value, rows: int) -> Value:
+    """The NPU checks no bounds, so an index past the end would reach other tensors' memory."""
+    indices = build.requantize(indices, INT32)
+    if indices.op == "CONST":
+        return indices
+    raised = Value("MAXIMUM", [indices, build.scalar(0, indices)], INT32)
+    return Value("MINIMUM", [raised, build.scalar(rows - 1, indices)], INT32)
+
+
+def _on_numbers(op: str, values: Value, *rest: Value) -> Value:
+    if values.dtype != "bool":
+        return Value(op, [values, *rest], values.quant)
+    operands = [build.requantize(x, INT8) if x.dtype == "bool" else x for x in (values, *rest)]
+    return Value("CAST", [Value(op, operands, INT8)], values.quant)
+
+
+def _read_limits(target: Target) -> str:
+    return "" if target.has_gather else "constant indices only"
+
+
+def _rows(x: Tensor, dim: int) -> Tensor:
+    return x.reshape(math.prod(x.shape[:dim]), x.shape[dim], math.prod(x.shape[dim + 1 :]))
+
+
+@converts("index_select", _read_limits)
+def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    if not x.dim():
+        return x.clone()
+    dim = dim % x.dim()
+    if not isinstance(index, Traced):
+        try:
+            return take(x, dim, index.flatten().tolist())
+        except Refusal:
+            if x.is_floating_point() and x.shape[dim] * index.numel() <= 2**20:
+                from armc.ops.convolution import along
+
+                return along(x, dim, torch.eye(x.shape[dim])[index.flatten()])
+    rows = x.movedim(dim, 0)
+    picked = Gather()(rows.reshape(1, len(rows), -1), index.reshape(1, -1))
+    return picked.reshape(-1, *rows.shape[1:]).movedim(0, dim)
+
+
+@converts("embedding", _read_limits)
+def embedding(table: Tensor, indices: Tensor, *_: Any, **__: Any) -> Tensor:
+    return index_select(table, 0, indices.flatten()).reshape(*indices.shape, table.shape[1])
+
+
+@converts("gather", _read_limits)
+def gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
+    shape, x, index = index.shape, torch.atleast_1d(x), torch.atleast_1d(index)
+    dim = dim % x.dim()
+    for axis in set(range(x.dim())) - {dim}:
+        x = slice_(x, axis, 0, index.shape[axis])
+    x, index = x.movedim(dim, -1), index.movedim(dim, -1)
+    if isinstance(index, Traced):
+        picked = Gather()(x.reshape(-1, x.shape[-1], 1), index.reshape(-1, index.shape[-1]))
+    elif bool((index == index.flatten(0, -1)[: index.shape[-1]]).all()):
+        picked = index_select(x, -1, index.flatten()[: index.shape[-1]])
+    else:
+        starts = torch.arange(0, x.numel(), x.shape[-1]).reshape(*index.shape[:-1], 1)
+        picked = index_select(x.flatten(), 0, (starts + index).flatten())
+    return picked.reshape(index.shape).movedim(-1, dim).reshape(shape)
+
+
+def _linear_index(x: Tensor, indices: Sequence[Tensor | None], wrap_single: bool) -> tuple[list[int], Tensor]:
+    """The axes that advanced indexing touches, and one index into their product."""
+    expanded: list[Tensor | None] = []
+    for index in indices:
+        if index is not None and index.dtype in (torch.bool, torch.uint8):
+            if isinstance(index, Traced):
+                raise Untraceable("a computed boolean index makes the shape depend on the data; use torch.where")
+            expanded += index.nonzero().unbind(1)
+        else:
+            expanded.append(index)
+    used = {axis: index for axis, index in enumerate(expanded) if index is not None}
+    if len(used) == 1 and not wrap_single and isinstance(only := next(iter(used.values())), Traced):
+        return list(used), only
+    terms = []
+    for axis, index in used.items():
+        stride = math.prod(x.shape[later] for later in used if later > axis)
+        index = index + (index < 0) * x.shape[axis]
+        terms.append(index if stride == 1 else index * stride)
+    return list(used), sum(terms[1:], terms[0])
+
+
+def _is_run(axes: list[int]) -> bool:
+    return axes == list(range(axes[0], axes[-1] + 1))
+
+
+@converts("index _unsafe_index", _read_limits)
+def index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    axes, linear = _linear_index(x, indices, wrap_single=True)
+    first = axes[0] if _is_run(axes) else 0
+    x = x.movedim(axes, list(range(first, first + len(axes)))).flatten(first, first + len(axes) - 1)
+    return index_select(x, first, linear.flatten()).reshape(*x.shape[:first], *linear.shape, *x.shape[first + 1 :])
+
+
+@converts("index_put _unsafe_index_put", "without accumulate; computed indices must not repeat")
+def index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Tensor:
+    if accumulate:
+        raise Refusal("it accumulates into repeated indices")
+    if len(indices) == 1 and indices[0] is not None and indices[0].dtype == torch.bool and values.numel() == 1:
+        return x.masked_fill(
+            indices[0].reshape(*indices[0].shape, *[1] * (x.dim() - indices[0].dim())), values.reshape(())
+        )
+    axes, linear = _linear_index(x, indices, wrap_single=False)
+    first = axes[0] if _is_run(axes) else 0
+    places = list(range(first, first + len(axes)))
+    moved = x.movedim(axes, places)
+    flat = moved.flatten(first, places[-1])
+    if not linear.numel():
+        return x.clone()
+    updates = aten.copy(
+        blank(x).new_zeros(()).expand(*flat.shape[:first], *linear.shape, *flat.shape[first + 1 :]), values
+    )
+    rows = _rows(flat, first)
+    updates = updates.reshape(len(rows), linear.numel(), -1)
+    if isinstance(linear, Traced):
+        written = Scatter()(rows, linear.reshape(1, -1), updates)
+    else:
+        sources = torch.arange(rows.shape[1])
+        sources[linear.flatten()] = rows.shape[1] + torch.arange(linear.numel())
+        written = index_select(torch.cat([rows, updates], 1), 1, sources)
+    return written.reshape(moved.shape).movedim(places, axes)
+
+
+@converts("index_copy", "computed indices must not repeat")
+def index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    if not x.dim():
+        return source.reshape(())
+    return index_put(x, [*[None] * (dim % x.dim()), index.reshape(-1)], source)
+
+
+@converts("one_hot", "with num_classes given")
+def one_hot(x: Tensor, num_classes: int = -1) -> Tensor:
+    if num_classes < 0:
+        raise Untraceable("one_hot without num_classes makes the shape depend on the data")
+    return (x.unsqueeze(-1) == torch.arange(num_classes)).long()
+
+
+declare("take_along_dim", __name__, _read_limits)
+declare("repeat_interleave", __name__, "by a constant count")

@@ -1,0 +1,75 @@
+"""Products of two computed tensors. A product with a constant matrix is a linear layer."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from armc.errors import Refusal
+from armc.ops.base import Lowering, Node, Op, Traced, Value
+from armc.ops.convolution import multiplicand
+from armc.ops.kernels import ACCUMULATORS
+from armc.ops.registry import converts, declare
+from armc.quant import Quant
+from armc.tosa import build
+
+
+@dataclass(frozen=True)
+class MatMul(Op):
+    """The leading axes of both operands are the same."""
+
+    factor: float = 1.0
+
+    def evaluate(self, x: Tensor, y: Tensor) -> Tensor:
+        return x @ y if self.factor == 1 else x @ y * self.factor
+
+    def lower(self, b: Lowering, node: Node, x: Value, y: Value) -> Value:
+        wide = b.target.has_int16 and b.target.has_int16_matmul
+        x, y = (build.reshape(multiplicand(each, wide), (-1, *each.shape[-2:])) for each in (x, y))
+        if x.dtype != y.dtype:
+            x, y = (
+                build.requantize(each, Quant("int16", each.quant.scale / 128)) if each.dtype == "int8" else each
+                for each in (x, y)
+            )
+        sums = Value("MATMUL", [x, y], Quant(ACCUMULATORS[x.dtype], x.quant.scale * y.quant.scale))
+        if x.quant.is_float:
+            return build.reshape(build.scaled(sums, self.factor), node.shape)
+        return build.reshape(
+            build.rescale(sums, sums.quant.scale * self.factor / node.quant.scale, node.quant), node.shape
+        )
+
+
+@converts("matmul mm bmm mv dot", lambda target: "" if target.has_int16_matmul else "computed operands are int8")
+def matmul(x: Tensor, y: Tensor) -> Any:
+    if not x.is_floating_point():
+        if x.dim() == y.dim() and x.dim() in (2, 3):
+            raise Refusal("it multiplies integer matrices", "convert its operands to float")
+        return NotImplemented
+    if y.dim() == 1:
+        return matmul(x, y[:, None]).squeeze(-1)
+    if x.dim() == 1:
+        return matmul(x[None], y).squeeze(-2)
+    batch = torch.broadcast_shapes(x.shape[:-2], y.shape[:-2])
+    shape = (*batch, x.shape[-2], y.shape[-1])
+    if not x.shape[-1] or not math.prod(shape):
+        return torch.zeros(shape)
+    if x.shape[-1] == 1:
+        return x * y
+    if math.prod(y.shape[:-2]) == 1:
+        y = y.reshape(y.shape[-2:])
+        return (MatMul()(x.flatten(0, -2), y) if isinstance(y, Traced) else F.linear(x, y.T)).reshape(shape)
+    if math.prod(x.shape[:-2]) == 1 and not isinstance(x, Traced):
+        return matmul(y.mT, x.mT).mT
+    return MatMul()(x.expand(*batch, -1, -1), y.expand(*batch, -1, -1))
+
+
+@converts("addmm baddbmm addmv")
+def add_product(bias: Tensor, x: Tensor, y: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    product = x @ y if alpha == 1 else x @ y * alpha
+    return product + (bias if beta == 1 else bias * beta) if beta else product
+
+
+declare("einsum outer tensordot inner", __name__)

@@ -1,0 +1,239 @@
+"""Pooling and resizing. The primitives are channels-last."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from armc.errors import Refusal
+from armc.ops.base import Lowering, Node, Op, Scaling, Shape, Value
+from armc.ops.convolution import along
+from armc.ops.convolution_forms import MAX_STRIDE
+from armc.ops.kernels import Window
+from armc.ops.movement import slice_, take
+from armc.ops.portable import portable
+from armc.ops.registry import converts
+from armc.ops.transposes import largest_factor
+from armc.tosa import build
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Pool(Op):
+    taps: Shape
+    window: Window
+    tosa: ClassVar[str]
+
+    def lower(self, b: Lowering, node: Node, x: Value) -> Value:
+        strides = self.window.strides(x, self.taps)
+        small = tuple(largest_factor(stride, MAX_STRIDE) for stride in strides) if b.choose.price else strides
+        x, pad = self.window.fit(x, self.taps)
+        result = Value(self.tosa, [x], x.quant, kernel=self.taps, stride=small, pad=pad)
+        for axis in (0, 1):
+            result = build.every_nth(result, 1 + axis, 0, node.shape[1 + axis], strides[axis] // small[axis])
+        return result
+
+    def padded(self, x: Tensor, value: float) -> Tensor:
+        top, bottom, left, right = self.window.pad
+        return F.pad(x.permute(0, 3, 1, 2), (left, right, top, bottom), value=value)
+
+
+class MaxPool(Pool):
+    tosa, scaling = "MAX_POOL2D", Scaling.PICK
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        return F.max_pool2d(self.padded(x, -math.inf), self.taps, self.window.stride).permute(0, 2, 3, 1)
+
+
+class AvgPool(Pool):
+    """Padding is left out of the count."""
+
+    tosa, scaling = "AVG_POOL2D", Scaling.BLEND
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        ones = torch.ones(1, *x.shape[1:3], 1)
+        mean, share = (F.avg_pool2d(self.padded(each, 0), self.taps, self.window.stride) for each in (x, ones))
+        return (mean / share if any(self.window.pad) else mean).permute(0, 2, 3, 1)
+
+
+@dataclass(frozen=True)
+class Axis:
+    """How one axis is pooled."""
+
+    size: int
+    taps: int
+    stride: int
+    pad: int
+    dilation: int
+    ceil_mode: bool
+
+    @property
+    def reach(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+    @property
+    def count(self) -> int:
+        count = (self.size + 2 * self.pad - self.reach + (self.stride - 1) * self.ceil_mode) // self.stride + 1
+        return count - (self.ceil_mode and (count - 1) * self.stride >= self.size + self.pad)
+
+    @property
+    def after(self) -> int:
+        return max((self.count - 1) * self.stride + self.reach - self.pad - self.size, 0)
+
+    @property
+    def tiles(self) -> bool:
+        """Whether the windows lie side by side, wholly inside."""
+        return self.dilation == 1 and not self.pad and not self.after and (self.count == 1 or self.taps == self.stride)
+
+
+def _axes(x: Tensor, rank: int, ceil_mode: bool, *arguments: int | Sequence[int]) -> list[Axis]:
+    lists = [[each] if isinstance(each, int) else list(each) for each in arguments]
+    taps, stride, pad, dilation = (each * rank if len(each) == 1 else each for each in lists)
+    return [Axis(*each, ceil_mode) for each in zip(x.shape[-rank:], taps, stride or taps, pad, dilation, strict=True)]
+
+
+def _pooled(x: Tensor, axes: list[Axis], pool: Callable[[Tensor, Shape, Window], Tensor], reduce: Any) -> Tensor:
+    """`pool` takes a channels-last picture; `reduce` is the same operation over whole axes."""
+    lead = x.shape[: -len(axes)]
+    if all(axis.tiles for axis in axes) and (len(axes) == 3 or any(axis.taps > MAX_STRIDE for axis in axes)):
+        for dim, axis in enumerate(axes, start=len(lead)):
+            x = slice_(x, dim, 0, axis.count * axis.taps)
+        blocks = x.reshape(*lead, *(size for axis in axes for size in (axis.count, axis.taps)))
+        inside = list(range(len(lead) + 1, blocks.dim(), 2))
+        if reduce is torch.amax:
+            return functools.reduce(lambda x, dim: torch.amax(x, dim), reversed(inside), blocks)
+        return torch.mean(blocks, inside)
+    if len(axes) == 3:
+        planes = _pooled(x.flatten(-4, -3), axes[1:], pool, reduce)
+        columns = planes.reshape(*lead, axes[0].size, -1)
+        result = _pooled(columns, [axes[0], Axis(columns.shape[-1], 1, 1, 0, 1, False)], pool, reduce)
+    else:
+        down, across = axes if len(axes) == 2 else (Axis(1, 1, 1, 0, 1, False), axes[0])
+        picture = x.reshape(-1, lead[-1], down.size, across.size).permute(0, 2, 3, 1)
+        window = Window((down.stride, across.stride), (down.pad, down.after, across.pad, across.after))
+        result = pool(picture, (down.taps, across.taps), window).permute(0, 3, 1, 2)
+    return result.reshape(*lead, *(axis.count for axis in axes))
+
+
+def _max_pool(
+    rank: int, x: Tensor, taps: Shape, stride: Shape = (), pad: Any = 0, dilation: Any = 1, ceil_mode: bool = False
+) -> Any:
+    if not x.is_floating_point():
+        return NotImplemented
+    axes = _axes(x, rank, ceil_mode, taps, stride, pad, dilation)
+    if all(axis.dilation == 1 for axis in axes):
+        return _pooled(x, axes, lambda x, taps, window: MaxPool(taps, window)(x), torch.amax)
+    for dim, axis in enumerate(axes, start=x.dim() - rank):
+        # A tap in the padding reads another tap of its window again, which changes no maximum.
+        windows = [
+            [n * axis.stride - axis.pad + tap * axis.dilation for tap in range(axis.taps)] for n in range(axis.count)
+        ]
+        inside = [[at for at in window if 0 <= at < axis.size] for window in windows]
+        if not all(inside):
+            raise Refusal("one of its windows lies wholly in the padding")
+        reads = (
+            [at if at in valid else valid[0] for at, valid in zip(column, inside, strict=True)]
+            for column in zip(*windows, strict=True)
+        )
+        x = functools.reduce(torch.maximum, (take(x, dim, indices) for indices in reads))
+    return x
+
+
+def _avg_pool(
+    rank: int,
+    x: Tensor,
+    taps: Shape,
+    stride: Shape = (),
+    pad: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Any:
+    if not x.is_floating_point():
+        return NotImplemented
+    axes = _axes(x, rank, ceil_mode, taps, stride, pad, 1)
+    padded = any(axis.pad or axis.after for axis in axes)
+    counts_padding = count_include_pad and any(axis.pad for axis in axes)
+    # The U55 leaves padding out of the count only up to 8x8.
+    if not (divisor_override or counts_padding or (padded and max(axis.taps for axis in axes) > 8)):
+        return _pooled(x, axes, lambda x, taps, window: AvgPool(taps, window)(x), torch.mean)
+    if rank < 3 and (divisor_override or (counts_padding and all(axis.after <= axis.pad for axis in axes))):
+        from armc.ops.convolution import Conv
+
+        def total(x: Tensor, taps: Shape, window: Window) -> Tensor:
+            weight = torch.full((x.shape[3], *taps, 1), 1 / math.prod(taps))
+            return Conv(weight, torch.zeros(x.shape[3]), None, window, x.shape[3])(x)
+
+        mean = _pooled(x, axes, total, torch.mean)
+        return mean * (math.prod(axis.taps for axis in axes) / divisor_override) if divisor_override else mean
+    for dim, axis in enumerate(axes, start=-rank):
+        starts, at = torch.arange(axis.count)[:, None] * axis.stride - axis.pad, torch.arange(axis.size)
+        inside = ((at >= starts) & (at < starts + axis.taps)).float()
+        counted = (starts + axis.taps).clamp(max=axis.size + axis.pad) - starts
+        x = along(
+            x, dim, inside if divisor_override else inside / (counted if count_include_pad else inside.sum(1, True))
+        )
+    return x / divisor_override if divisor_override else x
+
+
+def _adaptive(x: Tensor, sizes: Sequence[int], *, largest: bool) -> Tensor:
+    rank, wholes = len(sizes), x.shape[-len(sizes) :]
+    if all(whole % size == 0 for whole, size in zip(wholes, sizes, strict=True)):
+        if set(sizes) == {1}:
+            return (torch.amax if largest else torch.mean)(x, list(range(-rank, 0)), keepdim=True)
+        taps = tuple(whole // size for whole, size in zip(wholes, sizes, strict=True))
+        result: Tensor = (_max_pool if largest else _avg_pool)(rank, x, taps)
+        return result
+    for dim, whole, size in zip(range(-rank, 0), wholes, sizes, strict=True):
+        spans = [(n * whole // size, -(-(n + 1) * whole // size)) for n in range(size)]
+        if largest:
+            taps = range(max(stop - start for start, stop in spans))
+            x = functools.reduce(torch.maximum, (take(x, dim, [min(a + n, b - 1) for a, b in spans]) for n in taps))
+        elif whole != size:
+            x = along(x, dim, torch.tensor([[(a <= at < b) / (b - a) for at in range(whole)] for a, b in spans]))
+    return x
+
+
+def _indices(func: Any, *args: Any) -> Tensor:
+    """Nearly always unused, and then dropped."""
+    result: Tensor = portable(
+        func.default, args, {}, Refusal("TOSA's pools give no indices", "set return_indices=False")
+    )[1]
+    return result
+
+
+def _register_pools(rank: int) -> None:
+    @converts(f"max_pool{rank}d")
+    def max_pool(*args: Any) -> Any:
+        return _max_pool(rank, *args)
+
+    @converts(f"avg_pool{rank}d")
+    def avg_pool(*args: Any) -> Any:
+        return _avg_pool(rank, *args)
+
+    @converts(f"adaptive_avg_pool{rank}d" + f" _adaptive_avg_pool{rank}d" * (rank > 1))
+    def adaptive_avg_pool(x: Tensor, sizes: Sequence[int]) -> Tensor:
+        return _adaptive(x, sizes, largest=False)
+
+    @converts(f"adaptive_max_pool{rank}d", "without indices")
+    def adaptive_max_pool(x: Tensor, sizes: Sequence[int]) -> tuple[Tensor, Tensor]:
+        return _adaptive(x, sizes, largest=True), _indices(getattr(aten, f"adaptive_max_pool{rank}d"), x, sizes)
+
+    @converts(f"max_pool{rank}d_with_indices", "without indices")
+    def max_pool_with_indices(*args: Any) -> Any:
+        values = _max_pool(rank, *args)
+        return (
+            values
+            if values is NotImplemented
+            else (values, _indices(getattr(aten, f"max_pool{rank}d_with_indices"), *args))
+        )
+
+
+for _rank in (1, 2, 3):
+    _register_pools(_rank)

@@ -1,0 +1,284 @@
+"""Sums, extremes and what is built from them. The primitives keep their reduced axes, with size 1."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from armc.errors import Refusal
+from armc.ops.arithmetic import as_bits
+from armc.ops.base import Lowering, Node, Op, Scaling, Shape, Value, wide
+from armc.ops.convolution import along, multiplicand
+from armc.ops.kernels import Kernel, convolve
+from armc.ops.movement import OnAxis
+from armc.ops.registry import converts, declare
+from armc.ops.transposes import largest_factor, transpose
+from armc.quant import INT32, Quant
+from armc.tosa import build
+from armc.tosa.forms import Form
+
+Dims = int | Sequence[int] | None
+MAX_AREA = 4096  # of a U55's kernel
+
+
+@dataclass(frozen=True)
+class Reduction(Op):
+    axes: Shape
+
+    def permuted(self, perm: Shape) -> Self:
+        return replace(self, axes=tuple(sorted(perm[axis] for axis in self.axes)))
+
+    def lower(self, b: Lowering, node: Node, x: Value) -> Value:
+        between = [axis for axis in range(self.axes[0], self.axes[-1]) if axis not in self.axes]
+        order = [*range(self.axes[0]), *between, *self.axes, *range(self.axes[-1] + 1, x.rank)]
+        count, inner = math.prod(x.shape[axis] for axis in self.axes), math.prod(x.shape[self.axes[-1] + 1 :])
+        rows = build.reshape(transpose(b, x, order), (-1, count, inner))
+        return build.reshape(self.reduce(b, rows, node.quant), node.shape)
+
+    def reduce(self, b: Lowering, x: Value, out: Quant) -> Value:
+        """The middle axis of three."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Sum(Reduction):
+    factor: float = 1.0
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        total = x.sum(self.axes, keepdim=True)
+        return total if self.factor == 1 else total * self.factor
+
+    def reduce(self, b: Lowering, x: Value, out: Quant) -> Value:
+        return _sum(b, build.scaled(x, self.factor), out)
+
+
+def _sum(b: Lowering, x: Value, out: Quant) -> Value:
+    """Every form adds up exactly, and rounds once."""
+    outer, count, inner = x.shape
+    if not x.quant.is_narrow or out == INT32:
+        return build.elementwise("REDUCE_SUM", [x], out, axis=1)
+    if count > MAX_AREA:
+        part = largest_factor(count, 512)
+        part = part if part >= 64 else 256
+        x = build.pad(x, 1, 0, -count % part)
+        partial = Quant.covering(*(part * end for end in x.quant.bounds), "int16")
+        pieces = (-1, part, 1) if inner == 1 else (-1, part, inner)
+        return _sum(b, build.reshape(_sum(b, build.reshape(x, pieces), partial), (outer, -1, inner)), out)
+
+    def last_axis(x: Value) -> Value:
+        rows = build.reshape(transpose(b, x, (0, 2, 1)), (1, outer * inner, count))
+        return build.elementwise("REDUCE_SUM", [rows], out, axis=2)
+
+    def dense(x: Value, together: int) -> Value:
+        weight = np.kron(np.eye(together), np.tile(np.eye(inner), count))
+        rows = build.reshape(x, (1, 1, outer // together, -1))
+        return convolve(rows, Kernel.exact(weight[:, None, None], 1.0, out))
+
+    def depthwise(x: Value, height: int) -> Value:
+        picture = (1, outer, count, inner) if height == 1 else (outer, height, count // height, inner)
+        kernel = Kernel.exact(np.ones((inner, height, count // height, 1)), 1.0, out, groups=inner)
+        return convolve(build.reshape(x, picture), kernel)
+
+    forms: dict[str, Form] = {"sum": last_axis}
+    if b.choose.price:
+        if inner * count <= MAX_AREA and inner <= 8:
+            for together in {1, largest_factor(outer, 8 // inner) if count <= 256 else 1}:
+                forms[f"sum as a convolution, {together} at a time"] = functools.partial(dense, together=together)
+        if inner > 1:
+            for height in sorted({1, largest_factor(count, min(math.isqrt(count), 64)) if outer <= 16 else 1}):
+                forms[f"sum as a depthwise convolution, {height} high"] = functools.partial(depthwise, height=height)
+    return b.choose(forms, x)
+
+
+@dataclass(frozen=True)
+class Extreme(Reduction):
+    largest: bool
+    scaling = Scaling.PICK
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        return (x.amax if self.largest else x.amin)(self.axes, keepdim=True)
+
+    def reduce(self, b: Lowering, x: Value, out: Quant) -> Value:
+        if x.dtype == "bool":
+            return Value("CAST", [self.reduce(b, as_bits(x), out)], out)
+        outer, count, inner = x.shape
+
+        def middle_axis(x: Value) -> Value:
+            return Value("REDUCE_MAX" if self.largest else "REDUCE_MIN", [x], x.quant, axis=1)
+
+        def rows_last(x: Value) -> Value:
+            return middle_axis(build.reshape(transpose(b, x, (1, 0, 2)), (1, x.shape[1], -1)))
+
+        def in_two_steps(x: Value, depth: int) -> Value:
+            return rows_last(build.reshape(middle_axis(build.reshape(x, (outer, -1, depth))), (outer, depth, 1)))
+
+        def as_pool(x: Value, height: int) -> Value:
+            picture = build.reshape(x, (outer, height, count // height, inner))
+            return Value("MAX_POOL2D", [picture], x.quant, kernel=picture.shape[1:3], stride=(1, 1), pad=(0,) * 4)
+
+        forms: dict[str, Form] = {"reduction": middle_axis}
+        if inner < 8 and outer > 1:
+            forms["extreme after a transpose"] = rows_last
+        if inner == 1 and b.choose.price:
+            for depth in sorted({largest_factor(count, limit) for limit in (8, 16)} - {1, count}):
+                forms[f"extreme in two steps, {depth} wide"] = functools.partial(in_two_steps, depth=depth)
+        if self.largest and x.quant.is_narrow and outer == 1 < (height := largest_factor(count, math.isqrt(count))):
+            forms["maximum as a pool"] = functools.partial(as_pool, height=height)
+        return b.choose(forms, x)
+
+
+@dataclass(frozen=True)
+class ArgMax(OnAxis):
+    def evaluate(self, x: Tensor) -> Tensor:
+        return x.argmax(self.axis, keepdim=True)
+
+    def lower(self, b: Lowering, node: Node, x: Value) -> Value:
+        if x.dtype == "int32":
+            raise Refusal("TOSA's ARGMAX does not take int32", "convert its operand to float")
+        outer, count, inner = build.around(x.shape, self.axis)
+        rows = transpose(b, build.reshape(multiplicand(x, b.target.has_int16), (outer, count, inner)), (0, 2, 1))
+
+        def direct(x: Value) -> Value:
+            return Value("ARGMAX", [x], INT32, axis=3)
+
+        def by_ranks(x: Value) -> Value:
+            # Mark the maxima, weigh each mark by its distance from the end, and take the largest.
+            largest = Extreme((1,), largest=True)
+            top = largest.reduce(b, build.reshape(x, (-1, count, 1)), x.quant)
+            gap = build.elementwise(
+                "SUB", [build.reshape(x, (-1, count)), build.reshape(top, (-1, 1))], Quant("int8", x.quant.scale)
+            )
+            marks = build.lookup(gap, np.arange(-128, 128) == 0, Quant("int8"))
+            weights = build.constant(np.arange(count, 0, -1)[None], Quant("int16"))
+            ranks = build.elementwise("MUL", [marks, weights], Quant("int16"))
+            first = build.requantize(largest.reduce(b, build.reshape(ranks, (-1, count, 1)), ranks.quant), INT32)
+            return Value("SUB", [build.scalar(count, first), first], INT32)
+
+        forms: dict[str, Form] = {"argmax": direct}
+        if count < 2**15 and b.choose.price:
+            forms["argmax from the maximum"] = by_ranks
+        return build.reshape(b.choose(forms, build.reshape(rows, (1, 1, outer * inner, count))), node.shape)
+
+
+def _axes(x: Tensor, dims: Dims) -> Shape:
+    dims = [dims] if isinstance(dims, int) else dims or range(x.dim())
+    return tuple(sorted(dim % x.dim() for dim in dims)) if x.dim() else ()
+
+
+def _reduced(x: Tensor, dims: Dims, keepdim: bool, make: Any) -> Tensor:
+    axes = _axes(x, dims)
+    long = tuple(axis for axis in axes if x.shape[axis] > 1)
+    result: Tensor = make(long)(x) if long else x.clone()
+    return result if keepdim else result.reshape([size for axis, size in enumerate(x.shape) if axis not in axes])
+
+
+@converts("sum")
+def sum_(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
+    x = x.to(dtype or (x.dtype if x.is_floating_point() else torch.int64))
+    return _reduced(x, dim, keepdim, Sum).to(x.dtype)
+
+
+@converts("mean")
+def mean(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
+    return _reduced(x.float(), dim, keepdim, lambda axes: Sum(axes, 1 / math.prod(x.shape[axis] for axis in axes)))
+
+
+@converts("amax")
+def amax(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    return _reduced(x, dim, keepdim, functools.partial(Extreme, largest=True))
+
+
+@converts("amin")
+def amin(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    return _reduced(x, dim, keepdim, functools.partial(Extreme, largest=False))
+
+
+@converts("any")
+def any_(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    result = x.bool() if dim in ([], ()) else amax(x.bool(), dim, keepdim)
+    return result.to(torch.uint8) if x.dtype == torch.uint8 else result
+
+
+@converts("all")
+def all_(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    result = x.bool() if dim in ([], ()) else amin(x.bool(), dim, keepdim)
+    return result.to(torch.uint8) if x.dtype == torch.uint8 else result
+
+
+@converts("argmax", "of floats; values less than one quantization step apart may tie")
+def argmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    if dim is None or not x.dim():
+        return argmax(x.flatten(), 0).reshape([1] * x.dim() if keepdim else [])
+    indices = ArgMax(dim % x.dim())(x) if x.shape[dim] > 1 else torch.zeros(x.shape, dtype=torch.int64)
+    return indices if keepdim else indices.squeeze(dim)
+
+
+@converts("argmin", "as argmax")
+def argmin(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    return argmax(-x, dim, keepdim) if x.is_floating_point() else NotImplemented
+
+
+@converts("max")
+def max_(x: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
+    if isinstance(dim, Tensor):
+        return torch.maximum(x, dim)
+    return (
+        amax(x)
+        if dim is None
+        else (amax(x, dim, keepdim), (x.int() if x.dtype == torch.bool else x).argmax(dim, keepdim))
+    )
+
+
+@converts("min")
+def min_(x: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
+    if isinstance(dim, Tensor):
+        return torch.minimum(x, dim)
+    return (
+        amin(x)
+        if dim is None
+        else (amin(x, dim, keepdim), (x.int() if x.dtype == torch.bool else x).argmin(dim, keepdim))
+    )
+
+
+@converts("var")
+def variance(x: Tensor, *args: Any, correction: float | None = None, keepdim: bool = False) -> Any:
+    if any(isinstance(each, bool) for each in args) or len(args) > 1:
+        return NotImplemented  # an older overload, which PyTorch turns into this one
+    axes = _axes(x, args[0] if args else None)
+    count = math.prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction)
+    centred = wide(x - x.mean(axes, keepdim=True))
+    return (centred * centred).sum(axes, keepdim) / max(count, 0)
+
+
+@converts("std")
+def deviation(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    result = variance(x, *args, **kwargs)
+    return result if result is NotImplemented else result.sqrt()
+
+
+@converts("linalg_vector_norm")
+def vector_norm(x: Tensor, order: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    if math.isinf(order):
+        return (amax if order > 0 else amin)(x.abs(), dim, keepdim)
+    if order in (0, 1):
+        return sum_(x.abs() if order else (x != 0).float(), dim, keepdim)
+    return sum_(x * x if order == 2 else wide(x.abs() ** order), dim, keepdim) ** (1 / order)
+
+
+@converts("cumsum")
+def cumsum(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
+    x = x.to(dtype or (x.dtype if x.is_floating_point() else torch.int64))
+    count = x.shape[dim] if x.dim() else 1
+    if x.is_floating_point() and 1 < count <= 1024:
+        return along(x, dim, torch.ones(count, count).tril())
+    for step in (2**power for power in range((count - 1).bit_length())):
+        x = x + torch.nn.functional.pad(x, (0, 0) * (x.dim() - 1 - dim % x.dim()) + (step, -step))
+    return x.clone()
+
+
+declare("var_mean std_mean aminmax norm cosine_similarity", __name__)

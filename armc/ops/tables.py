@@ -1,0 +1,162 @@
+"""Functions of one value. However many operators spell one out, it is a single lookup in a table."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from armc.errors import Refusal
+from armc.ops.base import Lowering, Node, Op, Traced, Value
+from armc.ops.registry import CONVERSIONS, converts, declare
+from armc.ops.tracing import active
+from armc.quant import INT16, INT32, Quant
+from armc.tosa import build
+
+# What TOSA computes in float. On a float target, every other function is written with these.
+_FLOAT_OPERATORS = ("exp", "log", "tanh", "sigmoid", "erf", "sin", "cos", "rsqrt", "reciprocal", "floor", "ceil", "abs")
+_KNOTS = np.arange(-32768, 32769, 128)
+_ZOOM = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Table(Op):
+    function: Callable[[Tensor], Tensor]
+    name: str
+    pointwise = True
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        return self.function(x)
+
+    def lower(self, b: Lowering, node: Node, x: Value) -> Value:
+        if not x.quant.is_float:
+            return tabulate(b, x, self.function, node.quant, node.inputs[0])
+        if self.name not in _FLOAT_OPERATORS:
+            raise Refusal(f"TOSA has no float operator for {self.name}")
+        return Value(self.name.upper(), [x], x.quant)
+
+
+def sample(function: Callable[[Tensor], Tensor], points: np.ndarray) -> np.ndarray:
+    """The function at sorted points. Where it is undefined, the nearest defined value stands in."""
+    values = function(torch.from_numpy(points).float()).double().numpy().reshape(-1)
+    defined = np.flatnonzero(~np.isnan(values))
+    if not len(defined):
+        return np.zeros_like(values)
+    return np.asarray(values[defined[np.searchsorted(defined, np.arange(len(values))).clip(max=len(defined) - 1)]])
+
+
+def table_codes(function: Callable[[Tensor], Tensor], x: Quant, out: Quant) -> np.ndarray:
+    return out.encode(sample(function, x.decode(np.arange(-128, 128))))
+
+
+def tabulate(b: Lowering, x: Value, function: Callable[[Tensor], Tensor], out: Quant, source: Node) -> Value:
+    if x.dtype == out.dtype == "int8":
+        return build.lookup(x, table_codes(function, x.quant, out), out)
+    fine = out if out.dtype == "int16" else Quant.covering(*out.bounds, "int16")
+    if x.dtype == "int8":
+        x = build.requantize(x, Quant("int16", x.quant.scale / 128))  # each code lands on a knot
+    if not b.target.has_int16:
+        return build.requantize(_gathered(x, function, fine), out)
+
+    def exact(codes: np.ndarray) -> np.ndarray:
+        return fine.encode(sample(function, x.quant.decode(codes))).astype(np.int64)
+
+    coarse = _limit_slopes(exact(_KNOTS))
+    result = build.lookup(x, coarse, fine)
+    # 1/x and its kin bend too fast near zero for 512 straight pieces. A second table, zoomed in, adds the rest.
+    near = _KNOTS / _ZOOM
+    missed = exact(near) - np.interp(near, _KNOTS, coarse)
+    low, high = source.statistics.plausible_range() if source.statistics else source.quant.bounds
+    reached = (near * x.quant.scale >= low) & (near * x.quant.scale <= high)
+    tolerance = np.maximum(np.abs(exact(near)) / 256, 2 * out.scale / fine.scale)
+    if source.quant.dtype == "int16" and np.any(np.abs(missed[reached]) > tolerance[reached]):
+        zoomed = build.requantize(x, Quant("int16", x.quant.scale / _ZOOM))
+        rest = build.lookup(zoomed, _limit_slopes(INT16.encode(missed).astype(np.int64)), fine)
+        return build.elementwise("ADD", [result, rest], out)
+    return build.requantize(result, out)
+
+
+def _limit_slopes(codes: np.ndarray) -> np.ndarray:
+    """The step between two entries must fit int16 too. Only a pole is that steep."""
+    codes = codes.copy()
+    for at in np.flatnonzero(np.abs(np.diff(codes)) > 32767):
+        pole = at if abs(codes[at]) >= abs(codes[at + 1]) and at != len(codes) // 2 - 1 else at + 1
+        codes[pole] = 0
+    return np.maximum(codes, -32767)
+
+
+def _gathered(x: Value, function: Callable[[Tensor], Tensor], out: Quant) -> Value:
+    """An int16 TABLE needs TOSA's int16 extension. Without it, GATHER reads the nearest of 16,385 entries."""
+    table = out.encode(sample(function, x.quant.decode(np.arange(-32768, 32769, 4))))
+    quarter = build.rescale(build.reshape(x, (1, -1)), 0.25, INT32)
+    index = Value("ADD", [quarter, build.scalar(8192, quarter)], INT32)
+    return build.reshape(Value("GATHER", [build.raw_constant(table.reshape(1, -1, 1), out), index], out), x.shape)
+
+
+def as_table(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    """Any pointwise operator from one float tensor, and scalars, to floats."""
+    name = func.overloadpacket.__name__
+    tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+    traced = [each for each in tensors if isinstance(each, Traced)]
+    listed = name in CONVERSIONS and CONVERSIONS[name].family == "tables"
+    if not (listed or torch.Tag.pointwise in func.tags) or torch.Tag.nondeterministic_seeded in func.tags:
+        return None
+    if len(traced) != 1 or not any(each is traced[0] for each in args):
+        return None
+    x, place = traced[0], next(n for n, each in enumerate(args) if each is traced[0])
+    if any(each is not x and (each.numel() != 1 or each.dim() > x.dim()) for each in tensors):
+        return None
+    others = [None if each is x else each.reshape(()) if isinstance(each, Tensor) else each for each in args]
+
+    def function(values: Tensor) -> Any:
+        return func(*others[:place], values, *others[place + 1 :], **kwargs)
+
+    probe = function(torch.ones(1, dtype=x.dtype))
+    if not isinstance(probe, Tensor) or not probe.is_floating_point():
+        return None
+    if not active().quantized and name not in _FLOAT_OPERATORS:
+        return _IN_FLOAT[name](x.float(), *args[1:]) if name in _IN_FLOAT and place == 0 else None
+    return Table(function, name)(x.float())
+
+
+def _round(x: Tensor) -> Tensor:
+    up = torch.floor(x + 0.5)
+    return torch.where(up - x == 0.5, 2 * torch.floor(up / 2), up)
+
+
+_IN_FLOAT: dict[str, Callable[..., Tensor]] = {
+    "sqrt": lambda x: torch.rsqrt(x).reciprocal(),
+    "exp2": lambda x: torch.exp(x * np.log(2)),
+    "expm1": lambda x: torch.exp(x) - 1,
+    "log2": lambda x: torch.log(x) / np.log(2),
+    "log10": lambda x: torch.log(x) / np.log(10),
+    "log1p": lambda x: torch.log(x + 1),
+    "sinh": lambda x: (torch.exp(x) - torch.exp(-x)) / 2,
+    "cosh": lambda x: (torch.exp(x) + torch.exp(-x)) / 2,
+    "tan": lambda x: torch.sin(x) / torch.cos(x),
+    "asinh": lambda x: torch.sign(x) * torch.log(x.abs() + torch.sqrt(x * x + 1)),
+    "acosh": lambda x: torch.log(x + torch.sqrt(x * x - 1)),
+    "atanh": lambda x: torch.log((1 + x) / (1 - x)) / 2,
+    "erfc": lambda x: 1 - torch.erf(x),
+    "sign": lambda x: (x > 0).float() - (x < 0).float(),
+    "trunc": lambda x: torch.where(x < 0, torch.ceil(x), torch.floor(x)),
+}
+
+
+@converts("round")
+def round_(x: Tensor, *, decimals: int = 0) -> Any:
+    if not x.is_floating_point():
+        return x.clone()
+    return NotImplemented if active().quantized else _round(x * 10.0**decimals) / 10.0**decimals
+
+
+declare(
+    "sigmoid tanh gelu silu mish elu selu celu leaky_relu hardsigmoid hardswish softplus log_sigmoid logit hardshrink "
+    "softshrink threshold exp exp2 expm1 log log2 log10 log1p sqrt rsqrt reciprocal erf erfc sin cos tan sinh cosh "
+    "asinh acosh atanh floor ceil trunc frac sign",
+    __name__,
+)
+declare("asin acos atan erfinv", __name__, lambda target: "quantized only" * target.has_float)

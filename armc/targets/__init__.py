@@ -1,0 +1,98 @@
+"""What armc compiles for. Code asks what a target can do, never what it is called."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from armc.errors import UsageError, did_you_mean
+
+
+@dataclass(frozen=True)
+class Npu:
+    family: str
+    macs: int
+    system_config: str
+    memory_mode: str
+    cores: int = 1
+
+
+@dataclass(frozen=True)
+class Core:
+    name: str
+    family: Literal["MVE", "DSP", "scalar"]
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    summary: str
+    backend: Literal["EthosUBackend", "TOSABackend", "VgfBackend"] | None
+    npu: Npu | None = None
+    core: Core | None = None
+    has_int: bool = True
+    has_int16: bool = True
+    has_float: bool = False
+    has_bool: bool = True  # with it come comparisons, SELECT, and the logical and bitwise operators
+    has_gather: bool = True  # and SCATTER, and INTDIV
+    has_int16_matmul: bool = True
+    tosa_spec: str = ""
+
+    @property
+    def unit(self) -> str:
+        """Where the user wants every operator to run."""
+        return "NPU" if self.npu else "CMSIS-NN kernels" if self.core else "delegate"
+
+
+def _ethos_u(series: int, macs: int, system_config: str, memory_mode: str) -> Target:
+    cores = 2 if (series, macs) == (65, 512) else 1
+    target = Target(
+        f"ethos-u{series}-{macs}",
+        f"Ethos-U{series} NPU with {macs} MACs a cycle",
+        "EthosUBackend",
+        Npu(f"EthosU{series}", macs // cores, system_config, memory_mode, cores),
+        tosa_spec="TOSA-1.0+INT+int16+int4+" + ("cf" if series == 85 else "u55"),
+    )
+    return target if series == 85 else replace(target, has_bool=False, has_gather=False, has_int16_matmul=False)
+
+
+CORES = {
+    core.name: core
+    for core in (
+        *(Core(f"cortex-{name}", "scalar") for name in ("m0", "m0plus", "m3", "m23")),
+        *(Core(f"cortex-{name}", "DSP") for name in ("m4", "m7", "m33", "m35p")),
+        *(Core(f"cortex-{name}", "MVE") for name in ("m55", "m85")),
+    )
+}
+
+TARGETS = (
+    *(_ethos_u(55, macs, "Ethos_U55_High_End_Embedded", "Shared_Sram") for macs in (32, 64, 128, 256)),
+    *(_ethos_u(65, macs, "Ethos_U65_High_End", "Dedicated_Sram_384KB") for macs in (256, 512)),
+    *(_ethos_u(85, macs, "Ethos_U85_SYS_DRAM_Mid", "Sram_Only") for macs in (128, 256, 512, 1024, 2048)),
+    *(
+        Target(name, f"CMSIS-NN, {core.family} family", None, core=core, has_int16=False)
+        for name, core in CORES.items()
+    ),
+    Target("TOSA-1.0+INT", "TOSA, int8", "TOSABackend", has_int16=False, tosa_spec="TOSA-1.0+INT"),
+    Target("TOSA-1.0+INT+int16", "TOSA, int8 and int16", "TOSABackend", tosa_spec="TOSA-1.0+INT+int16"),
+    Target("TOSA-1.0+FP", "TOSA, float32", "TOSABackend", has_int=False, has_float=True, tosa_spec="TOSA-1.0+FP"),
+    Target(
+        "vgf", "Vulkan ML, float32 or integer", "VgfBackend", has_float=True, tosa_spec="TOSA-1.0+FP+INT+int4+int16"
+    ),
+)
+
+
+def _plain(name: str) -> str:
+    return name.strip().lower().replace("_", "-").replace("m0+", "m0plus")
+
+
+def find_target(name: str) -> Target:
+    for target in TARGETS:
+        if _plain(target.name) == _plain(name):
+            return target
+    hint = did_you_mean(name, (target.name for target in TARGETS))
+    raise UsageError(f"unknown target {name!r}.{hint} `armc targets` lists them all.")
+
+
+def find_core(name: str) -> Core:
+    if core := CORES.get(_plain(name)) or CORES.get(f"cortex-{_plain(name)}"):
+        return core
+    raise UsageError(f"unknown core {name!r}.{did_you_mean(name, CORES)} It is one of {', '.join(CORES)}, or none.")
