@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Self
 
@@ -46,8 +46,10 @@ class Lowering:
         return BOOL if self.target.has_bool else INT8
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Op:
+    """Operators that compare equal are computed once, so those that hold tensors compare by identity."""
+
     scaling: ClassVar[Scaling] = Scaling.OWN
     pointwise: ClassVar[bool] = False
     moves_data: ClassVar[bool] = False
@@ -103,6 +105,7 @@ class Node(Vertex):
         self.tie: Hashable = None  # nodes with the same tie share a grid
         self.refusal: Refusal | None = None  # why it runs on the CPU's portable kernels
         self.statistics: Statistics | None = None
+        self.blamed_on: Node | None = None  # the layer whose outliers made this one's weights coarser
         self.quant = INT8
 
     @property
@@ -199,6 +202,9 @@ def tied(tensor: Tensor, tie: Hashable) -> Tensor:
     return tensor
 
 
+Visitor = Callable[[Node, Tensor, list[Tensor]], Tensor]
+
+
 def evaluate(graph: Graph[Node], inputs: Sequence[Tensor], visit: Visitor | None = None) -> list[Tensor]:
     """Run the graph in float. `visit` sees each result, and may return another in its place."""
     values = dict(zip(graph.inputs, inputs, strict=True))
@@ -215,9 +221,3 @@ def evaluate(graph: Graph[Node], inputs: Sequence[Tensor], visit: Visitor | None
             if last_reader[source] is node and not source.exits:
                 del values[source]
     return [values[node] for node in graph.outputs]
-
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    Visitor = Callable[[Node, Tensor, list[Tensor]], Tensor]

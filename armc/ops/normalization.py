@@ -9,7 +9,7 @@ from torch import Tensor
 
 from armc.errors import Refusal
 from armc.ops.arithmetic import Mul, Sub
-from armc.ops.base import Node, wide
+from armc.ops.base import Node, node_of, wide
 from armc.ops.matmul import MatMul
 from armc.ops.movement import OnAxis
 from armc.ops.reductions import Extreme, Sum
@@ -50,7 +50,12 @@ def normalize_after_product(node: Node) -> Node | None:
 
 @converts("softmax _softmax")
 def softmax(x: Tensor, dim: int, _: Any = None) -> Tensor:
-    return Softmax(dim % x.dim())(x.float()) if x.dim() and x.shape[dim] > 1 else torch.ones(x.shape)
+    if not x.dim() or x.shape[dim] == 1:
+        return torch.ones(x.shape)
+    result = Softmax(dim % x.dim())(x.float())
+    if active().target.core:
+        node_of(result).bounds = (0, 255 / 256)  # the only grid that CMSIS-NN's kernel writes
+    return result
 
 
 @converts("_safe_softmax")

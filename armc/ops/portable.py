@@ -3,7 +3,7 @@
 import functools
 import importlib.util
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
 from armc.errors import Refusal
-from armc.ops.base import Lowering, Node, Op, Traced, Value, node_of
+from armc.ops.base import Node, Op, Traced, node_of
 
 # An out variant takes these from its `out` tensor.
 TENSOR_OPTIONS = ("dtype", "layout", "device", "pin_memory")
@@ -52,6 +52,7 @@ class Call:
     func: OpOverload
     leaves: list[Any]
     structure: pytree.TreeSpec
+    results: list[tuple[torch.dtype, tuple[int, ...]]] = field(default_factory=list)
 
     def arguments(self, operands: tuple[Any, ...]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         supply = iter(operands)
@@ -66,22 +67,21 @@ class Portable(Op):
 
     call: Call
     result: int
-    refusal: Refusal
 
     def evaluate(self, *operands: Tensor) -> Tensor:
-        args, kwargs = self.call.arguments(operands)
+        args, kwargs = self.call.arguments(tuple(x.contiguous() for x in operands))
         result: Tensor = pytree.tree_leaves(self.call.func(*args, **kwargs))[self.result]
         return result
-
-    def lower(self, b: Lowering, node: Node, *args: Value) -> Value:
-        raise self.refusal
 
 
 def portable(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], refusal: Refusal) -> Any:
     leaves, structure = pytree.tree_flatten((args, kwargs))
     inputs = [node_of(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
     call = Call(func, [_Operand if isinstance(leaf, Tensor) else leaf for leaf in leaves], structure)
-    args, kwargs = call.arguments(tuple(x.example for x in inputs))
+    args, kwargs = call.arguments(tuple(x.example.contiguous() for x in inputs))
     examples, shape = pytree.tree_flatten(func(*args, **kwargs))
-    results = [Traced(Node(Portable(call, n, refusal), inputs, example)) for n, example in enumerate(examples)]
-    return pytree.tree_unflatten(results, shape)
+    call.results.extend((example.dtype, tuple(example.shape)) for example in examples)
+    nodes = [Node(Portable(call, n), inputs, example) for n, example in enumerate(examples)]
+    for node in nodes:
+        node.refusal = refusal
+    return pytree.tree_unflatten([Traced(node) if node.size else node.example for node in nodes], shape)

@@ -48,6 +48,18 @@ class Codes(Op):
         return build.relabel(build.requantize(x, signed(self.quant)), node.quant)
 
 
+@dataclass(frozen=True)
+class FromCodes(Op):
+    quant: Quant
+    pointwise, moves_data = True, True
+
+    def evaluate(self, codes: Tensor) -> Tensor:
+        return (codes.float() - self.quant.zero_point) * self.quant.scale
+
+    def lower(self, b: Lowering, node: Node, codes: Value) -> Value:
+        return build.requantize(build.relabel(codes, signed(self.quant)), node.quant)
+
+
 def signed(quant: Quant) -> Quant:
     return Quant("int8", quant.scale, quant.zero_point - 128) if quant.dtype == "uint8" else quant
 

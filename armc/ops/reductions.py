@@ -33,10 +33,14 @@ class Reduction(Op):
     def permuted(self, perm: Shape) -> Self:
         return replace(self, axes=tuple(sorted(perm[axis] for axis in self.axes)))
 
-    def lower(self, b: Lowering, node: Node, x: Value) -> Value:
+    def gathering(self, shape: Shape) -> tuple[list[int], int, int]:
+        """The permutation that makes the reduced axes neighbours, and then their size and the size behind them."""
         between = [axis for axis in range(self.axes[0], self.axes[-1]) if axis not in self.axes]
-        order = [*range(self.axes[0]), *between, *self.axes, *range(self.axes[-1] + 1, x.rank)]
-        count, inner = math.prod(x.shape[axis] for axis in self.axes), math.prod(x.shape[self.axes[-1] + 1 :])
+        order = [*range(self.axes[0]), *between, *self.axes, *range(self.axes[-1] + 1, len(shape))]
+        return order, math.prod(shape[axis] for axis in self.axes), math.prod(shape[self.axes[-1] + 1 :])
+
+    def lower(self, b: Lowering, node: Node, x: Value) -> Value:
+        order, count, inner = self.gathering(x.shape)
         rows = build.reshape(transpose(b, x, order), (-1, count, inner))
         return build.reshape(self.reduce(b, rows, node.quant), node.shape)
 

@@ -69,7 +69,7 @@ def tabulate(b: Lowering, x: Value, function: Callable[[Tensor], Tensor], out: Q
     # 1/x and its kin bend too fast near zero for 512 straight pieces. A second table, zoomed in, adds the rest.
     near = _KNOTS / _ZOOM
     missed = exact(near) - np.interp(near, _KNOTS, coarse)
-    low, high = source.statistics.plausible_range() if source.statistics else source.quant.bounds
+    low, high = source.bounds or _plausible_range(source)
     reached = (near * x.quant.scale >= low) & (near * x.quant.scale <= high)
     tolerance = np.maximum(np.abs(exact(near)) / 256, 2 * out.scale / fine.scale)
     if source.quant.dtype == "int16" and np.any(np.abs(missed[reached]) > tolerance[reached]):
@@ -77,6 +77,11 @@ def tabulate(b: Lowering, x: Value, function: Callable[[Tensor], Tensor], out: Q
         rest = build.lookup(zoomed, _limit_slopes(INT16.encode(missed).astype(np.int64)), fine)
         return build.elementwise("ADD", [result, rest], out)
     return build.requantize(result, out)
+
+
+def _plausible_range(node: Node) -> tuple[float, float]:
+    low, high = node.statistics.range if node.statistics else node.quant.bounds
+    return min(low, low / 4), max(high, high / 4)
 
 
 def _limit_slopes(codes: np.ndarray) -> np.ndarray:

@@ -1,0 +1,1 @@
+"""What turns a placed graph into the bytes of one kind of target."""

@@ -1,0 +1,78 @@
+"""From a region's TOSA file to its delegate blob: Vela for Ethos-U, the model converter for VGF, as it is for TOSA."""
+
+import math
+import os
+import shutil
+import subprocess
+import sysconfig
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from armc import native
+from armc.errors import ArmcError, Refusal, first_line
+from armc.pte import ethos_u
+from armc.pte.program import Delegate
+from armc.targets import Target
+from armc.targets.vela import Vela, VelaResult
+
+_SCRATCH_REGION = 1
+
+
+@dataclass(frozen=True)
+class Compiled:
+    delegate: Delegate
+    vela: VelaResult | None = None
+
+
+def run_vela(vela: Vela, tosa: bytes, *, tables: bool = False) -> VelaResult:
+    try:
+        return vela.compile(tosa, tables=tables)
+    except native.NativeError as error:
+        raise Refusal(f"Vela rejects it: {' '.join(str(error).split())[:200]}") from error
+
+
+def price(vela: Vela, tosa: bytes) -> tuple[int, int]:
+    result = run_vela(vela, tosa)
+    return result.cycles, result.scratch
+
+
+def compile_tosa(
+    target: Target, vela: Vela | None, tosa: bytes, inputs: Sequence[int], outputs: Sequence[int]
+) -> Compiled:
+    """`inputs` and `outputs` are the bytes of each argument. Raises Refusal if the back end cannot take the graph."""
+    assert target.backend
+    specs = {"tosa_spec": target.tosa_spec}
+    result = None
+    if vela:
+        result = run_vela(vela, tosa, tables=True)
+        # The runtime binds arguments by position and checks nothing, so a difference would go unnoticed there.
+        for ports, sizes in ((result.inputs, inputs), (result.outputs, outputs)):
+            if [(math.prod(port[:7]), port[8]) for port in ports] != [(size, _SCRATCH_REGION) for size in sizes]:
+                raise Refusal("Vela drops or resizes one of its inputs or outputs")
+        if not result.commands:
+            raise Refusal("Vela leaves no command for it")
+        blob = ethos_u.pack(result.commands, result.weights, result.scratch, result.inputs, result.outputs)
+        specs |= {"compile_flags": " ".join(vela.flags), "output_format": "vela", "target": target.name}
+    else:
+        blob = _convert_to_vgf(tosa) if target.backend == "VgfBackend" else tosa
+    return Compiled(Delegate(target.backend, blob, {key: value.encode() for key, value in specs.items()}), result)
+
+
+def find_converter() -> str:
+    folders = os.pathsep.join((sysconfig.get_path("scripts"), os.environ.get("PATH", "")))
+    if converter := shutil.which("model-converter", path=folders):
+        return converter
+    raise ArmcError("the vgf target needs Arm's model converter. In armc's folder, run: pip install \".[vgf]\"")
+
+
+def _convert_to_vgf(tosa: bytes) -> bytes:
+    with tempfile.TemporaryDirectory(prefix="armc-") as folder:
+        Path(folder, "m.tosa").write_bytes(tosa)
+        command = [find_converter(), "-i", "m.tosa", "-o", "m.vgf"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+        if done.returncode:
+            errors = [line.partition("error:")[2] for line in done.stderr.splitlines() if "error:" in line]
+            raise Refusal(f"the model converter rejects it: {first_line(Exception((errors or [done.stderr])[0]))}")
+        return Path(folder, "m.vgf").read_bytes()

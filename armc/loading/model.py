@@ -1,0 +1,180 @@
+"""A model with its example inputs, from a .py, .pt2 or .pt file or from the caller's own objects."""
+
+import contextlib
+import copy
+import importlib.util
+import inspect
+import sys
+import traceback
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from armc.errors import ArmcError, UsageError, did_you_mean, first_line
+from armc.loading.sources import user_line
+from armc.options import parse_input
+
+
+@dataclass
+class Model:
+    module: nn.Module | ExportedProgram
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    calibration: Any = None
+    calibration_sequences: Any = None
+    tests: Any = None
+    folder: Path | None = None  # source lines are given relative to it
+    has_real_examples: bool = True
+
+    @staticmethod
+    def of(module: Any, inputs: Any, **rest: Any) -> "Model":
+        if not isinstance(module, (nn.Module, ExportedProgram)):
+            raise ArmcError(f"the model is a {type(module).__name__}, not a torch.nn.Module")
+        if isinstance(module, torch.jit.ScriptModule):
+            raise ArmcError("the model is TorchScript, which torch.export cannot read: give the Python module")
+        if inputs is None and isinstance(module, ExportedProgram) and module.example_inputs:
+            args, kwargs = module.example_inputs
+        elif inputs is None:
+            raise UsageError("the model has no example inputs: give their shapes with --inputs, such as 1x3x224x224")
+        elif isinstance(inputs, Mapping):
+            args, kwargs = (), dict(inputs)
+        else:
+            args, kwargs = tuple(inputs) if isinstance(inputs, (tuple, list)) else (inputs,), {}
+        kwargs = {**kwargs, **rest.pop("kwargs", {})}
+        args, kwargs = pytree.tree_map_only((np.ndarray, torch.Tensor), _as_example, (args, kwargs))
+        return Model(module, args, kwargs, **rest)
+
+
+def _as_example(array: Any) -> torch.Tensor:
+    tensor = torch.as_tensor(array).detach().cpu()
+    return (tensor.float() if tensor.is_floating_point() else tensor).clone(memory_format=torch.contiguous_format)
+
+
+def working_copy(module: nn.Module) -> nn.Module:
+    """In eval mode and float32, with state of its own. The caller's module is never touched."""
+    attributes = (value for each in module.modules() for value in vars(each).values())
+    # weight_norm leaves tensors with a history, which deepcopy refuses.
+    memo: dict[int, Any] = {
+        id(x): x.detach().clone() for x in attributes if isinstance(x, torch.Tensor) and not x.is_leaf
+    }
+    try:
+        module = copy.deepcopy(module, memo)
+    except Exception as error:
+        raise ArmcError(
+            f"the model cannot be copied, and armc never changes the original: {first_line(error)}"
+        ) from error
+    with contextlib.suppress(NotImplementedError):  # a module from PT2E refuses, and is in eval mode already
+        module.eval()
+    for tensor in (*module.parameters(), *module.buffers()):
+        if tensor.is_meta:
+            raise ArmcError("the model's weights are on the meta device, so they have no values")
+        tensor.data = tensor.data.cpu().float() if tensor.is_floating_point() else tensor.data.cpu()
+    return module
+
+
+@contextlib.contextmanager
+def user_code(doing: str, folder: Path | None) -> Iterator[None]:
+    """Turn whatever the user's code raises into a few lines that point at it."""
+    try:
+        yield
+    except ArmcError:
+        raise
+    except (Exception, SystemExit) as error:
+        frames = [(frame.filename, frame.lineno or 0) for frame in traceback.extract_tb(error.__traceback__)]
+        if isinstance(error, SyntaxError) and error.filename:
+            frames.append((error.filename, error.lineno or 0))
+        place = user_line(frames, folder)
+        raise ArmcError(
+            f"{place + ': ' if place else ''}{doing}: {type(error).__name__}: {first_line(error)}"
+        ) from error
+
+
+def load_model(path: Path, name: str | None, inputs: Sequence[str] = ()) -> Model:
+    made_up = tuple(_made_up(*parse_input(text)) for text in inputs) or None
+    folder = path.resolve().parent
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+    if path.suffix.lower() == ".py":
+        return _from_python(path, name, made_up)
+    module = _read_exported(path) if path.suffix.lower() == ".pt2" else _read_pickled(path)
+    return Model.of(module, made_up, folder=folder, has_real_examples=not made_up)
+
+
+def _made_up(shape: tuple[int, ...], dtype: str) -> torch.Tensor:
+    if dtype.startswith("float"):
+        return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    return torch.zeros(shape, dtype=getattr(torch, dtype))
+
+
+def _from_python(path: Path, name: str | None, made_up: Any) -> Model:
+    folder = path.resolve().parent
+    spec: Any = importlib.util.spec_from_file_location(
+        path.stem if path.stem not in sys.modules else "_model", path.resolve()
+    )
+    sys.modules[spec.name] = script = importlib.util.module_from_spec(spec)
+    torch.manual_seed(0)  # so that a file that makes up its weights or samples compiles the same every time
+    arguments, sys.argv = sys.argv, [str(path)]
+    try:
+        with user_code("the model file raised", folder):
+            exec(compile(path.read_bytes(), spec.origin, "exec"), vars(script))
+    finally:
+        sys.argv = arguments
+    names, wanted = vars(script), name or "ModelUnderTest"
+    if wanted not in names:
+        modules = [key for key, value in names.items() if _is_model(value, spec.name)]
+        hint = f" Pick one with {path.name}:NAME, from: {', '.join(modules)}." if modules else ""
+        raise ArmcError(f"{path.name} defines no {wanted}.{did_you_mean(wanted, modules)}{hint}")
+    module, inputs = names[wanted], made_up or names.get("ModelInputs")
+    with user_code(f"{wanted} could not be built", folder):
+        if callable(module) and not isinstance(module, (nn.Module, ExportedProgram)):
+            module = module()
+        if isinstance(module, tuple) and len(module) == 2:
+            module, inputs = module[0], made_up or module[1]
+        inputs = inputs() if inspect.isfunction(inputs) else inputs
+    if inputs is None and not isinstance(module, ExportedProgram) and "ModelKwargs" not in names:
+        raise ArmcError(f"{path.name} defines no ModelInputs. Add a tuple of example inputs, or pass --inputs.")
+    return Model.of(
+        module,
+        () if inputs is None and "ModelKwargs" in names else inputs,
+        kwargs=names.get("ModelKwargs", {}),
+        calibration=names.get("CalibrationInputs"),
+        calibration_sequences=names.get("CalibrationSequences"),
+        tests=names.get("TestInputs"),
+        folder=folder,
+        has_real_examples=not made_up,
+    )
+
+
+def _is_model(value: Any, script: str) -> bool:
+    is_own_class = isinstance(value, type) and issubclass(value, nn.Module) and value.__module__ == script
+    return isinstance(value, nn.Module) or is_own_class
+
+
+def _read_exported(path: Path) -> ExportedProgram:
+    importlib.import_module("torch.ao.quantization.fx._decomposed")  # a quantized model names these operators
+    if not zipfile.is_zipfile(path):
+        raise ArmcError(f"{path} is truncated, or was not written by torch.export.save")
+    with user_code(f"{path} could not be read as an exported program", None):
+        return torch.export.load(path)
+
+
+def _read_pickled(path: Path) -> Any:
+    try:
+        module = torch.load(path, map_location="cpu", weights_only=False)
+    except (AttributeError, ImportError) as error:
+        advice = "Put the file that defines its class beside it, or load it from a .py model file."
+        raise ArmcError(f"{path} needs code that is not here: {first_line(error)}\n{advice}") from error
+    except Exception as error:
+        raise ArmcError(f"{path} could not be read with torch.load: {first_line(error)}") from error
+    if isinstance(module, Mapping):
+        advice = "Write a .py file that builds the model, loads them, and names it ModelUnderTest."
+        raise ArmcError(f"{path} holds weights (a state dict), not a module.\n{advice}")
+    return module

@@ -1,0 +1,38 @@
+"""Finds the line that the user would want to look at."""
+
+import functools
+import os
+import re
+import sysconfig
+from collections.abc import Iterable
+from pathlib import Path
+
+_OWN = Path(__file__).resolve().parents[1]
+_STANDARD = Path(sysconfig.get_path("stdlib"))
+
+
+def frames_of(stack_trace: str) -> list[tuple[str, int]]:
+    return [(file, int(line)) for file, line in re.findall(r'File "([^"]+)", line (\d+)', stack_trace)]
+
+
+def user_line(frames: Iterable[tuple[str, int]], folder: Path | None) -> str:
+    """The innermost frame of the user's own code, or else of a library other than torch. Never an absolute path."""
+    named = [(*found, line) for file, line in frames if (found := _describe(file, folder))]
+    if not named:
+        return ""
+    _, name, line = ([each for each in named if each[0]] or named)[-1]
+    return f"{name}:{line}"
+
+
+@functools.cache
+def _describe(file: str, folder: Path | None) -> tuple[bool, str] | None:
+    """Whether a file is the user's, and its short name."""
+    path = Path(file).resolve()
+    if "<" in file or path.is_relative_to(_OWN):
+        return None
+    if packages := [at for at, part in enumerate(path.parts) if part in ("site-packages", "dist-packages")]:
+        inside = path.parts[packages[-1] + 1 :]
+        return None if inside[0] in ("torch", "torchao", "click") else (False, "/".join(inside))
+    if path.is_relative_to(_STANDARD):
+        return None
+    return True, Path(os.path.relpath(path, folder)).as_posix() if folder and path.is_relative_to(folder) else path.name

@@ -1,0 +1,172 @@
+"""What a compile can be asked for. Checking it needs no torch, so a usage error comes at once."""
+
+import functools
+import math
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from armc.errors import UsageError, did_you_mean
+from armc.targets import Core, Target, find_core, find_target
+from armc.targets.vela import Vela, configure
+
+Path = str | os.PathLike[str]
+_UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
+_FORMAT_TYPES = ("uint8", "int8", "int16", "float32")
+_INPUT_TYPES = ("float32", "float16", "float64", "int64", "int32", "int16", "int8", "uint8", "bool")
+
+
+def parse_size(text: str | int) -> int:
+    """Bytes from 512K, 1.5MiB or 4096. K and M are powers of two."""
+    match = re.fullmatch(r"(\d+(?:[_,]\d{3})*(?:\.\d+)?)\s*(?:([kmg])i?)?b?", str(text).strip().lower())
+    if not match:
+        raise UsageError(f"{text!r} is not a size; write it as 512K, 2MiB or plain bytes")
+    return int(float(match[1].replace(",", "")) * _UNITS[match[2] or ""])
+
+
+def parse_input(text: str) -> tuple[tuple[int, ...], str]:
+    """A shape and a type from 1x3x224x224 or 1x16:int64."""
+    sizes, _, dtype = (part.strip() for part in text.lower().partition(":"))
+    dtype = {"": "float32", "float": "float32", "long": "int64"}.get(dtype, dtype)
+    if not re.fullmatch(r"[1-9]\d*(\s*[x,]\s*[1-9]\d*)*", sizes):
+        raise UsageError(f"--inputs {text}: write a shape such as 1x3x224x224 or 1x16:int64")
+    if dtype not in _INPUT_TYPES:
+        raise UsageError(f"--inputs {text}: unknown type {dtype}.{did_you_mean(dtype, _INPUT_TYPES)}")
+    return tuple(map(int, re.split("[x,]", sizes))), dtype
+
+
+@dataclass(frozen=True)
+class Format:
+    """The bytes that firmware exchanges for one input or output."""
+
+    dtype: str | None = None
+    nhwc: bool | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+
+    @property
+    def normalises(self) -> bool:
+        return self.mean is not None or self.std is not None
+
+    @staticmethod
+    def parse(text: str) -> "Format":
+        found: dict[str, object] = {}
+        for word in (word.strip().lower() for word in text.split(",")):
+            key, _, numbers = (part.strip() for part in word.partition("="))
+            value: object
+            if key in ("mean", "std"):
+                value = _numbers(key, numbers)
+            elif word in ("nhwc", "nchw"):
+                key, value = "nhwc", word == "nhwc"
+            elif word in _FORMAT_TYPES:
+                key, value = "dtype", word
+            else:
+                known = (*_FORMAT_TYPES, "nhwc", "nchw", "mean=", "std=")
+                hint = did_you_mean(word, known) or " A format reads uint8,nhwc,mean=0.485:0.456:0.406,std=0.25."
+                raise UsageError(f"unknown part {word!r} in the format {text!r}.{hint}")
+            if found.setdefault(key, value) != value:
+                raise UsageError(f"the format {text!r} contradicts itself")
+        return Format(**found)  # type: ignore[arg-type]
+
+
+def _numbers(key: str, text: str) -> tuple[float, ...]:
+    try:
+        numbers = tuple(map(float, text.split(":")))
+    except ValueError:
+        raise UsageError(f"{key}={text} is not numbers joined by colons, such as {key}=0.5:0.5:0.5") from None
+    if not all(map(math.isfinite, numbers)) or (key == "std" and min(numbers) <= 0):
+        raise UsageError(f"{key}={text} must be finite" + " and more than zero" * (key == "std"))
+    if key == "mean" and max(map(abs, numbers)) > 1:
+        raise UsageError(f"mean={text} is over 1: mean and std are of pixels scaled to 0..1, so divide both by 255")
+    return numbers
+
+
+@dataclass(frozen=True)
+class Options:
+    """The keyword arguments of `armc.compile`. Each is the flag of the same name, which `docs/commands.md` explains."""
+
+    target: str
+    int8: bool = False
+    int16: bool = False
+    fold_quantize: bool = True
+    state: Mapping[str, str | int] = field(default_factory=dict)
+    input_format: Mapping[str, str] = field(default_factory=dict)
+    output_format: Mapping[str, str] = field(default_factory=dict)
+    int_io: bool = False
+    nhwc_io: bool = False
+    int16_layer: Sequence[str] = ()
+    cpu_layer: Sequence[str] = ()
+    cpu: str | None = None
+    config: Path | None = None
+    system_config: str | None = None
+    memory_mode: str | None = None
+    optimise: str = "Performance"
+    arena_cache_size: int | str | None = None
+    max_sram: int | str | None = None
+    intermediates: Path | None = None
+    verify: bool = True
+    verify_samples: int | None = None
+    explain_error: bool = False
+    strip: bool = False
+    progress: Callable[[str], None] = lambda step: None
+
+    def __post_init__(self) -> None:
+        target = self.machine
+        for name in ("int16_layer", "cpu_layer"):
+            if isinstance(getattr(self, name), str):
+                object.__setattr__(self, name, [getattr(self, name)])
+        if self.quantized and not target.has_int:
+            raise UsageError(f"{target.name} is a float target: drop --int, or use TOSA-1.0+INT")
+        if (self.int16 or self.int16_layer) and not target.has_int16:
+            instead = "use TOSA-1.0+INT+int16" if target.backend else "its kernels are int8, so use --int"
+            raise UsageError(f"{target.name} has no int16 operators: {instead}")
+        if self.optimise.capitalize() not in ("Performance", "Size"):
+            raise UsageError(f"--optimise is Performance or Size, not {self.optimise!r}")
+        vela_flags = (self.config, self.system_config, self.memory_mode, self.arena_cache_size)
+        if not target.npu and any(flag is not None for flag in vela_flags):
+            raise UsageError(f"Vela's settings are for Ethos-U targets, and {target.name} is none")
+        if self.cpu and self.core != target.core and not target.npu:
+            raise UsageError(f"--cpu names the core beside an Ethos-U, and {target.name} is none")
+        if self.verify_samples is not None and self.verify_samples < 1:
+            raise UsageError("--verify-samples must be 1 or more")
+        for spec in self.input_format.values():
+            Format.parse(spec)
+        if any(Format.parse(spec).normalises for spec in self.output_format.values()):
+            raise UsageError("mean and std belong in --input-format, not in --output-format")
+        if self.max_sram is not None:
+            parse_size(self.max_sram)
+        _ = self.vela, self.core
+
+    def require_quantization(self) -> None:
+        """For a float model."""
+        if not self.quantized and not self.machine.has_float:
+            raise UsageError(f"{self.machine.name} runs integers only and the model is float: add --int")
+
+    @property
+    def quantized(self) -> bool:
+        return self.int8 or self.int16
+
+    @functools.cached_property
+    def machine(self) -> Target:
+        return find_target(self.target)
+
+    @property
+    def core(self) -> Core | None:
+        """The core whose CMSIS-NN kernels may be used."""
+        return (
+            None if self.cpu and self.cpu.lower() == "none" else find_core(self.cpu) if self.cpu else self.machine.core
+        )
+
+    @property
+    def has_cortex_m_edges(self) -> bool:
+        return bool(self.core or (self.machine.npu and not self.cpu))
+
+    @functools.cached_property
+    def vela(self) -> Vela | None:
+        if not self.machine.npu:
+            return None
+        cache = None if self.arena_cache_size is None else parse_size(self.arena_cache_size)
+        return configure(
+            self.machine, self.config, self.system_config, self.memory_mode, self.optimise.capitalize(), cache
+        )

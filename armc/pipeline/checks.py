@@ -1,0 +1,37 @@
+"""The invariant of the float stages: armc's graph still computes what the user's module does."""
+
+import itertools
+
+from torch import Tensor
+
+from armc.errors import ArmcError, InternalError
+from armc.loading.samples import Samples
+from armc.pipeline.export import Exported
+from armc.pipeline.network import Network
+from armc.pipeline.quantize import running
+from armc.pipeline.verify import float_results
+
+
+def float_results_are_kept(exported: Exported, network: Network, samples: Samples) -> None:
+    """A second call shows state that torch.export did not see, and values that it took for constants."""
+    calls = list(itertools.islice(itertools.cycle(itertools.islice(samples, 2)), 2))
+    with running("calibration"):
+        pairs = list(zip(float_results(exported, network, calls), network.run(calls), strict=True))
+    # A quantized model's rounding turns the least difference into whole steps.
+    tolerance = 0.3 if exported.is_quantized else 0.02
+    for call, (expected, actual) in enumerate(pairs):
+        for port, wanted, found in zip(network.outputs, expected, actual, strict=True):
+            if wanted.shape != found.shape or (not call and _differs(wanted, found, tolerance)):
+                raise InternalError("simplify", f"{port.name} is no longer what the model computes")
+            if _differs(wanted, found, tolerance):
+                raise ArmcError(
+                    f"from its second call on, the model's {port.name} differs from the exported graph's.\n"
+                    "It is random, or it keeps state that torch.export cannot see: hold state in register_buffer."
+                )
+
+
+def _differs(expected: Tensor, actual: Tensor, tolerance: float) -> bool:
+    """Reordered float arithmetic may flip a comparison here and there, so a few elements are allowed to."""
+    expected, actual = (x.double().nan_to_num(0, 1e30, -1e30) for x in (expected, actual))
+    allowed = tolerance * (expected.abs() + expected.abs().mean()) + 1e-3
+    return int(((expected - actual).abs() > allowed).sum()) > expected.numel() // 20

@@ -1,0 +1,179 @@
+"""Decompose: the exported ATen graph as armc's primitives. Whatever depends on constants alone is folded."""
+
+import fnmatch
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import _pytree as pytree
+
+from armc.dag import Graph, Origin, ordered
+from armc.errors import ArmcError, Refusal, UsageError, did_you_mean, first_line
+from armc.loading.sources import frames_of, user_line
+from armc.ops.base import Input, Node, Traced, node_of
+from armc.ops.tracing import Tracer, Untraceable, functional_form
+from armc.options import Options
+from armc.pipeline.export import MAX_TENSOR_ELEMENTS, Exported
+from armc.pipeline.network import Network, Port, State
+
+
+@dataclass
+class KeptOnCpu(Refusal):
+    pattern: str
+
+    def __post_init__(self) -> None:
+        super().__init__(f"--cpu-layer {self.pattern} keeps it on the CPU, in float")
+
+
+def matching_pattern(module: str, patterns: Iterable[str]) -> str | None:
+    """A pattern that names a module names everything inside it."""
+    parts = module.split(".")
+    paths = [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
+    return next(
+        (each for each in patterns if any(path == each or fnmatch.fnmatchcase(path, each) for path in paths)), None
+    )
+
+
+def decompose(exported: Exported, options: Options, *, quantized: bool, warn: Callable[[str], None]) -> Network:
+    program = exported.program
+    signature, tracer = program.graph_signature, Tracer(options.machine, quantized=quantized)
+    mutated = {
+        spec.target
+        for spec in signature.output_specs
+        if spec.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+    }
+    stored, leaves = {**program.state_dict, **program.constants}, iter(exported.leaves)
+    inputs: dict[str, Node] = {}
+    states: dict[str, Node] = {}
+    interpreter = _Interpreter(tracer, exported, options.cpu_layer)
+    with tracer.tracing():
+        arguments = []
+        for spec in signature.input_specs:
+            value = next(leaves) if spec.kind == InputKind.USER_INPUT else stored[spec.target or ""]
+            if isinstance(value, Tensor):
+                value = value.detach().float() if value.is_floating_point() else value.detach()
+                if spec.kind == InputKind.USER_INPUT or spec.target in mutated:
+                    name = spec.target or spec.arg.name
+                    node = (states if spec.target else inputs)[name] = Node(Input(name), (), value.contiguous().clone())
+                    value = Traced(node)
+            arguments.append(value)
+        results = interpreter.run(program.graph_module, arguments)
+
+    given = [(spec, result) for spec, result in zip(signature.output_specs, results, strict=True)]
+    for spec, _ in given:
+        if spec.kind == OutputKind.USER_INPUT_MUTATION:
+            warn(f"the model changes its input {spec.target} in place, and the program does not hand that back")
+    returned = [result for spec, result in given if spec.kind == OutputKind.USER_OUTPUT]
+    named = zip(_output_names(program.call_spec.out_spec), returned, strict=True)
+    outputs = {
+        name: node_of(torch.as_tensor(result) if not isinstance(result, Tensor) else result)
+        for name, result in named
+        if isinstance(result, (Tensor, int, float))
+    }
+    updates = {
+        spec.target: node_of(result)
+        for spec, result in given
+        if spec.target in states and spec.kind != OutputKind.USER_INPUT_MUTATION
+    }
+    if not outputs and not states:
+        raise ArmcError("the model returns no tensor")
+    _check_patterns({"--cpu-layer": options.cpu_layer, "--int16-layer": options.int16_layer}, interpreter.modules)
+    graph = Graph([*inputs.values(), *states.values()], [*outputs.values(), *(updates[name] for name in states)])
+    origins = sorted({origin for node in graph.nodes() for origin in node.origins}, key=lambda origin: origin.index)
+    initial = [State(name, node.example) for name, node in states.items()]
+    return Network(graph, list(map(Port, inputs)), list(map(Port, outputs)), initial, origins)
+
+
+def _output_names(structure: pytree.TreeSpec) -> list[str]:
+    """Keys and field names where the model gives them, and output_N otherwise."""
+    count = structure.num_leaves
+    try:
+        paths = [path for path, _ in pytree.tree_flatten_with_path(pytree.tree_unflatten([0] * count, structure))[0]]
+    except Exception:  # a container of the user's that cannot be built from zeros
+        paths = []
+    keys = [[getattr(key, "key", getattr(key, "name", getattr(key, "idx", ""))) for key in path] for path in paths]
+    names = [
+        "_".join(map(str, path)) if any(isinstance(key, str) for key in path) else f"output_{n}"
+        for n, path in enumerate(keys)
+    ]
+    return names if len(set(names)) == count else [f"output_{n}" for n in range(count)]
+
+
+def _check_patterns(flags: dict[str, Sequence[str]], modules: set[str]) -> None:
+    for flag, patterns in flags.items():
+        for pattern in patterns:
+            if not any(matching_pattern(module, [pattern]) for module in modules):
+                known = sorted(modules - {""})
+                hint = did_you_mean(pattern, known) or f" The model has: {', '.join(known[:8]) or 'no submodules'}"
+                raise UsageError(f"{flag} {pattern} matches no module.{hint}")
+
+
+class _Interpreter:
+    def __init__(self, tracer: Tracer, exported: Exported, cpu_layers: Sequence[str]) -> None:
+        self.tracer, self.folder, self.cpu_layers = tracer, exported.model.folder, cpu_layers
+        self.modules: set[str] = set()
+        self.placed: set[Node] = set()
+        self.count = 0
+
+    def run(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Any:
+        values, supply = {}, iter(arguments)
+        for node in module.graph.nodes:
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda each: values[each])
+            if node.op == "placeholder":
+                values[node] = next(supply)
+            elif node.op == "get_attr":
+                values[node] = operator.attrgetter(node.target)(module)
+            elif node.op == "output":
+                return args[0]
+            elif node.target is operator.getitem:
+                values[node] = operator.getitem(*args)
+            elif node.op == "call_function" and node.users:
+                values[node] = self.call(node, args, kwargs)
+
+    def call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        origin, func = self.origin(node), node.target
+        assert callable(func)
+        pattern = matching_pattern(origin.module, self.cpu_layers)
+        self.tracer.refusal = KeptOnCpu(pattern) if pattern else None
+        try:
+            if isinstance(func, torch._ops.HigherOrderOperator):
+                raise Untraceable(
+                    "it is control flow, and a .pte for these targets has one fixed path: use torch.where"
+                )
+            if _is_random(func, origin):
+                raise Untraceable("it draws random numbers, so no result can be checked: pass them in as an input")
+            if isinstance(func, torch._ops.OpOverload) and func._schema.is_mutable and (plain := functional_form(func)):
+                result = plain(*args, **kwargs).to(args[0].dtype)
+            else:
+                result = func(*args, **kwargs)
+        except (Untraceable, RuntimeError, ValueError, IndexError, NotImplementedError) as error:
+            place = "".join(f"{part}: " for part in (origin.source, origin.module) if part)
+            raise ArmcError(f"{place}{origin.operator} cannot be compiled: {first_line(error)}") from error
+        for made in ordered(
+            (leaf.node for leaf in pytree.tree_leaves(result) if isinstance(leaf, Traced)), self.placed
+        ):
+            self.placed.add(made)
+            made.origins = (origin,) if made.inputs else ()
+            if made.size > MAX_TENSOR_ELEMENTS:
+                raise ArmcError(
+                    f"{origin} gives {made.size:,} elements; armc takes {MAX_TENSOR_ELEMENTS:,} at the most"
+                )
+        return result
+
+    def origin(self, node: fx.Node) -> Origin:
+        paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+        module = paths[-1].removeprefix("L['self']").removeprefix(".") if paths else ""
+        name = getattr(node.target, "overloadpacket", node.target).__name__
+        self.modules.add(module)
+        self.count += 1
+        source = user_line(frames_of(node.meta.get("stack_trace") or ""), self.folder)
+        return Origin(self.count, name.strip("_"), module, source)
+
+
+def _is_random(func: Any, origin: Origin) -> bool:
+    names = ("rand", "normal", "bernoulli", "uniform", "multinomial", "poisson", "exponential", "native_dropout")
+    return torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()) and origin.operator.startswith(names)

@@ -1,0 +1,108 @@
+"""The facts about a compiled method that go into its record."""
+
+import hashlib
+from collections import Counter
+
+from armc.backends.emitter import dtype_name
+from armc.dag import Origin
+from armc.ops.base import Node
+from armc.ops.views import Reshape
+from armc.options import Options
+from armc.pipeline import network as model
+from armc.pipeline.lower import Region
+from armc.pipeline.network import Network
+from armc.pipeline.place import Placement, is_view
+from armc.report.model import Delegate, Facts, Layer, Port, Undelegated
+
+_EDGE = Origin(0, "input and output formats")
+# Rules that only tidy the graph up are not worth the user's attention.
+_TIDYING = ("merge_", "expand_", "slice_before", "activation_before", "transpose_before")
+
+
+def describe(network: Network, placement: Placement, options: Options) -> Facts:
+    graph = network.graph
+    units = _units(placement, options)
+    undelegated: dict[Origin, Undelegated] = {}
+    for node, unit in units.items():
+        is_wanted = unit in ("npu", "delegate") or (options.machine.core and unit == "cmsis-nn")
+        if node.refusal and not is_wanted and not is_view(node):
+            origin = next(iter(node.origins), _EDGE)
+            place = origin.operator, origin.module, origin.source
+            undelegated.setdefault(origin, Undelegated(*place, node.refusal.reason, node.refusal.advice, unit))
+    done = {origin for node, unit in units.items() if unit != "portable" for origin in node.origins}
+    delegated = Counter(origin.operator for origin in network.origins if origin in done and origin not in undelegated)
+    forms = [name for region in placement.regions for name in region.rewrites]
+    rules = [name.replace("_", " ") for name in graph.rewrites if not name.startswith(_TIDYING)]
+    edges = len(network.inputs), len(network.outputs)
+    return Facts(
+        "forward",
+        [_delegate(region) for region in placement.regions],
+        dict(delegated.most_common()),
+        list(undelegated.values()),
+        _layers(network, placement, units),
+        [_port(port, node) for port, node in zip(network.inputs, graph.inputs[: edges[0]], strict=True)],
+        [_port(port, node) for port, node in zip(network.outputs, graph.outputs[: edges[1]], strict=True)],
+        [_port(state, read) for state, (read, _) in zip(network.states, network.state_nodes, strict=True)],
+        dict(Counter([*network.rewrites, *rules, *forms]).most_common()),
+    )
+
+
+def _units(placement: Placement, options: Options) -> dict[Node, str]:
+    units = {}
+    for step in placement.steps:
+        if isinstance(step, Region):
+            units.update(dict.fromkeys(step.nodes, "npu" if options.vela else "delegate"))
+        else:
+            as_planned = options.machine.core and (step in placement.on_codes or is_view(step))
+            units[step] = "cmsis-nn" if step in placement.on_cmsis or as_planned else "portable"
+    return units
+
+
+def _delegate(region: Region) -> Delegate:
+    assert region.compiled
+    delegate, vela = region.compiled.delegate, region.compiled.vela
+    return Delegate(
+        delegate.backend,
+        len(delegate.blob),
+        *((vela.scratch, vela.fast_scratch, vela.cycles) if vela else (None, None, None)),
+        hashlib.sha256(delegate.blob).hexdigest(),
+        hashlib.sha256(region.tosa.data).hexdigest(),
+    )
+
+
+def _port(edge: model.Port | model.State, node: Node) -> Port:
+    port = Port(edge.name, dtype_name(node.dtype), list(node.shape))
+    if edge.quant:
+        port.scale, port.zero_point = edge.quant.scale, edge.quant.zero_point
+    if isinstance(edge, model.Port):
+        port.layout = "nhwc" if edge.format.nhwc else None
+        port.mean, port.std = (list(values) if values else None for values in (edge.format.mean, edge.format.std))
+    return port
+
+
+def _layers(network: Network, placement: Placement, units: dict[Node, str]) -> list[Layer]:
+    places: dict[Origin, int] = {}
+    layers: list[Layer] = []
+    sources: dict[Node, set[int]] = {}
+    for node in network.graph.nodes():
+        sources[node] = {place for x in node.inputs for place in sources[x]}
+        if node in units and not isinstance(node.op, Reshape) and (node.origins or not is_view(node)):
+            origin = next(iter(node.origins), _EDGE)
+            if (place := places.setdefault(origin, len(layers))) == len(layers):
+                layers.append(Layer(origin.operator, origin.module, origin.source, units[node], []))
+            layer = layers[place]
+            layer.reads = sorted({*layer.reads, *sources[node]} - {place})
+            layer.runs_on = units[node] if node.refusal else layer.runs_on
+            sources[node] = {place}
+    for region in placement.regions:
+        if region.compiled and (vela := region.compiled.vela):
+            operators = {row["id"]: int(row["ext_key"]) for row in vela.tables.get("source", [])}
+            for row in vela.tables.get("perf", []):
+                node = region.tosa.operators[operators.get(row["source_id"], -1)]
+                origin = next((each for each in (node.origins if node else ()) if each in places), _EDGE)
+                if places.setdefault(origin, len(layers)) == len(layers):
+                    layers.append(Layer(origin.operator, "", "", "npu", []))
+                layer = layers[places[origin]]
+                layer.npu_cycles = (layer.npu_cycles or 0) + int(row["op_cycles"])
+                layer.sram_bytes = max(layer.sram_bytes or 0, int(row["staging_usage"]))
+    return layers

@@ -1,0 +1,129 @@
+"""Why is it wrong? Warnings that come by default, and the error that each layer adds."""
+
+import itertools
+import math
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from armc.dag import Origin
+from armc.loading.samples import Samples
+from armc.ops.base import Node, Scaling
+from armc.ops.convolution import Conv
+from armc.ops.movement import Concat
+from armc.ops.prequantized import on_grid
+from armc.pipeline.network import Network
+from armc.pipeline.verify import Error
+from armc.quantization.grids import heir
+from armc.report.model import Accuracy, LayerError
+from armc.targets import Target
+
+POOR_DB, POOR_AGREEMENT = 20, 0.9
+_FEW_STEPS = 12  # a part of a tensor that spans fewer of its codes has lost most of its meaning
+_OVERSHOOT = 0.25  # of the calibrated range
+_EXPLAINED_SAMPLES, _EXPLAINED_LAYERS = 8, 200
+
+
+def _where(node: Node) -> str:
+    return str(node.origins[0]) if node.origins else f"the input {getattr(node.op, 'name', '')}"
+
+
+def range_warnings(network: Network, tests: Samples | None, count: int) -> Iterator[str]:
+    nodes = [node for node in network.graph.nodes() if node.is_float and node.quant.is_narrow and not node.refusal]
+    yield from itertools.islice(filter(None, map(_mixed_ranges, nodes)), 3)
+    if tests is None:
+        return
+    watched, worst = {node for node in nodes if node.statistics and not node.bounds and not heir(node)}, {}
+    watched |= {node for node in nodes if not node.inputs and not node.is_constant}
+
+    def watch(node: Node, result: Tensor, _: list[Tensor]) -> Tensor:
+        if node in watched and node.statistics:
+            (seen_low, seen_high), (low, high) = node.statistics.range, map(float, torch.aminmax(result))
+            floor, ceiling = min(seen_low, node.quant.bounds[0]), max(seen_high, node.quant.bounds[1])
+            beyond = max(floor - low, high - ceiling) / (ceiling - floor)
+            if beyond > max(_OVERSHOOT, worst.get(node, (0,))[0]):
+                worst[node] = beyond, low if floor - low > high - ceiling else high
+        return result
+
+    for _ in itertools.islice(network.run(tests, watch), count):
+        pass
+    if node := next((node for node in nodes if node in worst), None):
+        assert node.statistics
+        low, high = node.statistics.range
+        others = f", as do {len(worst) - 1} later tensors" * (len(worst) > 1)
+        yield (
+            f"test samples leave the calibrated range: {_where(node)} reaches {worst[node][1]:.3g}, and calibration "
+            f"saw {low:.3g} to {high:.3g}{others}. Such values are clipped: calibrate on samples like them."
+        )
+
+
+def _mixed_ranges(node: Node) -> str | None:
+    if not isinstance(node.op, Concat):
+        return None
+    ranges = [x.statistics.range for x in node.inputs if x.statistics and not x.is_constant]
+    spans = [(high - low, low, high) for low, high in ranges if high > low]
+    if len(spans) < 2 or (steps := min(spans)[0] / node.quant.scale) >= _FEW_STEPS or max(spans)[0] < 4 * min(spans)[0]:
+        return None
+    (_, *small), (_, *large) = min(spans), max(spans)
+    return (
+        f"{_where(node)} joins parts of very different ranges, {small[0]:.3g} to {small[1]:.3g} and {large[0]:.3g} to "
+        f"{large[1]:.3g}. The smaller keeps {max(round(steps), 1)} of the {node.quant.dtype} steps, so it is ruined even "
+        "if the overall error looks fine. Return the parts as separate outputs, or scale them alike."
+    )
+
+
+def accuracy_warnings(accuracy: Accuracy, target: Target, *, explained: bool) -> Iterator[str]:
+    advice = (
+        "Calibrate on more real samples"
+        + ", try --int16" * target.has_int16
+        + ", or run with --explain-error" * (not explained)
+    )
+    for output in accuracy.outputs:
+        if output.snr_db < POOR_DB:
+            yield f"{output.name} is poor: {output.snr_db:.1f} dB against the float model. {advice}."
+
+
+def layer_errors(
+    network: Network, layers: Mapping[Node, Conv], tests: Samples, count: int, target: Target
+) -> list[LayerError]:
+    """Quantize one layer at a time in the float graph, its weights and its results, and measure the outputs."""
+    groups = defaultdict[Origin, set[Node]](set)
+    for node in network.graph.nodes():
+        if node.is_float and not node.refusal and node.op.scaling is not Scaling.PICK and not node.is_constant:
+            rounds = node.op.scaling is not Scaling.JOIN or any(x.quant != node.quant for x in node.op.carried(node))
+            if rounds:
+                origin = node.origins[0] if node.origins else Origin(0, f"input {getattr(node.op, 'name', '')}")
+                groups[Origin(0, origin.operator, origin.module, origin.source)].add(node)
+    samples = list(itertools.islice(tests, min(max(count, 2), _EXPLAINED_SAMPLES * (4 if network.states else 1))))
+    expected = list(network.run(samples))
+    noises = {}
+    for origin, nodes in groups.items():
+
+        def quantize_group(node: Node, result: Tensor, operands: list[Tensor], nodes: set[Node] = nodes) -> Tensor:
+            if node in layers and not node.refusal and (node.blamed_on or node) in nodes:
+                result = layers[node].evaluate(*operands)
+            return on_grid(result, node.quant) if node in nodes else result
+
+        errors = [Error() for _ in network.outputs]
+        for wanted, found in zip(expected, network.run(samples, quantize_group), strict=True):
+            for error, *pair in zip(errors, wanted, found, strict=True):
+                error.add(*pair)
+        noises[origin] = 10 ** (-min((error.snr_db for error in errors), default=0) / 10)
+    ranked = sorted(noises, key=lambda origin: -noises[origin])[:_EXPLAINED_LAYERS]
+    return [
+        LayerError(
+            origin.operator, origin.module, origin.source, round(-10 * math.log10(noises[origin]), 1),
+            round(noises[origin] / sum(noises.values()), 4), _remedy(origin, groups[origin], target),
+        )
+        for origin in ranked
+    ]  # fmt: skip
+
+
+def _remedy(origin: Origin, nodes: set[Node], target: Target) -> str:
+    can_widen = target.has_int16 and any(node.quant.dtype == "int8" for node in nodes)
+    if not origin.module:
+        return "--int16" if can_widen else ""
+    return f"{'--int16-layer' if can_widen else '--cpu-layer'} {shlex.quote(origin.module)}"

@@ -1,0 +1,163 @@
+"""Export: the model as a functional ATen graph with static shapes."""
+
+import dataclasses
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from armc.errors import ArmcError
+from armc.loading.model import Model, user_code, working_copy
+from armc.ops.tracing import functional_form
+
+MAX_WEIGHTS = 2**29
+MAX_TENSOR_ELEMENTS = 2**28
+
+
+@dataclass
+class Exported:
+    program: ExportedProgram
+    module: nn.Module  # armc's own copy, never run: `Reference` runs copies of it
+    model: Model
+
+    @property
+    def leaves(self) -> list[Any]:
+        return pytree.tree_leaves((self.model.args, self.model.kwargs))
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(getattr(node.target, "namespace", "") == "quantized_decomposed" for node in self.program.graph.nodes)
+
+
+class Reference:
+    """The user's float model on flat lists of tensors, with state of its own."""
+
+    def __init__(self, exported: Exported) -> None:
+        self.model, self.module = exported.model, working_copy(exported.module)
+
+    def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        supply = (tensor.clone() for tensor in tensors)
+        args, kwargs = pytree.tree_map_only(Tensor, lambda _: next(supply), (self.model.args, self.model.kwargs))
+        with user_code("the model failed on its inputs", self.model.folder), torch.no_grad():
+            result = self.module(*args, **kwargs)
+        _register_containers(result)
+        leaves = (
+            torch.as_tensor(leaf) for leaf in pytree.tree_leaves(result) if isinstance(leaf, (Tensor, int, float))
+        )
+        return [(leaf.float() if leaf.is_floating_point() else leaf).clone() for leaf in leaves]
+
+
+def _register_containers(value: Any) -> None:
+    """torch.export flattens only the dataclasses that it has been told of."""
+    for leaf in pytree.tree_leaves(value):
+        if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+            torch.export.register_dataclass(
+                type(leaf), serialized_type_name=f"{type(leaf).__qualname__}.{id(type(leaf))}"
+            )
+            _register_containers(leaf)
+
+
+def export(model: Model) -> Exported:
+    _register_containers((model.args, model.kwargs))
+    _check_inputs(model)
+    if isinstance(model.module, ExportedProgram) and _is_plain(model.module, model):
+        exported = Exported(model.module, model.module.module(check_guards=False), model)
+        _check_weights(exported.module)
+    else:
+        original = (
+            model.module.module(check_guards=False) if isinstance(model.module, ExportedProgram) else model.module
+        )
+        _check_weights(original)
+        exported = Exported(None, working_copy(original), model)  # type: ignore[arg-type]
+        # A run in plain PyTorch gives clearer errors than a trace, and shows what the model returns.
+        Reference(exported)([leaf for leaf in exported.leaves if isinstance(leaf, Tensor)])
+        exported.program = _trace(working_copy(exported.module), model)
+    if _needs_functionalizing(exported.program):
+        with user_code("the model's in-place operations could not be traced", model.folder), torch.no_grad():
+            exported.program = exported.program.run_decompositions({})
+    return exported
+
+
+def _is_plain(program: ExportedProgram, model: Model) -> bool:
+    """Whether a saved program can be used as it is: in float32, and for these very shapes."""
+    placeholders = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
+    tensors = [value for value in placeholders.values() if isinstance(value, Tensor)]
+    inputs = [
+        placeholders[name]
+        for name in program.graph_signature.user_inputs
+        if isinstance(placeholders.get(str(name)), Tensor)
+    ]  # type: ignore[index]
+    given = [leaf for leaf in pytree.tree_leaves((model.args, model.kwargs)) if isinstance(leaf, Tensor)]
+    same_shapes = [str(x.shape) for x in inputs] == [str(x.shape) for x in given]
+    return same_shapes and all(x.dtype not in (torch.float16, torch.bfloat16) for x in tensors)
+
+
+def _check_inputs(model: Model) -> None:
+    for leaf in pytree.tree_leaves((model.args, model.kwargs)):
+        if isinstance(leaf, Tensor) and not 0 < leaf.numel() <= MAX_TENSOR_ELEMENTS:
+            raise ArmcError(f"an example input has {leaf.numel():,} elements; armc takes 1 to {MAX_TENSOR_ELEMENTS:,}")
+        if isinstance(leaf, Tensor) and leaf.is_complex():
+            raise ArmcError("an example input is complex: pass its real and imaginary parts as floats")
+
+
+def _check_weights(module: nn.Module) -> None:
+    if (count := sum(tensor.numel() for tensor in module.parameters())) > MAX_WEIGHTS:
+        raise ArmcError(f"the model has {count:,} weights, and armc takes {MAX_WEIGHTS:,} at the most")
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        if tensor.is_floating_point() and not tensor.is_meta and not bool(tensor.detach().float().sum().isfinite()):
+            if bool(tensor.isnan().any()):
+                raise ArmcError(f"{name} holds NaN in {int(tensor.isnan().sum())} of its {tensor.numel()} values")
+            if isinstance(tensor, nn.Parameter) and bool(tensor.isinf().any()):
+                raise ArmcError(f"{name} holds an infinite value")
+
+
+def _trace(module: nn.Module, model: Model) -> ExportedProgram:
+    # Two inputs that are one object would be traced as one.
+    args, kwargs = pytree.tree_map_only(Tensor, torch.clone, (model.args, model.kwargs))
+    try:
+        with user_code("torch.export could not trace the model", model.folder), torch.no_grad():
+            with warnings.catch_warnings(action="ignore"):
+                program = torch.export.export(module, args, kwargs, strict=False)
+            # Only a strict export sees that a StaticCache's tensors are the module's buffers.
+            buffers = {buffer.data_ptr() for buffer in module.buffers()}
+            lifted = (value for name, value in program.constants.items() if "lifted_tensor" in name)
+            if any(isinstance(value, Tensor) and value.data_ptr() in buffers for value in lifted):
+                program = torch.export.export(module, args, kwargs, strict=True)
+            return program
+    except ArmcError as error:
+        if "DataDependent" not in type(error.__cause__).__name__:
+            raise
+        place = str(error).partition("torch.export could not")[0]
+        raise ArmcError(
+            f"{place}the model's control flow depends on a tensor's data, and a .pte has one fixed path.\n"
+            "Compute both sides and pick with torch.where, or make the choice in the firmware."
+        ) from error.__cause__
+
+
+def _needs_functionalizing(program: ExportedProgram) -> bool:
+    """Retracing is slow, and needless if every in-place step only overwrites a fresh result that nothing views."""
+    order = {node: index for index, node in enumerate(program.graph.nodes)}
+
+    def aliases(node: fx.Node) -> bool:
+        schema = getattr(node.target, "_schema", None)
+        return schema is None or any(each.alias_info for each in schema.returns) or "dropout" in schema.name
+
+    for node in order:
+        if isinstance(node.target, torch._ops.HigherOrderOperator):
+            return True
+        if not isinstance(node.target, torch._ops.OpOverload) or not node.target._schema.is_mutable:
+            continue
+        written = node.args[0]
+        if not isinstance(written, fx.Node) or not functional_form(node.target):
+            return True
+        is_fresh = not aliases(written) or getattr(getattr(written.target, "_schema", None), "is_mutable", False)
+        if not is_fresh or any(
+            order[user] > order[node] or aliases(user) for user in written.users if user is not node
+        ):
+            return True
+    return False

@@ -1,0 +1,119 @@
+"""Lower, legalize and emit: one region of primitives as a TOSA graph, and then as a delegate."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from armc.backends.delegates import Compiled, compile_tosa
+from armc.dag import Graph, ordered
+from armc.errors import InternalError, Refusal
+from armc.ops.base import Lowering, Node, Scaling, Value
+from armc.quant import Quant
+from armc.targets.vela import Vela
+from armc.tosa import build
+from armc.tosa.activations import hoist_activations
+from armc.tosa.dialect import MAX_RANK, InvalidTosa
+from armc.tosa.rescales import legalize
+from armc.tosa.serialize import Serialized, serialize
+
+UNSIGNED = Quant("uint8")
+
+
+class Refused(Exception):
+    def __init__(self, refusals: dict[Node, Refusal]) -> None:
+        self.refusals = refusals
+
+
+def port_dtype(node: Node) -> str:
+    """The type in which a tensor enters or leaves a delegate."""
+    return "uint8" if node.quant == Quant("int8", 1, -128) and not node.is_float else node.quant.dtype
+
+
+@dataclass
+class Region:
+    nodes: list[Node]
+    inputs: list[Node]
+    results: dict[Node, Value]  # the output that holds each node that is read outside
+    passed: dict[Node, Node]  # nodes that are only another view of an input
+    graph: Graph[Value]
+    tosa: Serialized
+    rewrites: list[str]
+    compiled: Compiled | None = None  # None if it only hands its inputs on
+
+    def compile(self, b: Lowering, vela: Vela | None) -> None:
+        if self.graph.outputs:
+            sizes = (
+                [x.size * x.quant.storage.itemsize for x in side] for side in (self.graph.inputs, self.graph.outputs)
+            )
+            self.compiled = compile_tosa(b.target, vela, self.tosa.data, *sizes)
+
+
+def lower(b: Lowering, nodes: Sequence[Node]) -> Region:
+    """Raises Refused for what the lowerings refuse, and Refusal for what only shows in the graph as a whole."""
+    inside, values, ports = set(nodes), dict[Node, Value](), dict[Value, Node]()
+    refusals, lowered, b.choose.used = {}, set[Value](), []
+    for node in nodes:
+        for x in node.inputs:
+            if x not in values and not x.is_constant:
+                port, values[x] = _entry(x)
+                ports[port] = x
+        try:
+            value = node.op.lower(b, node, *(_constant(x, node) if x.is_constant else values[x] for x in node.inputs))
+            if (value.shape, value.quant) != (node.shape or (1,), node.quant):
+                raise InvalidTosa(f"it gives {value.shape} {value.quant}, not {node.shape} {node.quant}")
+        except Refusal as refusal:
+            refusals[node], value = refusal, build.placeholder(node.shape, node.quant)
+        except InvalidTosa as fault:
+            raise InternalError("lower", f"{', '.join(map(str, node.origins[:1]))}: {fault}") from fault
+        values[node] = value
+        for made in ordered([value], lowered):
+            lowered.add(made)
+            made.origins = node.origins
+    if refusals:
+        raise Refused(refusals)
+
+    leaving = [node for node in nodes if node.exits or any(user not in inside for user in node.users)]
+    graph = Graph(list(ports), [_exit(node, values[node]) for node in leaving])
+    try:
+        legalize(graph)
+    except InvalidTosa as fault:
+        raise InternalError("legalize", fault) from fault
+    hoist_activations(graph)
+    # Tensors that are the same bytes cross the boundary once.
+    outputs: dict[Value, Value] = {}
+    for value in graph.outputs:
+        if _viewed(value).op != "INPUT":
+            outputs.setdefault(
+                _viewed(value), Value("IDENTITY", [value], value.quant) if value.op == "CONST" else value
+            )
+    results = {
+        node: outputs.get(_viewed(value), _viewed(value)) for node, value in zip(leaving, graph.outputs, strict=True)
+    }
+    used = set(ordered(outputs.values()))
+    graph = Graph([port for port in ports if port in used], list(outputs.values()))
+    passed = {node: ports[value] for node, value in results.items() if value in ports}
+    return Region(
+        list(nodes), [ports[port] for port in graph.inputs], results, passed, graph, serialize(graph), b.choose.used
+    )
+
+
+def _viewed(value: Value) -> Value:
+    return _viewed(value.inputs[0]) if value.op == "RESHAPE" else value
+
+
+def _entry(node: Node) -> tuple[Value, Value]:
+    shape = node.shape if node.rank <= MAX_RANK else (node.size,)
+    if port_dtype(node) == "uint8":
+        port = build.placeholder(shape, UNSIGNED)
+        return port, build.reshape(build.rescale(port, 1, node.quant), node.shape)
+    port = build.placeholder(shape, node.quant)
+    return port, build.reshape(port, node.shape)
+
+
+def _exit(node: Node, value: Value) -> Value:
+    value = value if value.rank <= MAX_RANK else build.reshape(value, (-1,))
+    return build.rescale(value, 1, UNSIGNED) if port_dtype(node) == "uint8" else value
+
+
+def _constant(x: Node, user: Node) -> Value:
+    is_joined = user.op.scaling is Scaling.JOIN and x in user.op.carried(user)
+    return build.constant(x.example.numpy(), user.quant if is_joined else x.quant)

@@ -1,0 +1,192 @@
+"""Package: the placed graph as a method of a .pte, with a conversion wherever two units meet."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from armc.backends import cortex_m
+from armc.backends.emitter import Emitter, constant, dtype_name
+from armc.dag import ordered
+from armc.errors import ArmcError, Refusal
+from armc.ops.base import Input, Node, Traced, node_of
+from armc.ops.portable import Call, Portable
+from armc.ops.prequantized import Codes, FromCodes, Regrid
+from armc.ops.tracing import Tracer, Untraceable
+from armc.ops.views import Reshape
+from armc.options import Options
+from armc.pipeline.lower import Region, port_dtype
+from armc.pipeline.network import Network
+from armc.pipeline.place import Placement, is_view
+from armc.pte import memory
+from armc.pte.program import SCALAR_TYPES, Instruction, Method, Tensor
+from armc.quant import Quant
+
+
+def package(network: Network, placement: Placement, options: Options) -> Method:
+    host, graph = _Host(placement, options), network.graph
+    method = host.method
+    for node in graph.inputs:
+        host.reals[node] = Tensor(dtype_name(node.dtype), node.shape)
+    method.inputs = [host.reals[node] for node in graph.inputs[: len(network.inputs)]]
+    buffers = [host.reals[read] for read, _ in network.state_nodes]
+    for state, tensor in zip(network.states, buffers, strict=True):
+        initial = state.initial.numpy()
+        tensor.name, tensor.storage.data = (
+            state.name,
+            (state.quant.encode(initial) if state.quant else initial).tobytes(),
+        )
+    for step in placement.steps:
+        host.run_region(step) if isinstance(step, Region) else host.run_node(step)
+
+    # An output needs bytes of its own, and no new state may be read from a buffer that is already overwritten.
+    taken = {tensor.storage for tensor in (*method.inputs, *buffers)}
+    for node in graph.outputs[: len(network.outputs)]:
+        tensor = host.real(node)
+        tensor = host.copy(tensor, tensor.dtype) if tensor.storage in taken or tensor.storage.arena is None else tensor
+        taken.add(tensor.storage)
+        method.outputs.append(tensor)
+    updates = [host.real(write) for _, write in network.state_nodes]
+    updates = [
+        host.copy(new, new.dtype) if any(new.storage is old.storage for old in buffers) else new for new in updates
+    ]
+    for buffer, update in zip(buffers, updates, strict=True):
+        method.instructions.append(Instruction("aten::copy_", [buffer, update, False, buffer]))
+    memory.plan(method)
+    return method
+
+
+def constant_method(name: str, value: float | int | bytes) -> Method:
+    return Method(name, outputs=[constant(np.frombuffer(value, np.uint8)) if isinstance(value, bytes) else value])
+
+
+class _Host(Emitter):
+    """A node has up to two forms: `real`, in the model's own type, and `stored`, as delegates and CMSIS-NN take it."""
+
+    def __init__(self, placement: Placement, options: Options) -> None:
+        super().__init__()
+        self.placement, self.options = placement, options
+        self.reals: dict[Node, Tensor] = {}
+        self.stores: dict[Node, Tensor] = {}
+        self.calls: dict[Call, list[Tensor]] = {}
+
+    def real(self, node: Node) -> Tensor:
+        if node not in self.reals:
+            self.reals[node] = self._make_real(node)
+        return self.reals[node]
+
+    def stored(self, node: Node) -> Tensor:
+        if node not in self.stores:
+            self.stores[node] = self._make_stored(node)
+        return self.stores[node]
+
+    def _make_real(self, node: Node) -> Tensor:
+        if node.is_constant:
+            return constant(node.example)
+        if node not in self.stores:
+            if isinstance(node.op, Reshape) or node.op == Regrid():
+                return self.real(node.inputs[0]).view(node.shape)
+            if isinstance(node.op, Codes):
+                return self._on_grid(node.inputs[0], node.op.quant)
+        stored = self.stored(node)
+        if stored.dtype == dtype_name(node.dtype):
+            return stored
+        return (
+            self._convert("dequantize", stored, node.quant)
+            if node.is_float
+            else self.copy(stored, dtype_name(node.dtype))
+        )
+
+    def _make_stored(self, node: Node) -> Tensor:
+        if node.is_constant:
+            return constant(node.quant.encode(node.example.numpy()))
+        if node not in self.reals:
+            if isinstance(node.op, Reshape):
+                return self.stored(node.inputs[0]).view(node.shape)
+            if isinstance(node.op, Regrid):
+                return self._on_grid(node.inputs[0], node.quant)
+            if isinstance(node.op, FromCodes):
+                return self.real(node.inputs[0])
+        real = self.real(node)
+        if real.dtype == port_dtype(node):
+            return real
+        return self._convert("quantize", real, node.quant) if node.is_float else self.copy(real, port_dtype(node))
+
+    def _on_grid(self, node: Node, quant: Quant) -> Tensor:
+        return self.stored(node) if node.quant == quant else self._convert("quantize", self.real(node), quant)
+
+    def _convert(self, verb: str, x: Tensor, quant: Quant) -> Tensor:
+        space = "cortex_m" if self.options.has_cortex_m_edges else "quantized_decomposed"
+        args: list[Any] = [x, quant.scale, quant.zero_point, *quant.codes, SCALAR_TYPES[quant.dtype][0]]
+        args += [None] * (verb == "dequantize" and space == "quantized_decomposed")
+        return self.call(
+            f"{space}::{verb}_per_tensor.out", args, quant.dtype if verb == "quantize" else "float32", x.shape
+        )
+
+    def run_region(self, region: Region) -> None:
+        outputs = {value: Tensor(value.dtype, value.shape) for value in region.graph.outputs}
+        if region.compiled:
+            inputs = [
+                self.stored(node).view(port.shape)
+                for node, port in zip(region.inputs, region.graph.inputs, strict=True)
+            ]
+            self.method.instructions.append(Instruction(None, [*inputs, *outputs.values()], region.compiled.delegate))
+        for node, value in region.results.items():
+            self.stores[node] = (self.stored(region.passed[node]) if node in region.passed else outputs[value]).view(
+                node.shape
+            )
+
+    def run_node(self, node: Node) -> None:
+        if node in self.placement.on_cmsis:
+            assert self.options.core
+            operands = [self.stored(x) for x in node.inputs]
+            self.stores[node] = cortex_m.substitute(cortex_m.Kernels(self, self.options.core), node, operands)
+        elif node in self.placement.on_codes:
+            carried = node.op.carried(node)
+            operands = [
+                self.real(x)
+                if x not in carried
+                else constant(node.quant.encode(x.example.numpy()))
+                if x.is_constant
+                else self.stored(x)
+                for x in node.inputs
+            ]
+            self.stores[node] = self._trace(node, operands)
+        elif isinstance(node.op, Portable):
+            self.reals[node] = self._call(node, [self.real(x) for x in node.inputs])
+        elif not is_view(node):
+            self.reals[node] = self._trace(node, [self.real(x) for x in node.inputs])
+
+    def _call(self, node: Node, operands: Sequence[Tensor]) -> Tensor:
+        call = node.op.call
+        if call not in self.calls:
+            if unknown := [dtype for dtype, _ in call.results if dtype_name(dtype) not in SCALAR_TYPES]:
+                raise ArmcError(
+                    f"{', '.join(map(str, node.origins[:1]))} gives {unknown[0]}, which armc does not support"
+                )
+            self.calls[call] = [Tensor(dtype_name(dtype), shape) for dtype, shape in call.results]
+            self.portable(call.func, *call.arguments(tuple(operands)), self.calls[call])
+        return self.calls[call][node.op.result]
+
+    def _trace(self, node: Node, operands: Sequence[Tensor]) -> Tensor:
+        """A primitive's float form is torch code, so tracing it gives its portable kernels."""
+        examples = [
+            x.example if dtype_name(x.dtype) == t.dtype else torch.zeros(t.shape, dtype=torch.int8)
+            for x, t in zip(node.inputs, operands, strict=True)
+        ]
+        tensors = {Node(Input(""), (), example): tensor for example, tensor in zip(examples, operands, strict=True)}
+        try:
+            with Tracer(self.options.machine, quantized=False, refusal=Refusal("")).tracing():
+                result = node_of(node.op.evaluate(*map(Traced, tensors)))
+        except Untraceable as error:
+            raise ArmcError(
+                f"{', '.join(map(str, node.origins[:1]))} cannot be compiled: {node.refusal}, and {error}"
+            ) from error
+        for step in ordered([result], set(tensors)):
+            inputs = [tensors[x] for x in step.inputs]
+            if isinstance(step.op, Portable):
+                tensors[step] = self._call(step, inputs)
+            else:
+                tensors[step] = inputs[0].view(step.shape) if inputs else constant(step.example)
+        return tensors[result]

@@ -1,0 +1,153 @@
+"""Place and partition: every node goes to a delegate unless a trial of its lowering says why it cannot."""
+
+import bisect
+import functools
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import torch
+
+from armc import native
+from armc.backends import cortex_m, delegates
+from armc.backends.emitter import Emitter
+from armc.dag import Graph
+from armc.errors import ArmcError, Refusal
+from armc.ops.base import Lowering, Node
+from armc.ops.prequantized import Codes, FromCodes, Regrid
+from armc.ops.views import Reshape
+from armc.options import Options
+from armc.pipeline.lower import Refused, Region, lower
+from armc.pte.program import Tensor
+from armc.targets import Core
+from armc.targets.vela import Vela
+from armc.tosa.forms import Chooser
+
+
+@dataclass
+class Placement:
+    steps: list[Region | Node]  # in the order in which they run
+    on_cmsis: set[Node] = field(default_factory=set)
+    on_codes: set[Node] = field(default_factory=set)  # portable kernels that move int8 codes about
+
+    @property
+    def regions(self) -> list[Region]:
+        return [step for step in self.steps if isinstance(step, Region) and step.compiled]
+
+
+def is_view(node: Node) -> bool:
+    """On the CPU these are another name for the same bytes, or the quantize step that an edge has anyway."""
+    if isinstance(node.op, (Codes, FromCodes)):
+        return node.op.quant.dtype != "uint8"
+    return isinstance(node.op, (Reshape, Regrid))
+
+
+def lowering_for(options: Options, *, thrifty: bool = True) -> Lowering:
+    price = functools.partial(delegates.price, options.vela) if options.vela else None
+    return Lowering(options.machine, Chooser(price, thrifty=thrifty))
+
+
+def place(graph: Graph[Node], options: Options, b: Lowering) -> Placement:
+    for node in graph.nodes():
+        if not node.is_constant and not node.size:
+            raise ArmcError(f"{node.origins[0]} gives an empty tensor")
+    forced = {node for node in graph.nodes() if node.refusal}
+    steps: list[Region | Node] = [node for node in graph.nodes() if node.inputs]
+    while options.machine.backend:
+        try:
+            steps = [_build(b, options.vela, step) if isinstance(step, list) else step for step in _partition(graph)]
+            break
+        except Refused as refused:
+            for node, refusal in refused.refusals.items():
+                node.refusal = refusal
+    placement = Placement(steps)
+    for node in (step for step in steps if isinstance(step, Node)):
+        if options.core and node not in forced and not (is_view(node) and not _changes_grid(node)):
+            _try_cmsis(placement, node, options.core)
+        if node not in placement.on_cmsis and node not in forced and _can_move_codes(node):
+            placement.on_codes.add(node)
+    return placement
+
+
+def _changes_grid(node: Node) -> bool:
+    return isinstance(node.op, Regrid) and node.quant != node.inputs[0].quant and not node.inputs[0].refusal
+
+
+def _partition(graph: Graph[Node]) -> list[list[Node] | Node]:
+    """Rounds of CPU work and then one region. A node joins the earliest that it can, so none depends on a later one."""
+    rounds: dict[Node, int] = {}
+    on_cpu: dict[Node, bool] = {}
+    for node in graph.nodes():
+        sources = [x for x in node.inputs if not x.is_constant]
+        on_cpu[node] = not sources or bool(node.refusal) or (is_view(node) and on_cpu[sources[0]])
+        rounds[node] = max((rounds[x] + (on_cpu[node] and not on_cpu[x]) for x in sources), default=0)
+    groups = defaultdict[tuple[int, bool], list[Node]](list)
+    for node in (node for node in graph.nodes() if node.inputs):
+        groups[rounds[node], not on_cpu[node]].append(node)
+    steps: list[list[Node] | Node] = []
+    for (_, is_region), nodes in sorted(groups.items()):
+        beside_cpu = is_region and any(each.refusal for node in nodes for each in (*node.inputs, *node.users))
+        if beside_cpu and all(node.op.moves_data for node in nodes):
+            refusal = Refusal("it only moves data next to a CPU operator, which is not worth a delegate")
+            raise Refused(dict.fromkeys(nodes, refusal))
+        steps += [nodes] if is_region else nodes
+    return steps
+
+
+def _attempt(b: Lowering, vela: Vela | None, nodes: list[Node]) -> Region | Refusal:
+    try:
+        region = lower(b, nodes)
+        region.compile(b, vela)
+    except Refusal as refusal:
+        return refusal
+    return region
+
+
+def _build(b: Lowering, vela: Vela | None, nodes: list[Node]) -> Region:
+    """The back end does not say which operator it rejects. Try each alone, and then ever longer beginnings."""
+    if isinstance(whole := _attempt(b, vela, nodes), Region):
+        return whole
+    if isinstance(whole.__cause__, native.NativeCrash) and not _works_at_all(b, vela):
+        raise ArmcError(f"Vela does not work on this machine: {whole.__cause__}")
+    alone = {node: _attempt(b, vela, [node]) for node in nodes if not isinstance(node.op, Reshape)}
+    if refusals := {node: result for node, result in alone.items() if isinstance(result, Refusal)}:
+        raise Refused(refusals)
+    end = bisect.bisect(
+        range(1, len(nodes)), False, key=lambda end: isinstance(_attempt(b, vela, nodes[:end]), Refusal)
+    )
+    raise Refused({nodes[end]: whole})
+
+
+def _works_at_all(b: Lowering, vela: Vela | None) -> bool:
+    from armc.ops.arithmetic import Add
+    from armc.ops.base import Input
+
+    x, y = (Node(Input(name), (), torch.zeros(8)) for name in "xy")
+    return isinstance(_attempt(b, vela, Graph([x, y], [Add().on(x, y)]).outputs), Region)
+
+
+def _try_cmsis(placement: Placement, node: Node, core: Core) -> None:
+    try:
+        cortex_m.substitute(cortex_m.Kernels(Emitter(), core), node, [Tensor("int8", x.shape) for x in node.inputs])
+        placement.on_cmsis.add(node)
+    except Refusal as refusal:
+        if not node.refusal and not _can_move_codes(node):
+            node.refusal = refusal
+
+
+def _can_move_codes(node: Node) -> bool:
+    """Worth it where an operand is quantized already, or a constant whose readers all want it so."""
+    carried = node.op.carried(node)
+    if not node.op.moves_data or is_view(node) or not node.is_float or node.quant.dtype != "int8" or not carried:
+        return False
+    if node.op.evaluate(*(torch.ones_like(x.example) if x in carried else x.example for x in node.inputs)).min() != 1:
+        return False  # it adds values of its own, which would not be on the grid
+    sources = [x for x in carried if not x.is_constant]
+    if any(x.quant != node.quant or _is_in_float(x) for x in sources):
+        return False
+    return bool(sources) or not any(each.refusal for each in node.users)
+
+
+def _is_in_float(node: Node) -> bool:
+    return (
+        _is_in_float(node.inputs[0]) if isinstance(node.op, Reshape) else bool(node.refusal) and not node.op.moves_data
+    )

@@ -1,0 +1,97 @@
+"""Quantize: calibrate the float graph, and give every tensor a grid. The initial state is only ever read."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from armc.errors import ArmcError, Refusal, first_line
+from armc.loading.samples import Samples
+from armc.ops.base import Node
+from armc.ops.convolution import Conv
+from armc.options import Options
+from armc.pipeline.decompose import matching_pattern
+from armc.pipeline.edges import mark_stored_tensors, pin_pixel_inputs
+from armc.pipeline.network import Network
+from armc.quantization import widths
+from armc.quantization.grids import Grids, heir, integer_grid, shared_groups
+from armc.quantization.masks import saturate_masks
+from armc.quantization.statistics import Statistics
+from armc.quantization.weights import with_rounded_weights
+
+# RESCALE takes 30 bits, and the sum of two such numbers must fit them.
+MAX_INTEGER = 2**28
+
+
+def quantize(network: Network, samples: Samples, options: Options) -> dict[Node, Conv]:
+    """Gives each layer's rounded form. The graph itself keeps its float weights until it is placed."""
+    graph, target = network.graph, options.machine
+    pin_pixel_inputs(network, samples)
+    asked = mark_stored_tensors(network)
+    for node in graph.nodes():
+        if options.int16 or any(matching_pattern(origin.module, options.int16_layer) for origin in node.origins):
+            for each in (node, *node.inputs):
+                each.wide = True
+    widths.widen_statistics(graph)
+    groups = shared_groups(graph, network.state_nodes)
+    calibrate(network, samples, {node for node in graph.nodes() if node in groups or node in asked or not heir(node)})
+    masks = saturate_masks(graph)
+    widths.match_operands(graph)
+    Grids(graph, groups, target, asked).assign()
+    refuse_what_fits_no_grid(network, masks, quantized=True)
+    layers = (node for node in graph.nodes() if isinstance(node.op, Conv))
+    return {node: with_rounded_weights(node, prefer_one_scale=bool(target.core)) for node in layers}
+
+
+def keep_float(network: Network, samples: Samples) -> None:
+    """For a float target. Calibration still shows whether int64 values fit int32."""
+    nodes = network.graph.nodes()
+    if any(node.dtype in (torch.int64, torch.int32) for node in nodes):
+        calibrate(network, samples, set())
+        refuse_what_fits_no_grid(network, set(), quantized=False)
+    for node in nodes:
+        node.quant = integer_grid(node.dtype)
+
+
+def calibrate(network: Network, samples: Samples, with_histogram: set[Node]) -> None:
+    for node in network.graph.nodes():
+        feeds_layer = any(isinstance(user.op, Conv) for user in node.users)
+        histogram = node.is_float and node in with_histogram and not node.is_constant
+        node.statistics = Statistics(histogram=histogram, channel_means=feeds_layer)
+        if node.is_constant:
+            node.statistics.observe(node.example)
+
+    def observe(node: Node, result: Tensor, _: list[Tensor]) -> Tensor:
+        assert node.statistics
+        node.statistics.observe(result)
+        return result
+
+    with running("calibration"):
+        for _ in network.run(samples, observe):
+            pass
+
+
+@contextlib.contextmanager
+def running(kind: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, IndexError) as error:
+        raise ArmcError(f"the model fails on a {kind} sample: {first_line(error)}") from error
+
+
+def refuse_what_fits_no_grid(network: Network, masks: set[Node], *, quantized: bool) -> None:
+    for node in network.graph.nodes():
+        if not (seen := node.statistics) or node in masks or (node.is_float and not quantized):
+            continue
+        if node.is_float and not seen.is_finite:
+            kind = "NaN" if seen.has_nan else "infinite values"
+            refusal = Refusal(f"it meets {kind} in calibration, which no integer can hold", "clamp its operands")
+        elif not node.is_float and (peak := max(map(abs, seen.range))) > MAX_INTEGER:
+            refusal = Refusal(f"it meets integers up to {peak:.3g}, and int32 arithmetic is safe up to {MAX_INTEGER:,}")
+        elif node.dtype.is_complex:
+            refusal = Refusal("it works on complex numbers")
+        else:
+            continue
+        for each in (node, *node.users):
+            each.refusal = each.refusal or refusal

@@ -1,0 +1,52 @@
+"""The blob that ExecuTorch's Ethos-U delegate loads: a run of named blocks, each padded to 16 bytes."""
+
+import struct
+from collections.abc import Sequence
+
+from armc.pte.flat import Damaged
+from armc.pte.program import aligned
+
+_HEADER = struct.Struct("<16sI12x")
+_MAX_BLOCKS = 64
+
+Port = Sequence[int]  # six sizes, the element size, the offset into scratch, the region
+
+
+def pack(commands: bytes, weights: bytes, scratch: int, inputs: Sequence[Port], outputs: Sequence[Port]) -> bytes:
+    def ports(rows: Sequence[Port]) -> bytes:
+        return struct.pack("<i", len(rows)) + b"".join(struct.pack("<9i", *row) for row in rows)
+
+    blocks = {
+        b"vela_bin_stream": b"",
+        b"cmd_data": commands,
+        b"weight_data": weights,
+        b"scratch_size": struct.pack("<I", scratch),
+        b"inputs": ports(inputs),
+        b"outputs": ports(outputs),
+        b"vela_end_stream": b"",
+    }
+    return b"".join(
+        _HEADER.pack(name, len(data)) + data.ljust(aligned(len(data)), b"\0") for name, data in blocks.items()
+    )
+
+
+def unpack(blob: bytes | memoryview) -> dict[str, memoryview]:
+    blocks: dict[str, memoryview] = {}
+    at, view = 0, memoryview(blob)
+    for _ in range(_MAX_BLOCKS):
+        if at + _HEADER.size > len(view):
+            break
+        name, size = _HEADER.unpack_from(view, at)
+        at += _HEADER.size
+        blocks[name.rstrip(b"\0").decode(errors="replace")] = view[at : at + size]
+        at += aligned(size)
+    names = list(blocks)
+    if at != len(view) or names[:1] != ["vela_bin_stream"] or names[-1] != "vela_end_stream":
+        raise Damaged("an Ethos-U delegate's blocks do not add up")
+    if len(blocks.get("scratch_size", b"")) < 4:
+        raise Damaged("an Ethos-U delegate does not give its scratch size")
+    return blocks
+
+
+def scratch_size(blob: bytes | memoryview) -> int:
+    return int.from_bytes(unpack(blob)["scratch_size"][:4], "little")

@@ -1,0 +1,115 @@
+"""Runs a .pte on the host as a board would: in its planned arenas, one instruction after another.
+
+Delegates run on the TOSA reference model, and CPU kernels on PyTorch or ExecuTorch's Python references.
+"""
+
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from armc import native
+from armc.errors import ArmcError, first_line
+from armc.pte.flat import Buffer, Table
+from armc.pte.program import DTYPES, Delegate, Instruction, Method, Tensor
+
+MAX_ARENA_BYTES = 2**32
+
+
+class Executor:
+    def __init__(self, method: Method, tosa_of: Callable[[Delegate], bytes]) -> None:
+        if sum(method.arenas) > MAX_ARENA_BYTES:
+            raise ArmcError(f"the program plans {sum(method.arenas):,} bytes of memory, more than armc runs on a host")
+        self.method, self.tosa = method, {delegate: tosa_of(delegate) for delegate in method.delegates}
+        # A board's RAM is not zeroed, so neither is this.
+        self.arenas = [torch.full((size,), 0x7F, dtype=torch.uint8) for size in method.arenas]
+        self.tensors = {tensor: self._allocate(tensor) for tensor in method.tensors}
+
+    def _allocate(self, tensor: Tensor) -> torch.Tensor:
+        storage, order = tensor.storage, tensor.dim_order or range(len(tensor.shape))
+        if storage.arena is None:
+            raw = torch.zeros(tensor.nbytes, dtype=torch.uint8)
+        else:
+            raw = self.arenas[storage.arena][storage.offset : storage.offset + tensor.nbytes]
+        if storage.data:
+            raw.copy_(torch.frombuffer(bytearray(storage.data), dtype=torch.uint8))
+        stored = raw.view(getattr(torch, tensor.dtype)).reshape([tensor.shape[axis] for axis in order])
+        return stored.permute([list(order).index(axis) for axis in range(len(order))])
+
+    def _value(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._value(each) for each in value]
+        return self.tensors[value] if isinstance(value, Tensor) else value
+
+    def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        for port, tensor in zip(self.method.inputs, inputs, strict=True):
+            self.tensors[port].copy_(tensor)
+        for instruction in self.method.instructions:
+            if instruction.delegate:
+                self._call_delegate(self.tosa[instruction.delegate], instruction.args)
+            else:
+                self._call_kernel(instruction)
+        return [torch.as_tensor(self._value(each)).clone() for each in self.method.outputs]
+
+    def _call_delegate(self, tosa: bytes, args: list[Tensor]) -> None:
+        stored = [self.tensors[arg].permute(arg.dim_order or list(range(len(arg.shape)))) for arg in args]
+        count = _count_inputs(tosa)
+        arrays = [np.ascontiguousarray(each.numpy()) for each in stored[:count]]
+        try:
+            results = native.call("reference", tosa, [x.view(np.int8) if x.dtype == np.uint8 else x for x in arrays])
+        except native.NativeError as error:
+            raise ArmcError(f"the TOSA reference model could not run a delegate: {first_line(error)}") from error
+        if [each.nbytes for each in results] != [each.nbytes for each in stored[count:]]:
+            raise ArmcError("a delegate's arguments do not match the outputs of its TOSA graph")
+        for target, result in zip(stored[count:], results, strict=True):
+            target.copy_(torch.from_numpy(result.reshape(-1)).view(target.dtype).reshape(target.shape))
+
+    def _call_kernel(self, instruction: Instruction) -> None:
+        if not instruction.kernel:
+            raise ArmcError("the program has control flow, which armc does not run")
+        try:
+            _run_kernel(instruction.kernel, self._value(instruction.args))
+        except (RuntimeError, AttributeError, IndexError, TypeError, ValueError) as error:
+            raise ArmcError(f"{instruction.kernel} failed on the host: {first_line(error)}") from error
+
+
+def _count_inputs(tosa: bytes) -> int:
+    """Of the first block of a TOSA file's first region."""
+    buffer = Buffer(memoryview(tosa), len(tosa))
+    return len(Table(buffer, buffer.follow(0)).tables(1)[0].tables(1)[0].numbers(3, "I"))
+
+
+def _run_kernel(kernel: str, args: list[Any]) -> None:
+    space, _, rest = kernel.partition("::")
+    name, _, overload = rest.partition(".")
+    result = args[-1]
+    if name == "quantize_per_tensor":
+        result.copy_((torch.round(args[0] * (1 / args[1])) + args[2]).clamp(args[3], args[4]))
+    elif name == "dequantize_per_tensor":
+        result.copy_((args[0].float() - args[2]) * args[1])
+    elif name == "et_view":
+        result.copy_(args[0].reshape(result.shape))
+    elif name in ("_to_dim_order_copy", "_clone_dim_order"):
+        result.copy_(args[0])
+    elif space == "aten":
+        _call(getattr(getattr(torch.ops.aten, name), overload or "default"), args)
+    else:
+        # Importing these takes seconds, so it waits until a program has such a kernel.
+        importlib.import_module("executorch.backends.cortex_m.ops.operators")
+        result.copy_(_call(getattr(getattr(torch.ops, space), name).default, args).reshape(result.shape))
+
+
+def _call(op: Any, args: list[Any]) -> Any:
+    positional, named = [], {}
+    for formal, value in zip(op._schema.arguments, args, strict=False):
+        if "ScalarType" in str(formal.real_type) and value is not None:
+            value = getattr(torch, DTYPES[value])
+        elif "MemoryFormat" in str(formal.real_type):
+            value = None
+        if formal.kwarg_only:
+            named[formal.name] = value
+        else:
+            positional.append(value)
+    return op(*positional, **named)

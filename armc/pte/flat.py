@@ -1,0 +1,133 @@
+"""FlatBuffers by field number: a writer for nested values, and a reader that trusts nothing."""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import flatbuffers
+
+_SCALARS = {"b": "Int8", "B": "Uint8", "i": "Int32", "I": "Uint32", "q": "Int64", "Q": "Uint64", "d": "Float64"}
+
+
+@dataclass(frozen=True)
+class Number:
+    format: str
+    value: float
+
+
+@dataclass(frozen=True)
+class Numbers:
+    format: str
+    values: Sequence[float]
+
+
+@dataclass(frozen=True)
+class Blob:
+    data: bytes | memoryview
+    alignment: int = 16
+
+
+def build(root: tuple[Any, ...], identifier: bytes, size_hint: int = 0) -> bytes:
+    """A tuple is a table with its fields in order, None an absent field, and a list a vector of tables."""
+    builder = flatbuffers.Builder(size_hint + 2**16)
+
+    def write(value: Any) -> int:
+        if isinstance(value, str):
+            return int(builder.CreateString(value))
+        if isinstance(value, (Blob, Numbers)):
+            if isinstance(value, Blob):
+                data, count, alignment = bytes(value.data), len(value.data), value.alignment
+            else:
+                count, alignment = len(value.values), struct.calcsize(value.format)
+                data = struct.pack(f"<{count}{value.format}", *value.values)
+            builder.StartVector(1, len(data), alignment)
+            builder.head -= len(data)
+            builder.Bytes[builder.head : builder.head + len(data)] = data
+            builder.vectorNumElems = count
+            return int(builder.EndVector())
+        children = [each if each is None or isinstance(each, Number) else write(each) for each in value]
+        if isinstance(value, list):
+            builder.StartVector(4, len(children), 4)
+            for child in reversed(children):
+                builder.PrependUOffsetTRelative(child)
+            return int(builder.EndVector())
+        builder.StartObject(len(children))
+        for slot, child in enumerate(children):
+            if isinstance(child, Number):
+                getattr(builder, f"Prepend{_SCALARS[child.format]}Slot")(slot, child.value, 0)
+            elif child is not None:
+                builder.PrependUOffsetTRelativeSlot(slot, child, 0)
+        return int(builder.EndObject())
+
+    builder.Finish(write(root), file_identifier=identifier)
+    return bytes(builder.Output())
+
+
+class Damaged(Exception):
+    pass
+
+
+class Buffer:
+    """Offsets may point many times at the same bytes, so the work of reading is bounded too."""
+
+    def __init__(self, data: memoryview, max_reads: int) -> None:
+        self.data, self.reads_left = data, max_reads
+
+    def spend(self, reads: int) -> None:
+        self.reads_left -= reads
+        if self.reads_left < 0:
+            raise Damaged("it describes more than a file of its size can hold")
+
+    def span(self, at: int, size: int) -> memoryview:
+        if at < 0 or at + size > len(self.data):
+            raise Damaged(f"it points to byte {at + size:,}, and has {len(self.data):,}")
+        return self.data[at : at + size]
+
+    def unpack(self, format: str, at: int, count: int = 1) -> tuple[Any, ...]:
+        self.spend(count)
+        return struct.unpack(f"<{count}{format}", self.span(at, count * struct.calcsize(format)))
+
+    def follow(self, at: int) -> int:
+        return at + int(self.unpack("I", at)[0])
+
+
+class Table:
+    def __init__(self, buffer: Buffer, at: int) -> None:
+        self.buffer, self.at = buffer, at
+        vtable = at - buffer.unpack("i", at)[0]
+        self.slots = buffer.unpack("H", vtable + 4, min(max(buffer.unpack("H", vtable)[0] - 4, 0) // 2, 16))
+
+    def _field(self, slot: int) -> int | None:
+        return self.at + self.slots[slot] if slot < len(self.slots) and self.slots[slot] else None
+
+    def _vector(self, slot: int) -> tuple[int, int]:
+        if (at := self._field(slot)) is None:
+            return 0, 0
+        start = self.buffer.follow(at)
+        return start + 4, self.buffer.unpack("I", start)[0]
+
+    def number(self, slot: int, format: str) -> Any:
+        return 0 if (at := self._field(slot)) is None else self.buffer.unpack(format, at)[0]
+
+    def numbers(self, slot: int, format: str) -> tuple[Any, ...]:
+        return self.buffer.unpack(format, *self._vector(slot))
+
+    def blob(self, slot: int) -> memoryview:
+        return self.buffer.span(*self._vector(slot))
+
+    def text(self, slot: int) -> str:
+        self.buffer.spend(len(blob := self.blob(slot)))
+        return bytes(blob).decode(errors="replace")
+
+    def optional(self, slot: int) -> "Table | None":
+        return None if (at := self._field(slot)) is None else Table(self.buffer, self.buffer.follow(at))
+
+    def table(self, slot: int) -> "Table":
+        if (table := self.optional(slot)) is None:
+            raise Damaged("a table that it needs is missing")
+        return table
+
+    def tables(self, slot: int) -> list["Table"]:
+        start, _ = self._vector(slot)
+        return [Table(self.buffer, start + 4 * n + offset) for n, offset in enumerate(self.numbers(slot, "I"))]

@@ -1,0 +1,1 @@
+"""Chooses each tensor's grid from what calibration sees, and rounds the weights."""

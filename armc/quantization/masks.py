@@ -1,0 +1,66 @@
+"""Attention masks. Minus infinity fits no grid, but a softmax cannot tell it from any value far enough down."""
+
+from armc.dag import Graph
+from armc.ops.arithmetic import MASKED, Add, Affine, Mul, Sub
+from armc.ops.base import Node, Scaling
+from armc.ops.normalization import Softmax
+from armc.ops.pooling import MaxPool
+from armc.ops.reductions import Extreme
+
+# This far under the lowest real score, an exponential is zero even in 16 bits.
+_MARGIN = 16
+
+
+def _is_maximum(node: Node) -> bool:
+    return isinstance(node.op, MaxPool) or (isinstance(node.op, Extreme) and node.op.largest)
+
+
+def _is_softmax_shift(node: Node) -> bool:
+    return isinstance(node.op, Sub) and _is_maximum(node.inputs[1]) and node.inputs[1].inputs[0] is node.inputs[0]
+
+
+def _absorbs(user: Node) -> bool:
+    """Whether a reader gives the same result if masked values saturate."""
+    if _is_maximum(user) and user.statistics:
+        return user.statistics.low > MASKED / 2 or (not user.exits and all(map(_is_softmax_shift, user.users)))
+    return isinstance(user.op, Softmax) or (_is_softmax_shift(user) and user.bounds is not None)
+
+
+def _gain(user: Node, operand: Node) -> float | None:
+    """How much further down an operand's masked values must lie than its reader's, if they reach it at all."""
+    op = user.op
+    if isinstance(op, Add) or (isinstance(op, Sub) and operand is not user.inputs[1]):
+        return 2
+    if isinstance(op, Affine):
+        return 2 / min(float(op.scale.min()), 1) if float(op.scale.min()) > 0 else None
+    if isinstance(op, Mul):
+        return 1 / op.factor if operand.is_constant else None
+    return 1 if op.scaling in (Scaling.PICK, Scaling.JOIN) and operand in op.carried(user) else None
+
+
+def saturate_masks(graph: Graph[Node]) -> set[Node]:
+    """Give each tensor on the way from a mask to a softmax or a maximum a fixed, wide range. Returns them all."""
+    nodes, holders = graph.nodes(), set()
+    for node in nodes:
+        if not node.is_float or not (seen := node.statistics) or not seen.is_gapped or seen.has_nan:
+            continue
+        if not node.inputs:
+            is_factor = node.is_constant and node.size == 1 and all(isinstance(user.op, Mul) for user in node.users)
+            if seen.low <= MASKED or (is_factor and seen.high >= -MASKED):
+                holders.add(node)
+        elif not _absorbs(node) and any(x in holders and _gain(node, x) for x in node.inputs):
+            holders.add(node)
+
+    depths: dict[Node, float] = {}
+    for node in reversed(nodes):
+        if node not in holders or node.exits or not node.users:
+            continue
+        assert node.statistics
+        own = 2 * (node.statistics.unmasked if node.inputs or node.size > 1 else 0) + _MARGIN
+        needs = [own if _absorbs(user) else depths.get(user, 0) * (_gain(user, node) or 0) for user in node.users]
+        if all(needs):
+            depths[node] = max(own, *needs)
+    for node, depth in depths.items():
+        node.wide, node.bounds = True, (-depth, depth)
+    inner = {user for node in depths for user in node.users if _absorbs(user) and not isinstance(user.op, Softmax)}
+    return {*depths, *inner}

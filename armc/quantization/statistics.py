@@ -1,0 +1,76 @@
+"""What calibration keeps of one tensor. Its size does not depend on the number of samples."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from armc.ops.arithmetic import MASKED
+
+BINS = 4096
+
+
+class Statistics:
+    def __init__(self, *, histogram: bool = False, channel_means: bool = False) -> None:
+        self.low, self.high = math.inf, -math.inf
+        self.has_nan = False
+        self.unmasked = 0.0  # the largest magnitude among values that are no mask
+        self.is_gapped = True  # whether every value that is far below zero is about the same, as a mask's are
+        self.counts = np.zeros(BINS) if histogram else None
+        self.reach = 0.0  # the histogram spans -reach to reach, a power of two so that its bins merge exactly
+        self.samples = 0
+        self.log_peaks = np.zeros(3)  # count, sum and sum of squares, over the samples
+        self.channel_sums: Tensor | float | None = 0.0 if channel_means else None
+
+    @property
+    def range(self) -> tuple[float, float]:
+        return (self.low, self.high) if self.low <= self.high else (0.0, 0.0)
+
+    @property
+    def is_finite(self) -> bool:
+        return not self.has_nan and all(map(math.isfinite, self.range))
+
+    @property
+    def spread(self) -> float:
+        """How much the peak differs from one sample to the next, relatively."""
+        count, total, squares = self.log_peaks
+        return math.sqrt(max(squares - total**2 / count, 0) / (count - 1)) if count > 1 else 0.0
+
+    def observe(self, tensor: Tensor) -> None:
+        if not tensor.numel() or tensor.is_complex():
+            return
+        in_memory = tensor.permute(sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis)))
+        low, high = map(float, torch.aminmax(in_memory))
+        self.samples += 1
+        if math.isnan(low):
+            self.has_nan = True
+            return
+        self.low, self.high, peak = min(self.low, low), max(self.high, high), max(-low, high)
+        if low > MASKED / 2:
+            self.unmasked = max(self.unmasked, peak)
+        else:
+            masked = in_memory <= MASKED / 2
+            self.is_gapped &= float(in_memory[masked].max()) <= max(0.9 * low, -1e8)
+            self.unmasked = max(self.unmasked, float(in_memory.masked_fill(masked, 0).abs().max()))
+        if self.channel_sums is not None:
+            self.channel_sums = self.channel_sums + tensor.reshape(-1, tensor.shape[-1]).mean(0).double()
+        if 1e-30 < peak < 1e30 and self.counts is not None:
+            self.log_peaks += (1, math.log(peak), math.log(peak) ** 2)
+            self._widen(2.0 ** math.ceil(math.log2(peak)))
+            self.counts += torch.histc(in_memory, BINS, -self.reach, self.reach).numpy()
+
+    def _widen(self, reach: float) -> None:
+        assert self.counts is not None
+        if self.reach and reach > self.reach:
+            merged = self.counts.reshape(-1, int(min(reach / self.reach, BINS // 2))).sum(1)
+            self.counts = np.pad(merged, (BINS - len(merged)) // 2)
+        self.reach = max(self.reach, reach)
+
+    def distribution(self) -> tuple[np.ndarray, np.ndarray]:
+        """Values and how often each was seen."""
+        if self.counts is None or not self.reach or max(-self.low, self.high) > self.reach:
+            return np.array(self.range), np.ones(2)
+        filled = np.flatnonzero(self.counts)
+        centres = (filled + 0.5 - BINS / 2) * (2 * self.reach / BINS)
+        return centres.clip(self.low, self.high), self.counts[filled]

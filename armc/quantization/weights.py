@@ -1,0 +1,41 @@
+"""Rounds each layer's weights, and takes the mean of the rounding error out of its bias."""
+
+from dataclasses import replace
+
+import torch
+
+from armc.ops.base import Node
+from armc.ops.convolution import Conv, ConvTranspose, Linear
+from armc.ops.kernels import weight_scales
+
+# CMSIS-NN's linear kernel has one scale. Past this spread between channels, a 1x1 convolution is used instead.
+_MAX_SPREAD_FOR_ONE_SCALE = 2.0
+
+
+def with_rounded_weights(node: Node, *, prefer_one_scale: bool) -> Conv:
+    layer, source = node.op, node.inputs[0]
+    assert isinstance(layer, Conv)
+    if layer.scales is not None:
+        return layer
+    scales = torch.from_numpy(weight_scales(layer.weight.numpy(), layer.bias.numpy(), source.quant)).float()
+    if prefer_one_scale and isinstance(layer, Linear) and scales.max() <= _MAX_SPREAD_FOR_ONE_SCALE * scales.min():
+        scales = scales.max().expand(len(scales))
+    steps = scales.reshape(-1, 1, 1, 1)
+    weight = (layer.weight / steps).round_().mul_(steps)
+    bias, seen = layer.bias, source.statistics
+    if seen and isinstance(seen.channel_sums, torch.Tensor) and seen.is_finite and not isinstance(layer, ConvTranspose):
+        means = (seen.channel_sums / seen.samples).float()
+        bias = bias - ((weight - layer.weight) * layer.per_input(means) * _inside(node)).sum((1, 2, 3))
+    return replace(layer, weight=weight, bias=bias, scales=scales)
+
+
+def _inside(node: Node) -> torch.Tensor | float:
+    """For each tap, the share of its reads that fall on the picture and not on the padding."""
+    window, shares = node.op.window, []
+    if not any(window.pad):
+        return 1.0
+    for axis in (0, 1):
+        taps = torch.arange(node.op.weight.shape[1 + axis])[:, None] * window.dilation[axis]
+        reads = taps + torch.arange(node.shape[1 + axis]) * window.stride[axis] - window.pad[2 * axis]
+        shares.append(((reads >= 0) & (reads < node.inputs[0].shape[1 + axis])).float().mean(1))
+    return torch.outer(*shares)[..., None]

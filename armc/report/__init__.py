@@ -1,0 +1,1 @@
+"""The record that a .pte carries, the report made from it, and its views. Nothing here imports torch."""

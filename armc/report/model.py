@@ -1,0 +1,203 @@
+"""The report as typed data. Its JSON form has the same names, and `docs/report.schema.json` is made from it.
+
+A figure that the file does not give is None.
+"""
+
+from dataclasses import dataclass, field
+
+from armc.report import typed
+
+SCHEMA_VERSION = 1
+
+
+@dataclass
+class Undelegated:
+    """An operator of the model that runs on the CPU and was not meant to."""
+
+    operator: str
+    module: str
+    source: str
+    reason: str
+    advice: str
+    runs_on: str  # "portable" or "cmsis-nn"
+
+
+@dataclass
+class Layer:
+    """The work of one operator of the model, with whatever was fused into it."""
+
+    operator: str
+    module: str
+    source: str
+    runs_on: str  # "npu", "delegate", "cmsis-nn" or "portable"
+    reads: list[int]  # places in the list of layers
+    npu_cycles: int | None = None
+    sram_bytes: int | None = None  # of scratch that is in use while it runs
+
+    @property
+    def name(self) -> str:
+        return self.module or self.source or self.operator
+
+
+@dataclass
+class Port:
+    name: str
+    dtype: str
+    shape: list[int]
+    layout: str | None = None  # "nhwc" where it differs from the model's
+    scale: float | None = None
+    zero_point: int | None = None
+    mean: list[float] | None = None
+    std: list[float] | None = None
+
+
+@dataclass
+class OutputAccuracy:
+    name: str
+    snr_db: float
+    max_error: float
+    top1_agreement: float | None = None
+
+
+@dataclass
+class Accuracy:
+    samples: int
+    available_samples: int
+    source: str  # "test", "calibration" or "example"
+    outputs: list[OutputAccuracy]
+
+    @property
+    def snr_db(self) -> float | None:
+        return min((output.snr_db for output in self.outputs), default=None)
+
+
+@dataclass
+class LayerError:
+    """The signal-to-noise ratio of the outputs if this layer alone is quantized."""
+
+    operator: str
+    module: str
+    source: str
+    snr_db: float
+    share: float  # of all the layers' noise
+    advice: str
+
+
+@dataclass
+class System:
+    """Vela's settings, resolved."""
+
+    accelerator: str
+    config: str
+    system_config: str
+    memory_mode: str
+    optimise: str
+    arena_cache_size: int | None
+    clock_hz: float
+    weight_memory: str
+    scratch_memory: str
+
+
+@dataclass
+class Delegate:
+    backend: str
+    bytes: int
+    scratch_bytes: int | None = None
+    fast_scratch_bytes: int | None = None
+    npu_cycles: int | None = None
+    sha256: str | None = None
+    tosa_sha256: str | None = None
+
+
+@dataclass
+class MemoryUse:
+    name: str  # "program", "arena", "state", "scratch" or "fast_scratch"
+    bytes: int | None
+    memory: str | None  # "flash", "sram" or "dram"
+
+
+@dataclass
+class Memory:
+    uses: list[MemoryUse]
+    flash_bytes: int | None
+    sram_bytes: int | None
+    dram_bytes: int | None
+
+
+@dataclass
+class Facts:
+    """What only the compiler knows of a method. This is what the record stores."""
+
+    name: str
+    delegates: list[Delegate] = field(default_factory=list)
+    delegated_operators: dict[str, int] | None = None
+    undelegated_operators: list[Undelegated] | None = None
+    layers: list[Layer] = field(default_factory=list)
+    inputs: list[Port] = field(default_factory=list)
+    outputs: list[Port] = field(default_factory=list)
+    state: list[Port] = field(default_factory=list)
+    rewrites: dict[str, int] = field(default_factory=dict)
+    accuracy: Accuracy | None = None
+    layer_errors: list[LayerError] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class MethodReport(Facts):
+    fully_delegated: bool
+    cpu_operators: dict[str, int]  # calls of each kernel that does the model's work
+    edge_operators: dict[str, int]  # calls that only quantize, dequantize, cast or copy
+    kernels: list[str]  # what the firmware must link
+    memory: Memory
+    arena_bytes: list[int]
+    cpu_copy_bytes: int
+    npu_cycles: int | None
+    npu_milliseconds: float | None
+
+
+@dataclass
+class Gate:
+    flag: str
+    passed: bool
+    limit: float | None
+    value: float | None
+    message: str
+
+
+@dataclass
+class Change:
+    name: str
+    old: float | None
+    new: float | None
+
+
+@dataclass
+class Comparison:
+    """What `--against` found."""
+
+    moved_to_cpu: list[str]
+    moved_off_cpu: list[str]
+    changes: list[Change]
+
+
+@dataclass
+class Report:
+    schema_version: int
+    target: str | None
+    precision: str | None  # "int8", "int16" or "float32"
+    core_family: str | None  # the only one that its CMSIS-NN kernels are right for
+    system: System | None
+    versions: dict[str, str]
+    program_bytes: int
+    record_bytes: int | None
+    methods: list[MethodReport]
+    warnings: list[str]
+    gates: list[Gate] = field(default_factory=list)
+    comparison: Comparison | None = None
+
+    @property
+    def main(self) -> MethodReport:
+        """The method that the stock runner runs."""
+        return self.methods[0]
+
+    def to_json(self) -> str:
+        return typed.dumps(self, indent=2) + "\n"

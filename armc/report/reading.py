@@ -1,0 +1,178 @@
+"""Makes the report from a .pte's bytes alone. The record, where there is one, adds what they do not show."""
+
+import hashlib
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import fields, replace
+
+from armc.errors import ArmcError
+from armc.pte import ethos_u, reader
+from armc.pte.flat import Damaged
+from armc.pte.program import Instruction, Method, Tensor, aligned
+from armc.report import record
+from armc.report.model import SCHEMA_VERSION, Delegate, Facts, Memory, MemoryUse, MethodReport, Port, Report, System
+from armc.targets import find_target
+from armc.targets.vela import STOCK_CONFIG, Vela, configure
+
+_EDGE_KERNELS = ("quantize_per_tensor", "et_view", "copy_", "_to_dim_order_copy", "_clone_dim_order")
+_MOVERS = ("_copy", "::cat", "::flip", "::index_select", "::gather", "::index_put", "::clone")
+
+
+def report_of(data: bytes, name: str = "the program", known: record.Record | None = None) -> Report:
+    """`known` stands in for a record that was stripped."""
+    data = reader.unbundled(data, name)
+    methods = reader.read(data, name)
+    try:
+        return _report(methods, len(data), known)
+    except Damaged as fault:
+        raise ArmcError(f"{name} is damaged or truncated: {fault}") from fault
+
+
+def _report(methods: list[Method], size: int, known: record.Record | None) -> Report:
+    stored = record.stored_in(methods)
+    known = record.decode(stored) if stored else known
+    runnable = [method for method in methods if method is methods[0] or not method.is_constant]
+    specs = {key: value.decode() for each in runnable[0].delegates[:1] for key, value in each.specs.items()}
+    system = known.system if known else _system_from_flags(specs.get("compile_flags", ""))
+    facts = {each.name: each for each in known.methods} if known else {}
+    if known and not facts.keys() <= {method.name for method in runnable}:
+        raise Damaged("its record describes a method that it does not have")
+    constants = {method.name: method.outputs[0] for method in methods if method.is_constant and method.outputs}
+    return Report(
+        SCHEMA_VERSION,
+        known.target if known else specs.get("target") or specs.get("tosa_spec"),
+        known.precision if known else None,
+        known.core_family if known else None,
+        system,
+        known.versions if known else {},
+        size,
+        len(stored) if stored else None,
+        [
+            _method(method, facts.get(method.name) or _bare_facts(method, constants), system, size)
+            for method in runnable
+        ],
+        known.warnings if known else [],
+    )
+
+
+def system_of(vela: Vela) -> System:
+    return System(**{field.name: getattr(vela, field.name) for field in fields(System)})
+
+
+def _system_from_flags(text: str) -> System | None:
+    """Only Arm's own ini file is opened: a name in a file is no reason to read any other."""
+    flags = dict(flag.removeprefix("--").partition("=")[::2] for flag in text.split())
+    try:
+        target = find_target(flags["accelerator-config"])
+        if flags["config"] != STOCK_CONFIG or not target.npu:
+            return None
+        cache = int(flags["arena-cache-size"]) if "arena-cache-size" in flags else None
+        names = flags["system-config"], flags["memory-mode"]
+        return system_of(configure(target, None, *names, flags.get("optimise", "Performance"), cache))
+    except (KeyError, ValueError, ArmcError):
+        return None
+
+
+def _bare_facts(method: Method, constants: dict[str, object]) -> Facts:
+    def ports(kind: str, values: Sequence[object]) -> list[Port]:
+        found = []
+        for index, tensor in enumerate(values):
+            if isinstance(tensor, Tensor):
+                scale, zero = (constants.get(f"{kind}{index}_{what}") for what in ("scale", "zp"))
+                layout = "channels-last" if tensor.dim_order == (0, 2, 3, 1) else None
+                port = Port(tensor.name or f"{kind}_{index}", tensor.dtype, list(tensor.shape), layout)
+                quantized = isinstance(scale, float) and abs(scale) < 1e100 and isinstance(zero, int)
+                found.append(replace(port, scale=scale, zero_point=zero) if quantized else port)  # type: ignore[arg-type]
+        return found
+
+    delegates = [Delegate(each.backend, len(each.blob)) for each in method.delegates]
+    edges = {kind: ports(kind.removesuffix("s"), getattr(method, kind)) for kind in ("inputs", "outputs", "state")}
+    return Facts(method.name, delegates, **edges)  # type: ignore[arg-type]
+
+
+def is_edge_kernel(instruction: Instruction) -> bool:
+    """Quantizing, casting and copying are part of any call; a change of layout is work."""
+    layouts = {(tensor.shape, tensor.dim_order) for tensor in instruction.tensors}
+    moves = len(layouts) > len({shape for shape, _ in layouts})
+    return not moves and (instruction.kernel or "").partition(".")[0].endswith(_EDGE_KERNELS)
+
+
+def _is_cmsis(instruction: Instruction) -> bool:
+    name = (instruction.kernel or "").partition(".")[0]
+    return name.startswith("cortex_m::") or (
+        name.endswith(_MOVERS) and [x.dtype for x in instruction.tensors[-1:]] == ["int8"]
+    )
+
+
+def _method(method: Method, facts: Facts, system: System | None, size: int) -> MethodReport:
+    _check_record(method, facts)
+    calls = [each for each in method.instructions if each.kernel]
+    work, edges = ([each for each in calls if is_edge_kernel(each) == wanted] for wanted in (False, True))
+    for described, delegate in zip(facts.delegates, method.delegates, strict=True):
+        if delegate.backend == "EthosUBackend":
+            described.scratch_bytes = ethos_u.scratch_size(delegate.blob)
+    cycles = [each.npu_cycles for each in facts.delegates]
+    npu_cycles = sum(filter(None, cycles)) if system and None not in cycles else None
+    if facts.undelegated_operators is not None:
+        whole = not facts.undelegated_operators
+    else:
+        whole = not work if method.delegates else bool(work) and all(map(_is_cmsis, work))
+    copied = (
+        each.tensors if each.delegate else each.tensors[-1:]
+        for each in method.instructions
+        if each.delegate or is_edge_kernel(each)
+    )
+    return MethodReport(
+        **vars(facts),
+        fully_delegated=whole,
+        cpu_operators=_count(work),
+        edge_operators=_count(edges),
+        kernels=sorted({each.kernel for each in calls if each.kernel}),
+        memory=_memory(method, facts.delegates, system, size),
+        arena_bytes=method.arenas[1:],
+        cpu_copy_bytes=sum(tensor.nbytes for tensor in itertools.chain(*copied)),
+        npu_cycles=npu_cycles,
+        npu_milliseconds=1000 * npu_cycles / system.clock_hz
+        if system and system.clock_hz > 0 and npu_cycles is not None
+        else None,
+    )
+
+
+def _check_record(method: Method, facts: Facts) -> None:
+    if len(facts.delegates) != len(method.delegates):
+        raise Damaged("its record describes other delegates than it has")
+    for described, delegate in zip(facts.delegates, method.delegates, strict=True):
+        if described.sha256 and described.sha256 != hashlib.sha256(delegate.blob).hexdigest():
+            raise Damaged("a delegate's bytes differ from those that were compiled")
+    if any(not 0 <= at < len(facts.layers) for layer in facts.layers for at in layer.reads):
+        raise Damaged("its record names a layer that it does not have")
+
+
+def _count(instructions: Sequence[Instruction]) -> dict[str, int]:
+    return dict(Counter((each.kernel or "").partition(".")[0] for each in instructions).most_common())
+
+
+def _memory(method: Method, delegates: list[Delegate], system: System | None, size: int) -> Memory:
+    on_npu = [each for each in delegates if each.backend == "EthosUBackend"]
+    constant, working = (
+        (system.weight_memory, system.scratch_memory) if system else (None, None) if on_npu else ("flash", "sram")
+    )
+    state = min(sum(aligned(tensor.nbytes) for tensor in method.state), sum(method.arenas[1:]))
+    uses = [MemoryUse("program", size, constant), MemoryUse("arena", sum(method.arenas[1:]) - state, working)]
+    uses += [MemoryUse("state", state, working)] * bool(state)
+    if on_npu:
+        uses.append(MemoryUse("scratch", max(each.scratch_bytes or 0 for each in on_npu), working))
+        if working != "sram":
+            fast = [each.fast_scratch_bytes for each in on_npu]
+            uses.append(MemoryUse("fast_scratch", None if None in fast else max(each or 0 for each in fast), "sram"))
+
+    def total(memory: str) -> int | None:
+        inside = [use for use in uses if use.memory in (memory, None)]
+        return (
+            None
+            if any(use.bytes is None or use.memory is None for use in inside)
+            else sum(use.bytes or 0 for use in inside)
+        )
+
+    return Memory(uses, total("flash"), total("sram"), total("dram"))

@@ -1,0 +1,66 @@
+"""The record: what the report needs and the program does not show, as compressed JSON in a constant method."""
+
+import json
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from armc.errors import ArmcError
+from armc.pte.flat import Damaged
+from armc.pte.program import Method, Tensor
+from armc.report import typed
+from armc.report.model import Facts, System
+
+METHOD = "armc_record"
+VERSION = 1
+MAX_BYTES = 16 * 2**20  # once unpacked
+
+
+@dataclass
+class Record:
+    version: int
+    target: str
+    precision: str
+    core_family: str | None
+    system: System | None
+    versions: dict[str, str]
+    methods: list[Facts]
+    warnings: list[str]
+
+
+def encode(record: Record) -> bytes:
+    text = typed.dumps(record).encode()
+    if len(text) > MAX_BYTES:
+        raise ArmcError(
+            f"the report's record would be {len(text):,} bytes, over the limit of {MAX_BYTES:,}: use --strip"
+        )
+    return zlib.compress(text, 9)
+
+
+def stored_in(methods: Sequence[Method]) -> bytes | None:
+    for method in methods:
+        if method.name == METHOD:
+            if (
+                len(method.outputs) != 1
+                or not isinstance(tensor := method.outputs[0], Tensor)
+                or not tensor.storage.data
+            ):
+                raise Damaged("its record is missing from the method that should return it")
+            return bytes(tensor.storage.data)
+    return None
+
+
+def decode(data: bytes) -> Record:
+    try:
+        unpacker = zlib.decompressobj()
+        text = unpacker.decompress(data, MAX_BYTES)
+        if not unpacker.eof:
+            raise ValueError(f"it is cut short, or over the limit of {MAX_BYTES:,} bytes")
+        content = json.loads(text)
+        if isinstance(content, dict) and isinstance(version := content.get("version"), int) and version > VERSION:
+            raise ArmcError(
+                f"a later armc wrote this file: its record is version {version}, and this one reads {VERSION}"
+            )
+        return typed.load(Record, content)
+    except (zlib.error, ValueError, RecursionError) as error:
+        raise Damaged(f"its record cannot be read ({error})") from error

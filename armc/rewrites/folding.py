@@ -1,0 +1,158 @@
+"""Rules that fold work into a neighbour's weights, padding or scales."""
+
+import math
+from dataclasses import replace
+
+from armc.ops.arithmetic import Affine, Clamp, Mul
+from armc.ops.base import Node
+from armc.ops.convolution import Conv, ConvTranspose, Linear
+from armc.ops.matmul import MatMul
+from armc.ops.movement import Pad, Slice
+from armc.ops.reductions import Sum
+from armc.ops.transposes import Permute, transposed
+from armc.ops.views import Reshape, reshaped
+
+
+def _is_free_layer(node: Node) -> bool:
+    """A layer whose weights may still change: not one that arrived quantized."""
+    return isinstance(node.op, Conv) and node.op.scales is None
+
+
+def _positive_factor(node: Node) -> float | None:
+    op = node.op
+    is_factor = isinstance(op, Affine) and op.axis is None and op.scale.item() > 0 and not op.offset.item()
+    return op.scale.item() if is_factor else None
+
+
+def merge_scales_and_offsets(node: Node) -> Node | None:
+    """(x * a + b) * c + d   becomes   x * (a * c) + (b * c + d)"""
+    if not isinstance(op := node.op, Affine):
+        return None
+    (inner,) = node.inputs
+    if bool((op.scale == 1).all()) and not bool(op.offset.any()):
+        return inner
+    if not isinstance(inner.op, Affine) or not inner.is_private:
+        return None
+    first, second = (
+        [x.reshape(()) if each.axis is None else x for x in (each.scale, each.offset)] for each in (inner.op, op)
+    )
+    merged = Affine.of(first[0] * second[0], first[1] * second[0] + second[1])
+    return merged.on(*inner.inputs) if merged else None
+
+
+def merge_clamps(node: Node) -> Node | None:
+    if not isinstance(op := node.op, Clamp) or not isinstance((inner := node.inputs[0]).op, Clamp):
+        return None
+    low, high = (min(max(end, op.low), op.high) for end in (inner.op.low, inner.op.high))
+    return Clamp(low, high).on(*inner.inputs)
+
+
+def scale_and_offset_into_the_layer_before(node: Node) -> Node | None:
+    """conv(x, w, b) * s + t   becomes   conv(x, w * s, b * s + t), as for batch norm"""
+    if not isinstance(op := node.op, Affine) or not op.is_on_channels:
+        return None
+    (layer,) = node.inputs
+    if not layer.is_private or not isinstance(layer.op, Conv):
+        return None
+    if _is_free_layer(layer):
+        folded = layer.op.then_affine(op.scale.flatten(), op.offset.flatten())
+    elif bool((op.scale == 1).all()):
+        folded = replace(layer.op, bias=layer.op.bias + op.offset.flatten())
+    else:
+        return None
+    return folded.on(*layer.inputs)
+
+
+def scale_and_offset_into_the_layer_after(node: Node) -> Node | None:
+    """conv(x * s + t, w, b)   becomes   conv(x, w * s, b + w . t), unless the padding would need the offset"""
+    if not _is_free_layer(node):
+        return None
+    seen = inner = node.inputs[0]
+    if isinstance(seen.op, Reshape) and seen.inputs[0].is_private and seen.inputs[0].shape[-1:] == seen.shape[-1:]:
+        (inner,) = seen.inputs
+    if not isinstance(op := inner.op, Affine) or not op.is_on_channels or seen.exits:
+        return None
+    if not all(_is_free_layer(user) for user in seen.users):
+        return None
+    shifted = node.op
+    if bool(op.offset.any()):
+        if any(any(user.op.window.pad) or isinstance(user.op, ConvTranspose) for user in seen.users):
+            return None
+        shifted = node.op.after_offset(op.offset)
+    return shifted.after_scale(op.scale).on(reshaped(inner.inputs[0], seen.shape))
+
+
+def factor_into_the_scales(node: Node) -> Node | None:
+    """A positive constant factor before or after a product or a sum costs nothing there."""
+    if (
+        (factor := _positive_factor(node))
+        and isinstance((inner := node.inputs[0]).op, (Mul, MatMul, Sum))
+        and inner.is_private
+    ):
+        return replace(inner.op, factor=inner.op.factor * factor).on(*inner.inputs)
+    if isinstance(node.op, (Mul, MatMul, Sum)):
+        for at, operand in enumerate(node.inputs):
+            moves = [operand] if isinstance(operand.op, (Permute, Reshape)) else []
+            source = operand.inputs[0] if moves else operand
+            if factor := _positive_factor(source):
+                plain = moves[0].op.on(source.inputs[0]) if moves else source.inputs[0]
+                return replace(node.op, factor=node.op.factor * factor).on(
+                    *node.inputs[:at], plain, *node.inputs[at + 1 :]
+                )
+    return None
+
+
+def padding_into_the_convolution(node: Node) -> Node | None:
+    """conv(pad(x))   becomes   conv(x) with more padding of its own"""
+    if type(op := node.op) is not Conv or not isinstance((pad := node.inputs[0]).op, Pad) or pad.op.axis not in (1, 2):
+        return None
+    axis, amounts = pad.op.axis - 1, list(op.window.pad)
+    amounts[2 * axis] += pad.op.before
+    amounts[2 * axis + 1] += pad.op.after
+    if max(amounts[2 * axis : 2 * axis + 2]) >= op.window.reach(axis, op.weight.shape[1 + axis]):
+        return None
+    return replace(op, window=replace(op.window, pad=tuple(amounts))).on(*pad.inputs)
+
+
+def transpose_into_the_weights(node: Node) -> Node | None:
+    """linear(flatten(permute(x)))   becomes   linear(flatten(x)) with its columns reordered"""
+    if not isinstance(node.op, Linear) or not isinstance((view := node.inputs[0]).op, Reshape):
+        return None
+    if not isinstance((moved := view.inputs[0]).op, Permute) or not moved.is_private:
+        return None
+    if not all(isinstance(user.op, Linear) for user in view.users):
+        return None
+    perm = moved.op.perm
+    first = next((at for at in range(moved.rank) if math.prod(moved.shape[at:]) == view.shape[-1]), None)
+    if first is None or list(perm[first:]) == sorted(perm[first:]):
+        return None
+    order = sorted(range(moved.rank - first), key=lambda at: perm[first + at])
+    weight = node.op.weight.reshape(-1, *moved.shape[first:]).permute(0, *(1 + at for at in order))
+    rows = transposed(moved.inputs[0], [*perm[:first], *sorted(perm[first:])])
+    return replace(node.op, weight=weight.reshape(node.op.weight.shape)).on(reshaped(rows, view.shape))
+
+
+def packed_layer_split(node: Node) -> Node | None:
+    """slice(conv(x, w))   becomes   conv(x, slice(w)), so that each part has a grid and an activation of its own"""
+    if not isinstance(op := node.op, Slice) or not isinstance((layer := node.inputs[0]).op, Conv):
+        return None
+    if layer.op.groups > 1 or layer.exits or layer.tie:
+        return None
+    parts = [user.op for user in layer.users]
+    if not all(isinstance(part, Slice) and part.axis == layer.rank - 1 for part in parts):
+        return None
+    if sum(part.count for part in parts) > layer.shape[-1] or len(parts) > 16:
+        return None
+    return layer.op.outputs(slice(op.start, op.start + (op.count - 1) * op.step + 1, op.step)).on(*layer.inputs)
+
+
+RULES = (
+    merge_scales_and_offsets,
+    merge_clamps,
+    scale_and_offset_into_the_layer_before,
+    scale_and_offset_into_the_layer_after,
+    factor_into_the_scales,
+    padding_into_the_convolution,
+    transpose_into_the_weights,
+    packed_layer_split,
+)
