@@ -1,1 +1,11 @@
+"""Compile PyTorch models to ExecuTorch programs for Arm's Ethos-U NPUs and Cortex-M cores.
 
+Importing this package does not import torch; `compile` does.
+"""
+
+from armc.api import Program, compile, read_report
+from armc.errors import ArmcError, UsageError
+from armc.report.model import Report
+from armc.version import VERSION as __version__
+
+__all__ = ["ArmcError", "Program", "Report", "UsageError", "__version__", "compile", "read_report"]

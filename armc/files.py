@@ -1,27 +1,47 @@
 """Output files are written whole or not at all."""
 
 import contextlib
+import io
 import os
 import secrets
-from collections.abc import Mapping
+import zipfile
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from armc.errors import ArmcError
+import numpy as np
+
+from armc.errors import ArmcError, UsageError
+
+STANDARD_OUTPUT = Path("-")
 
 
-def check_writable(path: str | os.PathLike[str]) -> None:
+def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None]) -> None:
     """Fail before the work, not after it."""
-    path = Path(path)
-    if path.is_dir():
-        raise ArmcError(f"cannot write {path}: it is a folder")
-    if not path.parent.is_dir():
-        raise ArmcError(f"cannot write {path}: there is no folder {path.parent}")
-    if not os.access(path if _is_device(path) else path.parent, os.W_OK):
-        raise ArmcError(f"cannot write {path}: permission denied")
+    taken = {path.resolve() for path in inputs if path}
+    for path in (path for path in outputs if path and not is_device(path)):
+        if path.resolve() in taken:
+            raise UsageError(f"{path} is named twice, and one file would overwrite the other")
+        taken.add(path.resolve())
+        if path.is_dir():
+            raise ArmcError(f"cannot write {path}: it is a folder")
+        if not path.parent.is_dir():
+            raise ArmcError(f"cannot write {path}: there is no folder {path.parent}")
+        if path != STANDARD_OUTPUT and not os.access(path.parent, os.W_OK):
+            raise ArmcError(f"cannot write {path}: permission denied")
 
 
-def _is_device(path: Path) -> bool:
-    return path.exists() and not path.is_file()
+def is_device(path: Path) -> bool:
+    return path.exists() and not path.is_file() and not path.is_dir()
+
+
+def npz(arrays: Mapping[str, np.ndarray]) -> bytes:
+    """`np.savez` would take an output named `file` for its own argument."""
+    with io.BytesIO() as buffer:
+        with zipfile.ZipFile(buffer, "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, array)
+        return buffer.getvalue()
 
 
 def write_whole(files: Mapping[Path, bytes]) -> None:
@@ -30,7 +50,7 @@ def write_whole(files: Mapping[Path, bytes]) -> None:
     path = None
     try:
         for path, data in files.items():
-            if _is_device(path):  # such as /dev/null, which a rename would replace
+            if is_device(path):  # such as /dev/null, which a rename would replace
                 path.write_bytes(data)
                 continue
             final = path.resolve()

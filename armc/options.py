@@ -25,6 +25,14 @@ def parse_size(text: str | int) -> int:
     return int(float(match[1].replace(",", "")) * _UNITS[match[2] or ""])
 
 
+def parse_count(text: str | int) -> int:
+    """A whole number from 2000000, 2_000_000, 2e6 or 2M. Here K and M are powers of ten."""
+    match = re.fullmatch(r"(\d+(?:[_,]\d{3})*(?:\.\d+)?(?:e\d{1,2})?)\s*([kmg]?)", str(text).strip().lower())
+    if not match:
+        raise UsageError(f"{text!r} is not a count; write it as 2000000 or 2M")
+    return round(float(match[1].replace(",", "")) * 1000 ** list(_UNITS).index(match[2]))
+
+
 def parse_input(text: str) -> tuple[tuple[int, ...], str]:
     """A shape and a type from 1x3x224x224 or 1x16:int64."""
     sizes, _, dtype = (part.strip() for part in text.lower().partition(":"))

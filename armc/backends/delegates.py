@@ -1,5 +1,6 @@
 """From a region's TOSA file to its delegate blob: Vela for Ethos-U, the model converter for VGF, as it is for TOSA."""
 
+import contextlib
 import math
 import os
 import shutil
@@ -14,8 +15,9 @@ from armc import native
 from armc.errors import ArmcError, Refusal, first_line
 from armc.pte import ethos_u
 from armc.pte.program import Delegate
-from armc.targets import Target
-from armc.targets.vela import Vela, VelaResult
+from armc.report.model import System
+from armc.targets import Target, find_target
+from armc.targets.vela import Vela, VelaResult, configure
 
 _SCRATCH_REGION = 1
 
@@ -76,3 +78,18 @@ def _convert_to_vgf(tosa: bytes) -> bytes:
             errors = [line.partition("error:")[2] for line in done.stderr.splitlines() if "error:" in line]
             raise Refusal(f"the model converter rejects it: {first_line(Exception((errors or [done.stderr])[0]))}")
         return Path(folder, "m.vgf").read_bytes()
+
+
+def is_compiled_from(delegate: Delegate, system: System | None, tosa: bytes) -> bool:
+    """Whether compiling `tosa` gives this delegate."""
+    with contextlib.suppress(Refusal):
+        if delegate.backend == "VgfBackend":
+            return _convert_to_vgf(tosa) == delegate.blob
+        if delegate.backend == "EthosUBackend" and system:
+            settings = system.system_config, system.memory_mode, system.optimise, system.arena_cache_size
+            result, blocks = (
+                run_vela(configure(find_target(system.accelerator), None, *settings), tosa),
+                ethos_u.unpack(delegate.blob),
+            )
+            return (result.commands, result.weights) == (blocks.get("cmd_data"), blocks.get("weight_data"))
+    return False

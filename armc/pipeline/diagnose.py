@@ -15,13 +15,13 @@ from armc.ops.base import Node, Scaling
 from armc.ops.convolution import Conv
 from armc.ops.movement import Concat
 from armc.ops.prequantized import on_grid
+from armc.options import Options
 from armc.pipeline.network import Network
 from armc.pipeline.verify import Error
 from armc.quantization.grids import heir
-from armc.report.model import Accuracy, LayerError
+from armc.report.model import POOR_DB, Accuracy, LayerError
 from armc.targets import Target
 
-POOR_DB, POOR_AGREEMENT = 20, 0.9
 _FEW_STEPS = 12  # a part of a tensor that spans fewer of its codes has lost most of its meaning
 _OVERSHOOT = 0.25  # of the calibrated range
 _EXPLAINED_SAMPLES, _EXPLAINED_LAYERS = 8, 200
@@ -75,12 +75,12 @@ def _mixed_ranges(node: Node) -> str | None:
     )
 
 
-def accuracy_warnings(accuracy: Accuracy, target: Target, *, explained: bool) -> Iterator[str]:
-    advice = (
-        "Calibrate on more real samples"
-        + ", try --int16" * target.has_int16
-        + ", or run with --explain-error" * (not explained)
+def accuracy_warnings(accuracy: Accuracy, options: Options) -> Iterator[str]:
+    remedies = ["more samples for calibration"]
+    remedies += ["--int16"] * (options.machine.has_int16 and not options.int16) + ["--explain-error"] * (
+        not options.explain_error
     )
+    advice = f"Try {', or '.join(remedies)}"
     for output in accuracy.outputs:
         if output.snr_db < POOR_DB:
             yield f"{output.name} is poor: {output.snr_db:.1f} dB against the float model. {advice}."

@@ -1,60 +1,66 @@
 """For --max-sram: the fastest schedule that fits, or else the smallest."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from armc import native
+from armc.dag import Graph
 from armc.errors import Refusal
+from armc.ops.base import Node
 from armc.options import Options, parse_size
 from armc.pipeline.lower import Region
-from armc.pipeline.network import Network
-from armc.pipeline.package import package
 from armc.pipeline.place import Placement, lowering_for, place
+from armc.report.model import Report
 from armc.targets.vela import Vela
 
 # Vela takes the arena size as a goal that it may miss, so a few lower ones are tried too.
-_SHARES = (1.0, 0.9, 0.75, 0.5)
-# The record grows by its accuracy figures and warnings after this.
-_RECORD_RESERVE = 1024
+_SHARES = (1.0, 0.95, 0.8, 0.6)
+# Where the program lies in SRAM, its record has yet to grow by the accuracy figures.
+_RECORD_RESERVE = 512
+
+
+@dataclass(frozen=True)
+class Schedule:
+    placement: Placement
+    vela: Vela | None
+    is_least: bool = False
 
 
 def fit_sram(
-    network: Network, placement: Placement, options: Options, program_bytes: Callable[[], int]
-) -> tuple[Vela, Placement]:
-    vela = options.vela
+    graph: Graph[Node], fastest: Schedule, options: Options, report_of: Callable[[Schedule], Report]
+) -> Schedule:
+    vela = fastest.vela
     assert vela and options.max_sram is not None
-    room = parse_size(options.max_sram)
-    room -= 0 if vela.has_fast_scratch else sum(package(network, placement, options).arenas)
-    room -= program_bytes() + _RECORD_RESERVE if vela.weight_memory == "sram" else 0
-
-    def figures(candidate: tuple[Vela, Placement]) -> tuple[int, int]:
-        results = [each.compiled.vela for each in candidate[1].regions if each.compiled and each.compiled.vela]
-        sram = max((each.fast_scratch if vela.has_fast_scratch else each.scratch for each in results), default=0)
-        return sram, sum(each.cycles for each in results)
-
-    candidates = [(vela, placement)]
-    if figures(candidates[0])[0] <= room:
-        return candidates[0]
-    goals = [replace(vela, optimise="Performance", arena_cache_size=max(int(room * share), 0)) for share in _SHARES]
-    settings = [*dict.fromkeys(goals), *[replace(vela, optimise="Size")] * (not vela.has_fast_scratch)]
-    plain = lowering_for(options, thrifty=False)
-
-    def scheduled(base: Placement, setting: Vela) -> tuple[Vela, Placement]:
-        steps = [replace(step) if isinstance(step, Region) else step for step in base.steps]
-        try:
-            for step in steps:
-                if isinstance(step, Region):
-                    step.compile(plain, setting)
-        except Refusal:
-            return vela, base
-        return setting, replace(base, steps=steps)
-
-    # Reshaped forms keep Vela from running layers in stripes, so the plain ones may fit where they do not.
-    bases = [placement]
-    if any(region.rewrites for region in placement.regions):
-        bases.append(place(network.graph, options, plain))
-    candidates += native.in_parallel(
-        lambda pair: scheduled(*pair), [(base, each) for base in bases for each in settings]
+    limit = parse_size(options.max_sram) - _RECORD_RESERVE * (vela.weight_memory == "sram" and not options.strip)
+    first = report_of(fastest).main
+    if (first.memory.sram_bytes or 0) <= limit:
+        return fastest
+    room = limit - sum(
+        use.bytes or 0 for use in first.memory.uses if use.memory == "sram" and "scratch" not in use.name
     )
-    fitting = [each for each in candidates if figures(each)[0] <= room]
-    return min(fitting, key=lambda each: figures(each)[::-1]) if fitting else min(candidates, key=figures)
+    settings = [replace(vela, optimise="Performance", arena_cache_size=max(int(room * share), 0)) for share in _SHARES]
+    settings += [replace(vela, optimise="Size")] * (not vela.has_fast_scratch)
+    # Reshaped forms keep Vela from running layers in stripes, so the plain ones may fit where they do not.
+    plain = lowering_for(options, thrifty=False)
+    placements = [fastest.placement]
+    if any(region.rewrites for region in fastest.placement.regions):
+        placements.append(place(graph, options, plain))
+
+    def compiled(trial: Schedule) -> Schedule:
+        steps = [replace(step) if isinstance(step, Region) else step for step in trial.placement.steps]
+        try:
+            for region in (step for step in steps if isinstance(step, Region)):
+                region.compile(plain, trial.vela)
+        except Refusal:
+            return fastest
+        return replace(trial, placement=replace(trial.placement, steps=steps))
+
+    trials = [Schedule(placement, setting) for placement in placements for setting in dict.fromkeys(settings)]
+    schedules = [fastest, *native.in_parallel(compiled, trials)]
+    figures = [
+        (method.memory.sram_bytes or 0, method.npu_cycles or 0)
+        for method in (report_of(each).main for each in schedules)
+    ]
+    if fitting := [(cycles, sram, at) for at, (sram, cycles) in enumerate(figures) if sram <= limit]:
+        return schedules[min(fitting)[2]]
+    return replace(schedules[figures.index(min(figures))], is_least=True)

@@ -17,7 +17,7 @@ from armc.ops.tracing import Tracer, Untraceable
 from armc.ops.views import Reshape
 from armc.options import Options
 from armc.pipeline.lower import Region, port_dtype
-from armc.pipeline.network import Network
+from armc.pipeline.network import Network, Port, State
 from armc.pipeline.place import Placement, is_view
 from armc.pte import memory
 from armc.pte.program import SCALAR_TYPES, Instruction, Method, Tensor
@@ -59,6 +59,22 @@ def package(network: Network, placement: Placement, options: Options) -> Method:
 
 def constant_method(name: str, value: float | int | bytes) -> Method:
     return Method(name, outputs=[constant(np.frombuffer(value, np.uint8)) if isinstance(value, bytes) else value])
+
+
+def parameter_methods(network: Network) -> list[Method]:
+    """Firmware can ask the program for its scales and zero points, stripped or not."""
+    sides: dict[str, Sequence[Port | State]] = {
+        "input": network.inputs,
+        "output": network.outputs,
+        "state": network.states,
+    }
+    return [
+        constant_method(f"{side}{index}_{name}", value)
+        for side, ports in sides.items()
+        for index, port in enumerate(ports)
+        if port.quant
+        for name, value in (("scale", port.quant.scale), ("zp", port.quant.zero_point))
+    ]
 
 
 class _Host(Emitter):

@@ -1,36 +1,33 @@
 """Verify: run the serialized program on the host, and compare it with the user's float model."""
 
-import hashlib
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
 from armc import native
+from armc.loading.sample_sets import SampleSets
 from armc.loading.samples import Sample, Samples
 from armc.ops.base import Node
 from armc.ops.convolution import Conv
 from armc.ops.matmul import MatMul
 from armc.pipeline.export import Exported, Reference
 from armc.pipeline.network import Network
+from armc.pte.bundle import TestVectors
 from armc.pte.executor import Executor
-from armc.pte.program import Delegate, Method
+from armc.pte.program import Method
 from armc.report.model import Accuracy, OutputAccuracy
 
 # In multiply-accumulates of the reference model, which does about half a billion in a second.
 WORK = 2_000_000_000
 MAX_SAMPLES = 512
 EXACT_DB = 200.0
+KEPT_CASES = 4
+# The NPU may round a fused operation one step away from the reference model, and a later layer may widen that.
+TOLERATED_STEPS = 2
 
-
-@dataclass
-class Case:
-    """One call, as the program sees it."""
-
-    inputs: list[Tensor]
-    outputs: list[Tensor]
+Call = tuple[list[Tensor], list[Tensor]]  # inputs and outputs, as the program sees them
 
 
 class Error:
@@ -86,17 +83,12 @@ def float_results(exported: Exported, network: Network, samples: Samples | Seque
         yield [port.from_model(result) for port, result in zip(network.outputs, kept, strict=True)]
 
 
-def run_program(
-    method: Method, tosa: Mapping[str, bytes], network: Network, samples: Samples, count: int
-) -> Iterator[Case]:
-    """`tosa` is by the hash of each delegate's blob."""
+def _run(method: Method, tosa: Sequence[bytes], network: Network, samples: Samples, count: int) -> Iterator[Call]:
+    tosa_of = dict(zip(method.delegates, tosa, strict=True)).__getitem__
 
-    def tosa_of(delegate: Delegate) -> bytes:
-        return tosa[hashlib.sha256(delegate.blob).hexdigest()]
-
-    def call(executor: Executor, sample: Sample) -> Case:
+    def call(executor: Executor, sample: Sample) -> Call:
         inputs = [port.encode(port.from_model(tensor)) for port, tensor in zip(network.inputs, sample, strict=True)]
-        return Case(inputs, executor(inputs))
+        return inputs, executor(inputs)
 
     chosen = itertools.islice(samples, count)
     if network.states or not method.delegates:
@@ -109,25 +101,19 @@ def run_program(
 
 
 def verify(
-    cases: Iterator[Case],
-    exported: Exported,
-    network: Network,
-    samples: Samples,
-    source: str,
-    keep: Callable[[Case], None],
-) -> Accuracy:
-    errors, count = [Error() for _ in network.outputs], 0
-    for case, expected in zip(cases, float_results(exported, network, samples), strict=False):
-        count += 1
-        keep(case)
-        for error, port, wanted, stored in zip(errors, network.outputs, expected, case.outputs, strict=True):
+    method: Method, tosa: Sequence[bytes], exported: Exported, network: Network, samples: SampleSets, count: int
+) -> tuple[Accuracy, TestVectors]:
+    tests, errors, cases = samples.tests, [Error() for _ in network.outputs], []
+    kept = min(KEPT_CASES, *(tests.starts - {0} if network.states else ()), count)  # a board cannot reset between cases
+    calls = zip(_run(method, tosa, network, tests, count), float_results(exported, network, tests), strict=False)
+    for (inputs, outputs), expected in calls:
+        if len(cases) < kept:
+            cases.append(([x.numpy() for x in inputs], [x.numpy() for x in outputs]))
+        for error, port, wanted, stored in zip(errors, network.outputs, expected, outputs, strict=True):
             error.add(wanted, port.decode(stored))
-    outputs = []
+    results, steps = [], [1e-4]
     for error, port, node in zip(errors, network.outputs, network.graph.outputs, strict=False):
-        is_classifier = error.rows and (node.is_float or port.quant)
-        outputs.append(
-            OutputAccuracy(
-                port.name, error.snr_db, error.largest, error.agreeing / error.rows if is_classifier else None
-            )
-        )
-    return Accuracy(count, len(samples), source, outputs)
+        agreement = error.agreeing / error.rows if error.rows and (node.is_float or port.quant) else None
+        results.append(OutputAccuracy(port.name, error.snr_db, error.largest, agreement))
+        steps.append(1 if port.quant else node.quant.scale if node.is_float and node.quant.is_narrow else 0)
+    return Accuracy(count, len(tests), samples.source, results), TestVectors(cases, TOLERATED_STEPS * max(steps))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from armc.report import typed
 
 SCHEMA_VERSION = 1
+POOR_DB = 20
 
 
 @dataclass
@@ -139,6 +140,7 @@ class Facts:
     rewrites: dict[str, int] = field(default_factory=dict)
     accuracy: Accuracy | None = None
     layer_errors: list[LayerError] = field(default_factory=list)
+    is_least_sram: bool = False  # --max-sram could not be met, and this is the smallest schedule
 
 
 @dataclass(kw_only=True)

@@ -1,0 +1,3 @@
+from armc.cli import run
+
+run()

@@ -1,0 +1,126 @@
+"""The Python API. The command line is a thin layer over it."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from armc import files
+from armc.errors import ArmcError, UsageError, did_you_mean
+from armc.options import Options
+from armc.pte import bundle, reader
+from armc.report.comparison import compare
+from armc.report.gates import Gates
+from armc.report.header import c_header
+from armc.report.model import Report
+from armc.report.reading import report_of
+from armc.targets import find_target
+
+if TYPE_CHECKING:
+    import torch
+
+    from armc.loading.model import Model
+
+FilePath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Program:
+    """A compiled model."""
+
+    data: bytes = field(repr=False)  # the .pte
+    report: Report = field(repr=False)
+    tosa: list[bytes] = field(repr=False)  # each delegate's graph, in the order in which they run
+    test_vectors: bundle.TestVectors = field(repr=False)
+
+    def save(self, path: FilePath) -> None:
+        """Write the .pte, whole or not at all."""
+        files.write_whole({Path(path): self.data})
+
+    def header(self, name: str = "model", section: str | None = None) -> str:
+        """The program as a C array, with its sizes and the parameters of its inputs and outputs."""
+        return c_header(self.data, self.report, name, section)
+
+    def bundle(self) -> bytes:
+        """A BundledProgram whose expected outputs are the reference model's."""
+        if not self.test_vectors.cases:
+            raise ArmcError("a bundle's expected outputs come from verification: compile with verify=True")
+        return bundle.bundled(self.data, self.test_vectors)
+
+
+def compile(
+    module: torch.nn.Module | torch.export.ExportedProgram,
+    inputs: Any = None,
+    target: str | None = None,
+    *,
+    calibration: Any = None,
+    calibration_sequences: Any = None,
+    test_inputs: Any = None,
+    **options: Any,
+) -> Program:
+    """Compile a module, which is left unchanged.
+
+    Args:
+        module: the model, or a program from `torch.export`.
+        inputs: example inputs: a tensor, a tuple of them, or a dict of keyword inputs.
+        target: a name from `armc targets`.
+        calibration: samples, as an iterable, a function that returns one, or the path of a file or folder.
+        calibration_sequences: for a model with state, an iterable of such sources. The state is reset before each.
+        test_inputs: samples for verification. They never change what is compiled.
+        options: the flags of `armc compile` with underscores: the fields of `armc.options.Options` and of
+            `armc.report.gates.Gates`. `int` is `--int`, and is the default where the target has no float.
+
+    Raises:
+        UsageError: the options are wrong.
+        ArmcError: the model cannot be compiled. A failed gate raises nothing: see `report.gates`.
+    """
+    if target is None:
+        raise UsageError("compile needs a target, such as target='ethos-u55-128'")
+    options.setdefault("int8", options.pop("int", not find_target(target).has_float))
+    settings, gates = split_options(target=target, **options)
+
+    from armc.loading.model import Model
+
+    sources = {"calibration": calibration, "calibration_sequences": calibration_sequences, "tests": test_inputs}
+    return build(Model.of(module, inputs, **sources), settings, gates)
+
+
+def split_options(**given: Any) -> tuple[Options, Gates]:
+    names = [[each.name for each in dataclasses.fields(kind)] for kind in (Options, Gates)]
+    for unknown in given.keys() - {*names[0], *names[1]}:
+        raise UsageError(f"unknown option {unknown}.{did_you_mean(unknown, [*names[0], *names[1]])}")
+    options, gates = ({name: given[name] for name in own if name in given} for own in names)
+    return Options(**options), Gates(**gates)
+
+
+def build(model: Model, options: Options, gates: Gates, note: Callable[[str], None] | None = None) -> Program:
+    from armc.pipeline.driver import compile_model
+
+    notes: list[str] = []
+    data, report, tosa, vectors = compile_model(model, options, note or notes.append)
+    report.warnings += notes
+    gates.apply(report)
+    return Program(data, report, tosa, vectors)
+
+
+def read_report(path: FilePath, *, against: FilePath | None = None, **gates: Any) -> Report:
+    """The report of any .pte or .bpte, from the file alone and without torch.
+
+    Args:
+        path: the program.
+        against: an older program. What changed is then in `report.comparison`.
+        gates: the fields of `armc.report.gates.Gates`. Their results are in `report.gates`.
+
+    Raises:
+        ArmcError: the file is missing, damaged, or no ExecuTorch program.
+    """
+    limits = Gates(**gates)
+    report = report_of(reader.load(path), str(path))
+    if against is not None:
+        report.comparison = compare(read_report(against), report)
+    limits.apply(report)
+    return report

@@ -1,0 +1,333 @@
+"""The `armc` command."""
+
+import atexit
+import gc
+import io
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+from rich.table import Table
+
+from armc import api, files, native
+from armc.console import console_for, say, working
+from armc.errors import ArmcError, UsageError, first_line
+from armc.loading.locate import ModelFile
+from armc.options import parse_count
+from armc.pte import reader
+from armc.report import header, terminal, words
+from armc.report.model import Report
+from armc.report.page import html_page
+from armc.targets import TARGETS, find_target
+from armc.version import VERSION
+
+F = TypeVar("F", bound=Callable[..., Any])
+FAILED, WRONG_USAGE, GATE_FAILED, INTERRUPTED = 1, 2, 3, 130
+FILE = click.Path(path_type=Path, readable=False)
+
+
+def _pairs(_: click.Context, option: click.Parameter, values: Sequence[str]) -> dict[str, str]:
+    pairs = {name.strip(): rest.strip() for name, _, rest in (value.partition("=") for value in values)}
+    if not all(pairs) or not all(pairs.values()) or len(pairs) < len(values):
+        raise UsageError(f"{option.opts[0]} takes {option.metavar}, once for each name, not {' '.join(values)}")
+    return pairs
+
+
+def _vela_option(name: str, **settings: Any) -> Callable[[F], F]:
+    return click.option(name, "--" + name[2:].replace("-", "_"), **settings)
+
+
+def _verbose(command: F) -> F:
+    def remember(context: click.Context, _: click.Parameter, value: bool) -> bool:
+        context.obj["verbose"] |= value
+        return bool(context.obj["verbose"])
+
+    return click.option(
+        "-v", "--verbose", is_flag=True, callback=remember, help="Show libraries' output and tracebacks."
+    )(command)
+
+
+def _report_options(command: F) -> F:
+    options = [
+        click.option("--json", "json_path", type=FILE, help="Write the report as JSON; - is standard output."),
+        click.option("--html", "html_path", type=FILE, help="Write the report as a page; - is standard output."),
+        click.option("--header", "header_path", type=FILE, help="Write the program as a C header."),
+        click.option("--header-name", metavar="SYMBOL", help="The header's array. [default: NAME_pte, for NAME.h]"),
+        click.option("--header-section", metavar="NAME", help="The array's linker section."),
+        click.option("--require-full-delegation", is_flag=True, help="Gate: no operator is left on the CPU."),
+        click.option("--max-sram", metavar="SIZE", help="Gate, such as 512K. compile also schedules to meet it."),
+        click.option("--max-dram", metavar="SIZE", help="Gate."),
+        click.option("--max-flash", metavar="SIZE", help="Gate."),
+        click.option("--max-cycles", metavar="N", type=parse_count, help="Gate on the NPU's estimated cycles."),
+        click.option("--min-snr", metavar="DB", type=float, help="Gate on the worst output's signal-to-noise ratio."),
+        _verbose,
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(VERSION, prog_name="armc")
+@_verbose
+def main(verbose: bool) -> None:
+    """Compile PyTorch models to ExecuTorch programs for Arm's Ethos-U NPUs and Cortex-M cores.
+
+    \b
+      armc compile model.py --target ethos-u55-128 --int
+      armc report model.pte
+
+    Exit status: 0 done, 1 could not compile or read, 2 wrong usage, 3 a gate failed.
+    """
+
+
+@main.command("compile", short_help="Compile a model to a .pte, and report on it.")
+@click.argument("model")
+@click.option("-t", "--target", required=True, metavar="T", help="A name from `armc targets`.")
+@click.option("-o", "--output", type=FILE, help="The .pte to write. [default: MODEL.pte]")
+@click.option("--int", "int8", is_flag=True, help="Quantize to int8.")
+@click.option("--int16", is_flag=True, help="Quantize to int8 weights and int16 activations.")
+@click.option("--calibration", type=FILE, multiple=True, help="Samples: .npy, .npz, .pt, or a folder of them.")
+@click.option("--test-inputs", type=FILE, help="Samples for verification, in the same forms.")
+@click.option("--inputs", metavar="SHAPE", multiple=True, help="Such as 1x3x224x224 or 1x16:int64; one for each input.")
+@click.option("--fold-quantize/--no-fold-quantize", default=True, help="Store state quantized. [default: on]")
+@click.option(
+    "--state", metavar="IN=OUT", multiple=True, callback=_pairs, help="Make an input and an output one buffer."
+)
+@click.option(
+    "--input-format",
+    metavar="NAME=SPEC",
+    multiple=True,
+    callback=_pairs,
+    help="Such as x=uint8,nhwc,mean=0.5,std=0.25.",
+)
+@click.option(
+    "--output-format", metavar="NAME=SPEC", multiple=True, callback=_pairs, help="Such as output_0=int8,nhwc."
+)
+@click.option("--int-io", is_flag=True, help="Every float input and output is quantized.")
+@click.option("--nhwc-io", is_flag=True, help="Every 4-D input and output is NHWC.")
+@click.option("--int16-layer", metavar="PATTERN", multiple=True, help="Give these modules int16 activations.")
+@click.option("--cpu-layer", metavar="PATTERN", multiple=True, help="Keep these modules on the CPU, in float.")
+@click.option("--cpu", metavar="CORE", help="The Cortex-M beside the NPU, or none.")
+@click.option("--config", metavar="INI", help="Vela's configuration file. [default: Arm/vela.ini]")
+@_vela_option("--system-config", metavar="NAME", help="A system in that file.")
+@_vela_option("--memory-mode", metavar="NAME", help="A memory mode in that file.")
+@click.option("--optimise", "--optimize", metavar="GOAL", default="Performance", help="Performance or Size.")
+@_vela_option("--arena-cache-size", metavar="SIZE", help="Vela's goal for scratch, or its limit on fast scratch.")
+@click.option("--intermediates", type=FILE, metavar="DIR", help="Keep each stage's graph, and each delegate's TOSA.")
+@click.option("--verify/--no-verify", default=True, help="Run the result on the host. [default: on]")
+@click.option("--verify-samples", metavar="N", type=int, help="[default: as many as take a few seconds]")
+@click.option("--explain-error", is_flag=True, help="Rank the layers by the error that each adds.")
+@click.option("--bundle", "bundle_path", type=FILE, help="Write a BundledProgram with test vectors.")
+@click.option("--strip", is_flag=True, help="Leave the report's record out of the .pte.")
+@_report_options
+def compile_command(
+    model: str,
+    output: Path | None,
+    calibration: Sequence[Path],
+    test_inputs: Path | None,
+    inputs: Sequence[str],
+    bundle_path: Path | None,
+    verbose: bool,
+    **given: Any,
+) -> int:
+    """Compile MODEL: a .py file (or file.py:NAME), a .pt2 from torch.export, or a .pt with a whole module."""
+    views = _Views.take(given)
+    options, gates = api.split_options(**given)
+    source = ModelFile.parse(model)
+    source.check(options, inputs)
+    if bundle_path and not options.verify:
+        options = replace(options, verify=True, verify_samples=1)  # its expected outputs come from a run
+    output = output or Path(f"{source.path.stem}.pte")
+    files.check_outputs([output, bundle_path, *views.paths], [source.path, *calibration, test_inputs])
+
+    notes: list[str] = []
+    with working(verbose=verbose) as progress, native.helpers(warm=2 * bool(options.vela)):
+        progress("load")
+        gc.disable()  # importing torch makes a great many objects, and no garbage
+        from armc.loading.model import load_model
+        from armc.pipeline import driver  # noqa: F401
+
+        loaded = load_model(source.path, source.name, inputs)
+        if calibration:
+            loaded.calibration, loaded.calibration_sequences = None, calibration
+        loaded.tests = test_inputs or loaded.tests
+        gc.freeze()
+        gc.enable()
+        program = api.build(loaded, replace(options, progress=progress), gates, notes.append)
+
+    written = {output: program.data}
+    if options.machine.backend == "TOSABackend" and not files.is_device(output):
+        suffixes = [".tosa"] if len(program.tosa) == 1 else [f".{n}.tosa" for n in range(len(program.tosa))]
+        written |= {output.with_suffix(suffix): tosa for suffix, tosa in zip(suffixes, program.tosa, strict=True)}
+    if bundle_path:
+        written[bundle_path] = program.bundle()
+        vectors = program.test_vectors
+        notes.append(
+            f"{bundle_path} has {len(vectors.cases)} test cases; run it with ET_ATOL={vectors.tolerance:.3g} and ET_RTOL=0"
+        )
+    return views.show(program.report, program.data, output, written, notes)
+
+
+@main.command("report", short_help="Report on any .pte, from the file alone.")
+@click.argument("program", type=FILE)
+@click.option("--against", type=FILE, metavar="OLD.pte", help="Show what changed since an older program.")
+@_report_options
+def report_command(program: Path, against: Path | None, verbose: bool, **given: Any) -> int:
+    """Report on PROGRAM, whoever compiled it."""
+    views = _Views.take(given)
+    files.check_outputs(views.paths, [program, against])
+    report = api.read_report(program, against=against, **given)
+    return views.show(report, reader.load(program) if views.header_path else b"", program, {}, [])
+
+
+@main.command("run", short_help="Execute a .pte on the host.")
+@click.argument("program", type=FILE)
+@click.option("-i", "--input", "inputs", type=FILE, multiple=True, help="One file for each input, or one .npz for all.")
+@click.argument("more_inputs", type=FILE, nargs=-1, metavar="")
+@click.option("-o", "--output", type=FILE, help="Write the outputs, by name, to this .npz.")
+@click.option("--intermediates", type=FILE, metavar="DIR", help="Where compile kept the delegates' TOSA.")
+@_verbose
+def run_command(
+    program: Path,
+    inputs: Sequence[Path],
+    more_inputs: Sequence[Path],
+    output: Path | None,
+    intermediates: Path | None,
+    verbose: bool,
+) -> int:
+    """Execute PROGRAM with its delegates on the TOSA reference model. A file may stack many samples."""
+    import numpy as np
+
+    files.check_outputs([output], [program, *inputs, *more_inputs])
+    api.read_report(program)  # a damaged file fails here, before torch is imported
+    notes: list[str] = []
+    with working(verbose=verbose):
+        from armc.running import run_file
+
+        results = run_file(program, [*inputs, *more_inputs], intermediates, notes.append)
+    for note in notes:
+        say("note", note)
+    if output:
+        files.write_whole({output: files.npz(results)})
+    for name, values in results.items():
+        shown = np.array2string(values.ravel(), precision=4, threshold=12, max_line_width=10**6)
+        click.echo(words.printable(f"{name}  {values.dtype}  {words.shape(values.shape)}  {shown}"))
+    return 0
+
+
+@main.command("targets")
+def targets_command() -> int:
+    """List what armc can compile for."""
+    rows = [(t.name, t.summary, t.npu.memory_mode if t.npu else "") for t in TARGETS]
+    return _print_table(("target", "what it is", "memory mode"), rows)
+
+
+@main.command("ops")
+@click.option("-t", "--target", required=True, metavar="T", help="A name from `armc targets`.")
+@_verbose
+def ops_command(target: str, verbose: bool) -> int:
+    """List the operators that a target takes, with their limits."""
+    machine = find_target(target)
+    with working(verbose=verbose):
+        from armc.catalog import operator_rows
+
+    titles = ("kernel", "serves", "") if machine.core else ("family", "operators", "limits")
+    return _print_table(titles, operator_rows(machine))
+
+
+def _print_table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> int:
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for at, title in enumerate(titles):
+        table.add_column(title, overflow="fold", style="cyan" if at == 0 else None)
+    for row in rows:
+        table.add_row(*row)
+    console_for(sys.stdout).print(table)
+    return 0
+
+
+class _Views:
+    """The forms in which `compile` and `report` give a report."""
+
+    def __init__(
+        self,
+        json_path: Path | None,
+        html_path: Path | None,
+        header_path: Path | None,
+        header_name: str | None,
+        header_section: str | None,
+    ) -> None:
+        self.json_path, self.html_path, self.header_path = self.paths = json_path, html_path, header_path
+        self.header_name, self.header_section = header_name, header_section
+        header.check_names(header_name, header_section)
+        if (header_name or header_section) and not header_path:
+            raise UsageError("--header-name and --header-section need --header FILE.h")
+
+    @staticmethod
+    def take(given: dict[str, Any]) -> "_Views":
+        return _Views(
+            *(given.pop(name) for name in ("json_path", "html_path", "header_path", "header_name", "header_section"))
+        )
+
+    def show(self, report: Report, data: bytes, program: Path, written: dict[Path, bytes], notes: list[str]) -> int:
+        texts = {}
+        if self.json_path:
+            texts[self.json_path] = report.to_json()
+        if self.html_path:
+            texts[self.html_path] = html_page(report, program.name)
+        if self.header_path:
+            name = self.header_name or header.identifier(self.header_path.stem).removesuffix("_pte") + "_pte"
+            texts[self.header_path] = header.c_header(data, report, name, self.header_section)
+        piped = texts.pop(files.STANDARD_OUTPUT, None)
+        files.write_whole(written | {path: text.encode(errors="replace") for path, text in texts.items()})
+        sys.stdout.write(piped or terminal.render(report, str(program), console_for(sys.stdout)))
+        sys.stdout.flush()
+        failures = [f"{gate.flag}: {gate.message}" for gate in report.gates if not gate.passed]
+        for kind, messages in (("note", notes), ("warning", report.warnings), ("gate failed", failures)):
+            for message in messages:
+                say(kind, message)
+        return GATE_FAILED if failures else 0
+
+
+def status_of(arguments: Sequence[str] | None = None) -> int:
+    """Run a command line, and turn whatever goes wrong into a few lines and an exit status."""
+    settings = {"verbose": False}
+    try:
+        return int(main.main(arguments, "armc", standalone_mode=False, obj=settings) or 0)
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except (click.Abort, KeyboardInterrupt):
+        say("error", "interrupted; older outputs are as they were")
+        return INTERRUPTED
+    except BrokenPipeError:
+        return FAILED
+    except Exception as error:
+        if settings["verbose"]:
+            traceback.print_exception(error)
+        known = isinstance(error, (ArmcError, OSError, MemoryError))
+        say(
+            "error",
+            str(error) or "out of memory" if known else f"internal error: {type(error).__name__}: {first_line(error)}",
+        )
+        return WRONG_USAGE if isinstance(error, UsageError) else FAILED
+
+
+def run() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+    status = status_of()
+    atexit._run_exitfuncs()
+    try:
+        sys.stdout.flush()
+    except OSError:
+        status = status or FAILED
+    os._exit(status)  # tearing torch down takes most of a second, and frees nothing that the system would not

@@ -1,0 +1,90 @@
+"""What the command line shows while it works, and what it keeps off the screen."""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Iterator
+from typing import TextIO
+
+from rich.console import Console
+from rich.status import Status
+from rich.text import Text
+
+from armc.report.words import printable
+
+_STEPS = {
+    "load": "Loading PyTorch and the model",
+    "export": "Exporting",
+    "decompose": "Decomposing",
+    "samples": "Reading samples",
+    "simplify": "Simplifying",
+    "quantize": "Calibrating",
+    "explain": "Measuring each layer's error",
+    "lower": "Lowering and compiling",
+    "package": "Packaging",
+    "verify": "Verifying on the host",
+}
+
+
+def console_for(stream: TextIO) -> Console:
+    is_terminal = stream.isatty()
+    colours = "auto" if is_terminal and not os.environ.get("NO_COLOR") else None
+    width = None if is_terminal or "COLUMNS" in os.environ else 80
+    return Console(
+        file=stream,
+        force_terminal=is_terminal,
+        color_system=colours,
+        width=width,
+        markup=False,
+        emoji=False,
+        highlight=False,
+    )  # type: ignore[arg-type]
+
+
+def say(kind: str, message: str, stream: TextIO | None = None) -> None:
+    style = {"error": "bold red", "gate failed": "bold red", "warning": "bold yellow"}.get(kind, "dim")
+    lines = "\n  ".join(map(printable, message.split("\n")))
+    console_for(stream or sys.stderr).print(Text.assemble((f"{kind}: ", style), lines), soft_wrap=True)
+
+
+class Progress:
+    """A spinner on a terminal. In a log, a line for each step."""
+
+    def __init__(self, screen: TextIO, *, animated: bool) -> None:
+        self.console, self.start = console_for(screen), time.monotonic()
+        self.status = Status("", console=self.console) if animated else None
+
+    def __call__(self, step: str) -> None:
+        if self.status:
+            self.status.update(Text(f"{_STEPS[step]}...", "dim"))
+        else:
+            self.console.print(f"[{time.monotonic() - self.start:5.1f} s] {_STEPS[step]}")
+
+
+@contextlib.contextmanager
+def working(*, verbose: bool) -> Iterator[Progress]:
+    """Whatever libraries and the model print goes nowhere, or with -v to standard error: never into the report."""
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+    saved = {number: os.dup(number) for number in (1, 2)}
+    screen = os.fdopen(os.dup(2), "w", buffering=1, errors="replace")
+    progress = Progress(screen, animated=screen.isatty() and not verbose)
+    if verbose:
+        os.environ["ARMC_VERBOSE"] = "1"
+    try:
+        with screen, open(os.devnull, "w") as void, progress.status or contextlib.nullcontext():
+            sink = screen if verbose else void
+            for number in saved:
+                os.dup2(sink.fileno(), number)
+            sys.stdout, sys.stderr, streams = sys.__stdout__, sys.__stderr__, (sys.stdout, sys.stderr)
+            try:
+                yield progress
+            finally:
+                for stream in (sys.stdout, sys.stderr):
+                    stream.flush()
+                sys.stdout, sys.stderr = streams
+    finally:
+        for number, copy in saved.items():
+            os.dup2(copy, number)
+            os.close(copy)

@@ -1,0 +1,85 @@
+"""Limits that a CI job holds a program to. A gate on a figure that is unknown fails."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from armc.errors import UsageError
+from armc.options import parse_size
+from armc.report import words
+from armc.report.model import Gate, MethodReport, Report
+
+
+@dataclass(frozen=True)
+class Gates:
+    require_full_delegation: bool = False
+    max_sram: int | str | None = None
+    max_dram: int | str | None = None
+    max_flash: int | str | None = None
+    max_cycles: int | None = None
+    min_snr: float | None = None
+
+    def __post_init__(self) -> None:
+        self._memory_limits()
+        if self.min_snr is not None and not math.isfinite(self.min_snr):
+            raise UsageError("--min-snr must be a number of decibels")
+
+    def _memory_limits(self) -> dict[str, int]:
+        given = {"sram": self.max_sram, "dram": self.max_dram, "flash": self.max_flash}
+        return {memory: parse_size(limit) for memory, limit in given.items() if limit is not None}
+
+    def apply(self, report: Report) -> None:
+        for method in report.methods:
+            report.gates += self._check(report, method)
+        method, program = report.main, report.main.memory.uses[0]
+        if self.max_cycles is not None and method.cpu_operators and method.npu_cycles is not None:
+            left = words.plural(sum(method.cpu_operators.values()), "CPU operator")
+            report.warnings.append(f"--max-cycles counts the NPU's cycles alone, and leaves out {left}")
+        if self.max_flash is not None and program.memory not in ("flash", None):
+            where = words.MEMORIES.get(program.memory or "", program.memory)
+            report.warnings.append(f"--max-flash counts nothing here: this memory mode runs the program from {where}")
+
+    def _check(self, report: Report, method: MethodReport) -> Iterator[Gate]:
+        if self.require_full_delegation:
+            names = [each.operator for each in method.undelegated_operators or []] or list(method.cpu_operators)
+            count = 0 if method.fully_delegated else len(names)
+            left = f"{words.plural(count, 'operator')} left out: {', '.join(dict.fromkeys(names))}"
+            message = f"everything runs on {words.unit(report)}" if method.fully_delegated else left
+            yield Gate("--require-full-delegation", method.fully_delegated, 0, count, message)
+        for memory, limit in self._memory_limits().items():
+            gate = _at_most(
+                f"--max-{memory}",
+                getattr(method.memory, f"{memory}_bytes"),
+                limit,
+                f"bytes of {words.MEMORIES[memory]}",
+            )
+            if memory == "sram" and not gate.passed and gate.value is not None:
+                gate.message += _what_sets_sram(method)
+            yield gate
+        if self.max_cycles is not None:
+            yield _at_most("--max-cycles", method.npu_cycles, self.max_cycles, "NPU cycles")
+        if self.min_snr is not None:
+            snr = method.accuracy.snr_db if method.accuracy else None
+            passed = snr is not None and snr >= self.min_snr
+            found = "the program was not verified, so its error is unknown" if snr is None else f"{snr:.2f} dB"
+            yield Gate("--min-snr", passed, self.min_snr, snr, f"{found}; the limit is {self.min_snr:g} dB")
+
+
+def _at_most(flag: str, value: int | None, limit: int, what: str) -> Gate:
+    if value is None:
+        return Gate(flag, False, limit, None, f"the {what} are unknown for this file; the limit is {limit:,}")
+    return Gate(
+        flag,
+        value <= limit,
+        limit,
+        value,
+        f"{value:,} {what}, {'within' if value <= limit else 'over'} the limit of {limit:,}",
+    )
+
+
+def _what_sets_sram(method: MethodReport) -> str:
+    peak = max(method.layers, key=lambda layer: layer.sram_bytes or 0, default=None)
+    message = ". That is the least of any schedule that armc found" if method.is_least_sram else ""
+    if peak and peak.sram_bytes:
+        message += f". The peak is at {peak.name} ({peak.operator}), with {peak.sram_bytes:,} bytes of scratch"
+    return message

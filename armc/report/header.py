@@ -1,0 +1,101 @@
+"""The program as a header for C and C++, with all that the firmware has to know of it."""
+
+import re
+from collections.abc import Iterator
+
+from armc.errors import UsageError
+from armc.pte import reader
+from armc.pte.program import Tensor
+from armc.report.model import Port, Report
+
+_C_TYPES = {"float32": "float", "float64": "double", "bool": "uint8_t", "float16": "uint16_t", "bfloat16": "uint16_t"}
+_BYTES = [f"0x{value:02x}," for value in range(256)]
+
+
+def identifier(text: str) -> str:
+    name = re.sub(r"\W+", "_", text, flags=re.ASCII).strip("_")
+    return name if name[:1].isalpha() else f"model_{name}".rstrip("_")
+
+
+def check_names(name: str | None, section: str | None) -> None:
+    if name is not None and not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+        raise UsageError(f"--header-name {name!r} is no C identifier; {identifier(name)} would be")
+    if section is not None and not re.fullmatch(r"[\w.$]+", section, re.ASCII):
+        raise UsageError(f"--header-section {section!r} is no linker section name")
+
+
+def c_header(data: bytes, report: Report, name: str, section: str | None = None) -> str:
+    """`name` is the array. The macros take it in capitals, less a last _pte."""
+    check_names(name, section)
+    data, method, system = reader.unbundled(data), report.main, report.system
+    program, prefix = reader.read(data)[0], name.upper().removesuffix("_PTE")
+    uses = {use.name: use.bytes for use in method.memory.uses}
+    general = {
+        "TARGET": report.target,
+        "SYSTEM_CONFIG": system and system.system_config,
+        "MEMORY_MODE": system and system.memory_mode,
+        "CORE_FAMILY": report.core_family,
+        "PTE_SIZE": len(data),
+    }
+    pools = {
+        "ARENA_SIZE": sum(method.arena_bytes),
+        "SCRATCH_SIZE": uses.get("scratch", 0),
+        "FAST_SCRATCH_SIZE": uses.get("fast_scratch", 0),
+    }
+    lines = ["/* An ExecuTorch program, written by armc. */", f"#ifndef {prefix}_PTE_H", f"#define {prefix}_PTE_H", ""]
+    lines += ["#include <stdint.h>", "", *_defines(prefix, general), ""]
+    lines += ["/* The least pool sizes. The arena holds the state too; the runtime's own structures come on top. */"]
+    lines += [*_defines(prefix, pools), "", "/* The kernels to link, as EXECUTORCH_SELECT_OPS_LIST takes them. */"]
+    lines += [
+        *_defines(prefix, {"KERNELS": ",".join(method.kernels)}),
+        "",
+        "/* real = (stored - ZERO_POINT) * SCALE */",
+    ]
+    sides = (
+        ("INPUT", method.inputs, program.inputs),
+        ("OUTPUT", method.outputs, program.outputs),
+        ("STATE", method.state, program.state),
+    )
+    for side, ports, values in sides:
+        lines += _defines(prefix, {f"{side}_COUNT": len(ports)})
+        for index, (port, tensor) in enumerate(zip(ports, (x for x in values if isinstance(x, Tensor)), strict=False)):
+            lines += _port(f"{prefix}_{side}{index}", port, tensor)
+            if side == "STATE" and tensor.storage.data is not None:
+                lines += _array(f"{name}_state{index}_reset", bytes(tensor.storage.data), None)
+        lines.append("")
+    lines += ["/* The NPU reads this in place, so it must be 16-byte aligned, in memory that the NPU can reach. */"]
+    return "\n".join([*lines, *_array(name, data, section), "", "#endif", ""])
+
+
+def _port(prefix: str, port: Port, tensor: Tensor) -> Iterator[str]:
+    yield from _defines(
+        prefix, {"NAME": port.name, "LAYOUT": port.layout, "RANK": len(port.shape), "BYTES": tensor.nbytes}
+    )
+    yield f"#define {prefix}_TYPE {_C_TYPES.get(tensor.dtype, tensor.dtype + '_t')}"
+    yield from _defines(prefix, {"SHAPE": port.shape or [1], "SCALE": port.scale, "ZERO_POINT": port.zero_point})
+    yield from _defines(prefix, {"MEAN": port.mean, "STD": port.std})
+
+
+def _defines(prefix: str, values: dict[str, object] | dict[str, int | None]) -> Iterator[str]:
+    return (f"#define {prefix}_{key} {_literal(value)}" for key, value in values.items() if value is not None)
+
+
+def _literal(value: object) -> str:
+    if isinstance(value, str):  # octal escapes keep any name from ending the string, or starting a trigraph
+        codes = value.encode(errors="replace")
+        return (
+            '"'
+            + "".join(chr(code) if re.match(rb"[\w .:,+-]", bytes([code])) else f"\\{code:03o}" for code in codes)
+            + '"'
+        )
+    if isinstance(value, list):
+        return "{" + ", ".join(map(_literal, value)) + "}"
+    return f"{value:#.9g}f" if isinstance(value, float) else f"({value})" if str(value).startswith("-") else str(value)
+
+
+def _array(name: str, data: bytes, section: str | None) -> Iterator[str]:
+    attributes = "aligned(16), unused" + f', section("{section}")' * bool(section)
+    yield f"static const uint8_t {name}[{len(data)}] __attribute__(({attributes})) = {{"
+    for at in range(0, len(data), 16):
+        yield "    " + " ".join(map(_BYTES.__getitem__, data[at : at + 16]))
+    yield "};"

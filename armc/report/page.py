@@ -1,0 +1,189 @@
+"""The report as one HTML page with no script and nothing to fetch. Text is escaped as elements are built."""
+
+import html
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from armc.report import words
+from armc.report.model import POOR_DB, Layer, MethodReport, Report
+
+_UNITS = {"npu": "NPU", "delegate": "delegate", "cmsis-nn": "CMSIS-NN", "portable": "portable CPU kernel"}
+_BOX_WIDTH, _BOX_HEIGHT, _GAP = 230, 26, 16
+
+
+class _Markup(str):
+    """Text that is escaped already."""
+
+
+def _tag(name: str, *children: object, **attributes: object) -> _Markup:
+    opening = "".join(f' {key.strip("_")}="{html.escape(str(value))}"' for key, value in attributes.items())
+    inner = "".join(each if isinstance(each, _Markup) else html.escape(words.printable(str(each))) for each in children)
+    return _Markup(f"<{name}{opening}>{inner}</{name}>")
+
+
+def _table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> _Markup:
+    lines = [_tag("tr", *(_tag("td", cell) for cell in row)) for row in rows]
+    return _tag("div", _tag("table", _tag("tr", *(_tag("th", title) for title in titles)), *lines), class_="scroll")
+
+
+def _section(title: str, *children: object) -> _Markup:
+    return _tag("section", _tag("h2", title), *children)
+
+
+def _bar(share: float) -> _Markup:
+    return _tag("span", class_="bar", style=f"width:{240 * min(max(share, 0), 1):.0f}px")
+
+
+def html_page(report: Report, name: str) -> str:
+    system = report.system
+    facts = [report.target, report.precision, system and f"{system.system_config}, {system.memory_mode}"]
+    body = [_tag("h1", name), _tag("p", " \u00b7 ".join(filter(None, facts)))]
+    for method in report.methods:
+        body += [_summary(report, method), *(_verdicts(report) if method is report.main else ()), *_details(method)]
+    style = _tag("style", _Markup(Path(__file__).with_name("page.css").read_text()))
+    head = _tag("head", _Markup('<meta charset="utf-8">'), _tag("title", name), style)
+    return "<!doctype html>\n" + _tag("html", head, _tag("body", *body), lang="en") + "\n"
+
+
+def _summary(report: Report, method: MethodReport) -> _Markup:
+    def card(question: str, answer: str, note: str, good: bool | None = None) -> _Markup:
+        verdict = _tag("b", answer, class_={True: "good", False: "bad", None: ""}[good])
+        return _tag("div", _tag("small", question), verdict, _tag("small", note), class_="card")
+
+    left = len(method.undelegated_operators or []) or sum(method.cpu_operators.values())
+    whole = "Yes" if method.fully_delegated else f"No: {left} left out"
+    cycles, milliseconds, memory = method.npu_cycles, method.npu_milliseconds, method.memory
+    snr = method.accuracy.snr_db if method.accuracy else None
+    return _tag(
+        "div",
+        card(f"Is it all on {words.unit(report)}?", whole, words.plural(len(method.delegates), "delegate"), method.fully_delegated),
+        card("Does it fit?", f"SRAM {words.size(memory.sram_bytes)}", f"flash {words.size(memory.flash_bytes)}, DRAM {words.size(memory.dram_bytes)}"),
+        card("How fast?", "unknown" if milliseconds is None else f"{milliseconds:.3g} ms", f"{cycles:,} NPU cycles, by Vela's estimate" if cycles else ""),
+        card("Is it still right?", "unknown" if snr is None else f"{snr:.1f} dB", "on the host, against the float model", None if snr is None else snr >= POOR_DB),
+        class_="cards",
+    )  # fmt: skip
+
+
+def _verdicts(report: Report) -> Iterator[_Markup]:
+    if report.gates:
+        rows = (
+            (_tag("b", "pass" if g.passed else "FAIL", class_="good" if g.passed else "bad"), g.flag, g.message)
+            for g in report.gates
+        )
+        yield _section("Gates", _table(("", "gate", "result"), rows))
+    if report.warnings:
+        yield _section("Warnings", *(_tag("p", warning, class_="bad") for warning in report.warnings))
+    if changes := report.comparison:
+        moved = (("Moved to the CPU: ", changes.moved_to_cpu), ("Moved off the CPU: ", changes.moved_off_cpu))
+        figures = (
+            (each.name, *("unknown" if x is None else f"{x:,}" for x in (each.old, each.new)))
+            for each in changes.changes
+        )
+        yield _section(
+            "What changed",
+            *(_tag("p", label, ", ".join(names)) for label, names in moved if names),
+            _table(("", "old", "new"), figures),
+        )
+
+
+def _details(method: MethodReport) -> Iterator[_Markup]:
+    if missed := method.undelegated_operators:
+        rows = ((each.operator, each.module, each.source, each.reason, each.advice) for each in missed)
+        yield _section("Left on the CPU", _table(("operator", "module", "line", "why", "what to change"), rows))
+    if method.layers:
+        used = dict.fromkeys(layer.runs_on for layer in method.layers)
+        legend = _tag("p", *(_tag("span", f"\u25a0 {_UNITS.get(unit, unit)} ", class_=unit) for unit in used))
+        yield _section("Graph", legend, _tag("div", _graph(method.layers), class_="scroll"))
+    if timed := [layer for layer in method.layers if layer.npu_cycles]:
+        most = max(layer.npu_cycles or 0 for layer in timed)
+        costs = ((x.name, x.operator, f"{x.npu_cycles:,}", _bar((x.npu_cycles or 0) / most)) for x in timed)
+        yield _section("Cycles per layer", _table(("layer", "operator", "NPU cycles", ""), costs))
+        yield _section("Memory over time", _tag("p", "Scratch in use while each layer runs."), _memory_chart(timed))
+    errors = [
+        (e.module or e.operator, e.source, f"{e.snr_db:.1f} dB", e.advice, _bar(e.share)) for e in method.layer_errors
+    ]
+    hint = _tag("p", "Compile with --explain-error to measure it.")
+    yield _section(
+        "Error per layer",
+        _table(("layer", "line", "quantized alone", "try", "share of the noise"), errors) if errors else hint,
+    )
+    if method.accuracy:
+        outputs = (
+            (
+                x.name,
+                f"{x.snr_db:.1f} dB",
+                f"{x.max_error:.3g}",
+                "" if x.top1_agreement is None else f"{x.top1_agreement:.1%}",
+            )
+            for x in method.accuracy.outputs
+        )
+        yield _section(
+            "Error per output", _table(("output", "signal to noise", "largest error", "top-1 agreement"), outputs)
+        )
+    uses = (
+        (use.name.replace("_", " "), words.size(use.bytes), words.MEMORIES.get(use.memory or "", "unknown"))
+        for use in method.memory.uses
+    )
+    yield _section("Memory", _table(("", "size", "memory"), uses))
+    sides = (("input", method.inputs), ("output", method.outputs), ("state", method.state))
+    ports = ((side, x.name, x.dtype, words.shape(x.shape), words.encoding(x)) for side, each in sides for x in each)
+    yield _section(
+        "How to call it",
+        _table(("", "name", "type", "shape", ""), ports),
+        _tag("p", "Link: ", ", ".join(method.kernels) or "no CPU kernel"),
+    )
+
+
+def _graph(layers: Sequence[Layer]) -> _Markup:
+    """Each layer lies one row under the lowest layer that it reads."""
+    rows: list[int] = []
+    filled: Counter[int] = Counter()
+    corners = []
+    for at, layer in enumerate(layers):
+        rows.append(row := max((rows[source] + 1 for source in layer.reads if source < at), default=0))
+        corners.append((40 + filled[row] * (_BOX_WIDTH + _GAP), 4 + row * (_BOX_HEIGHT + _GAP)))
+        filled[row] += 1
+    edges, boxes = [], []
+    for layer, row, (x, y) in zip(layers, rows, corners, strict=True):
+        for source in layer.reads:
+            left, top = corners[source]
+            if rows[source] == row - 1:
+                path = f"M{left + _BOX_WIDTH / 2} {top + _BOX_HEIGHT} L{x + _BOX_WIDTH / 2} {y}"
+            else:  # around the layers in between
+                start, end = top + _BOX_HEIGHT / 2, y + _BOX_HEIGHT / 2
+                path = f"M{left} {start} C{left - 44} {start} {x - 44} {end} {x} {end}"
+            edges.append(_tag("path", d=path, class_="edge"))
+        label = f"{layer.operator}  {layer.module or layer.source}"
+        box = _tag("rect", x=x, y=y, width=_BOX_WIDTH, height=_BOX_HEIGHT, rx=5, class_=layer.runs_on)
+        text = _tag(
+            "text", label if len(label) <= 34 else f"{label[:14]}\u2026{label[-19:]}", x=x + _BOX_WIDTH / 2, y=y + 17
+        )
+        boxes.append(
+            _tag("g", _tag("title", f"{layer.operator} {layer.module} {layer.source}"), box, text, class_="node")
+        )
+    width, height = 80 + max(filled.values()) * (_BOX_WIDTH + _GAP), len(filled) * (_BOX_HEIGHT + _GAP)
+    return _tag("svg", *edges, *boxes, width=width, height=height)
+
+
+def _memory_chart(layers: Sequence[Layer]) -> _Markup:
+    total = max(sum(abs(layer.npu_cycles or 0) for layer in layers), 1)
+    peak = max(max(layer.sram_bytes or 0 for layer in layers), 1)
+    left, bars = 80.0, []
+    for layer in layers:
+        width, height = 900 * abs(layer.npu_cycles or 0) / total, 160 * (layer.sram_bytes or 0) / peak
+        note = _tag("title", f"{layer.name}: {words.size(layer.sram_bytes)}")
+        bars.append(
+            _tag(
+                "rect",
+                note,
+                x=f"{left:.1f}",
+                y=f"{170 - height:.1f}",
+                width=f"{max(width - 1, 0.5):.1f}",
+                height=f"{height:.1f}",
+                class_="npu",
+            )
+        )
+        left += width
+    labels = ((words.size(peak), 0, 20), ("0", 0, 170), ("0", 80, 188), (f"{total:,} cycles", 880, 188))
+    return _tag("svg", *bars, *(_tag("text", text, x=x, y=y) for text, x, y in labels), viewBox="0 0 1000 195")

@@ -1,0 +1,268 @@
+"""The report for a terminal: a firmware engineer's five questions, in order. No name is ever read as markup."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple
+from typing import Any
+
+from rich.console import Console, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from armc.report import words
+from armc.report.model import POOR_DB, Change, Comparison, MethodReport, Report
+
+_LAYERS, _UNDELEGATED, _BAR = 5, 12, 16
+_FIGURES = {
+    "delegates": "delegates", "cpu_operators": "CPU operators", "npu_cycles": "NPU cycles", "sram_bytes": "SRAM bytes",
+    "dram_bytes": "DRAM bytes", "flash_bytes": "flash bytes", "program_bytes": "program bytes", "snr_db": "signal to noise, dB",
+}  # fmt: skip
+
+Lines = Iterator[RenderableType]
+
+
+def render(report: Report, name: str, console: Console) -> str:
+    """As text with the console's colours, and with no spaces at the ends of its lines."""
+    bar = "#" if console.options.ascii_only else "\u2588"
+    facts = [report.target, report.precision, report.core_family and f"for {report.core_family} cores only"]
+    parts: list[RenderableType] = [_text((name, "bold"), "  ", (", ".join(filter(None, facts)), "cyan"))]
+    if not report.versions:
+        parts.append(_text(("This file has no armc record, so what only its compiler knew is unknown.", "dim")))
+    for method in report.methods:
+        if len(report.methods) > 1:
+            parts += ["", _text(("Method ", "dim"), (method.name, "bold"))]
+        sections = (
+            _placement(report, method),
+            _memory(report, method),
+            _speed(report, method, bar),
+            _accuracy(method, bar),
+        )
+        for section in (*sections, _calling(method)):
+            parts += section
+    if report.comparison:
+        parts += _comparison(report.comparison)
+    if report.gates:
+        failed = sum(not gate.passed for gate in report.gates)
+        parts += _heading("Gates", f"{failed} of {len(report.gates)} failed." if failed else "All passed.", not failed)
+        parts.append(
+            _table([(("pass", "green") if g.passed else ("FAIL", "bold red"), g.flag, g.message) for g in report.gates])
+        )
+    with console.capture() as capture:
+        for part in parts:
+            console.print(part)
+    return "".join(line.replace("\u00a0", " ").rstrip(" ") + "\n" for line in capture.get().splitlines())
+
+
+def _text(*parts: str | tuple[str, str]) -> Text:
+    pairs = [(part, "") if isinstance(part, str) else part for part in parts]
+    return Text.assemble(*((words.printable(text), style) for text, style in pairs))
+
+
+def _heading(question: str, answer: str, good: bool | None = None) -> Lines:
+    yield ""
+    yield _text((question, "bold"), "  ", (answer, {True: "bold green", False: "bold yellow", None: ""}[good]))
+
+
+def _line(*parts: str | tuple[str, str], indent: int = 2) -> RenderableType:
+    return Padding(_text(*parts), (0, 0, 0, indent), expand=False)
+
+
+def _table(rows: Sequence[Sequence[Any]], right: Sequence[int] = (), wraps: int = -1) -> RenderableType:
+    """Only the column `wraps` gives way when the terminal is narrow."""
+    table = Table.grid(padding=(0, 2))
+    for column in range(count := len(rows[0])):
+        fixed = column != wraps % count and max(len(_text(row[column])) for row in rows) <= 28
+        table.add_column(justify="right" if column in right else "left", no_wrap=fixed, overflow="fold")
+    for row in rows:
+        table.add_row(*map(_text, row))
+    return Padding(table, (0, 0, 0, 2), expand=False)
+
+
+def _placement(report: Report, method: MethodReport) -> Lines:
+    unit, missed = words.unit(report), method.undelegated_operators
+    delegates = words.plural(len(method.delegates), "delegate")
+    if missed is None:
+        left = words.plural(sum(method.cpu_operators.values()), "CPU operator")
+        answer = f"{'Yes' if method.fully_delegated else 'No'}: {delegates}, {left}."
+    else:
+        done = sum((method.delegated_operators or {}).values())
+        answer = (
+            f"No: {len(missed):,} of {words.plural(done + len(missed), 'operator')} left out"
+            if missed
+            else f"Yes: {words.plural(done, 'operator')}"
+        )
+        answer += f", {delegates}." if method.delegates else "."
+    yield from _heading(f"Is it all on {unit}?", answer, method.fully_delegated)
+    rows = [
+        (unit.removeprefix("the ").removesuffix(" kernels"), method.delegated_operators),
+        (
+            "portable" if report.core_family and not method.delegates else "CPU",
+            Counter(each.operator for each in missed or []) if missed is not None else method.cpu_operators,
+        ),
+        (
+            "edges",
+            {name.partition("::")[2].removesuffix("_per_tensor"): n for name, n in method.edge_operators.items()},
+        ),
+    ]
+    if shown := [((label, "dim"), words.counted(counts)) for label, counts in rows if counts]:
+        yield _table(shown)
+    alike = Counter(astuple(each) for each in missed or [])
+    for (operator, module, source, reason, advice, runs_on), count in list(alike.items())[:_UNDELEGATED]:
+        yield ""
+        title = words.counted({operator: count}) + " (on CMSIS-NN)" * (runs_on == "cmsis-nn")
+        yield _line((title, "bold yellow"), *(f"  {module}",) * bool(module), "  ", (source, "cyan"))
+        yield _line(("why  ", "dim"), reason, indent=4)
+        if advice:
+            yield _line(("fix  ", "dim"), advice, indent=4)
+    if len(alike) > _UNDELEGATED:
+        yield _line((f"and {len(alike) - _UNDELEGATED} more, which --json and --html list", "dim"))
+
+
+def _memory(report: Report, method: MethodReport) -> Lines:
+    totals = {name: getattr(method.memory, f"{memory}_bytes") for memory, name in words.MEMORIES.items()}
+    answer = ", ".join(f"{name} {words.size(total)}" for name, total in totals.items() if total != 0)
+    yield from _heading("Does it fit?", answer[:1].upper() + answer[1:] + ".")
+    notes = {
+        "program": f"with a {words.size(report.record_bytes)} record (--strip)" if report.record_bytes else "",
+        "arena": "inputs, outputs and CPU tensors",
+        "state": "kept from call to call",
+        "scratch": "the NPU's working memory",
+        "fast_scratch": "ethosu_fast_scratch",
+    }
+    rows = [
+        (
+            use.name.replace("_", " "),
+            "unknown" if use.bytes is None else f"{use.bytes:,} B",
+            words.MEMORIES.get(use.memory or "", "unknown"),
+            (notes[use.name], "dim"),
+        )
+        for use in method.memory.uses
+    ]
+    yield _table(rows, right=[1])
+
+
+def _bars(rows: Sequence[tuple[str, str, str, float]], bar: str) -> RenderableType:
+    longest = max(row[3] for row in rows) or 1
+    cells = [
+        (
+            name,
+            (kind, "dim"),
+            figure,
+            (f"{share:.0%}", "dim"),
+            (bar * max(round(_BAR * min(share / longest, 1)), 1), "cyan"),
+        )
+        for name, kind, figure, share in rows
+    ]
+    return _table(cells, right=[2, 3], wraps=0)
+
+
+def _speed(report: Report, method: MethodReport, bar: str) -> Lines:
+    system, cycles = report.system, method.npu_cycles
+    if system and cycles is not None and method.npu_milliseconds is not None:
+        yield from _heading("How fast?", f"About {cycles:,} NPU cycles, {method.npu_milliseconds:.3g} ms.")
+        yield _line(
+            (
+                f"Vela's estimate at {system.clock_hz / 1e6:g} MHz for {system.system_config}, {system.memory_mode}.",
+                "dim",
+            )
+        )
+    else:
+        why = (
+            "the record would hold Vela's estimate"
+            if words.unit(report) == "the NPU"
+            else "there is no estimate for this target"
+        )
+        yield from _heading("How fast?", f"Unknown: {why}.")
+        if system:
+            yield _line((f"Built for {system.system_config}, {system.memory_mode}.", "dim"))
+    besides = ", and runs its own operators" * bool(method.cpu_operators and method.delegates)
+    yield _line((f"The CPU copies {method.cpu_copy_bytes:,} B on each call{besides}.", "dim"))
+    costs: Counter[tuple[str, str]] = Counter()
+    for layer in method.layers:
+        costs[layer.name, layer.operator] += layer.npu_cycles or 0
+    if total := costs.total():
+        yield _bars([(*key, f"{cost:,}", cost / total) for key, cost in (+costs).most_common(_LAYERS)], bar)
+    if method.rewrites:
+        yield _table([(("rewrites", "dim"), (words.counted(method.rewrites), "dim"))])
+
+
+def _accuracy(method: MethodReport, bar: str) -> Lines:
+    accuracy = method.accuracy
+    if accuracy is None or (snr := accuracy.snr_db) is None:
+        yield from _heading("Is it still right?", "Unknown: it was not verified.")
+    else:
+        yield from _heading(
+            "Is it still right?",
+            f"{_decibels(snr).capitalize() if snr >= 200 else _decibels(snr)} against the float model.",
+            snr >= POOR_DB,
+        )
+        rows = [
+            (
+                output.name,
+                _decibels(output.snr_db),
+                f"largest error {output.max_error:.3g}",
+                "" if output.top1_agreement is None else f"top-1 agreement {output.top1_agreement:.1%}",
+            )
+            for output in accuracy.outputs
+        ]
+        yield _table(rows, right=[1], wraps=0)
+        samples = f"{accuracy.samples:,} of {words.plural(accuracy.available_samples, f'{accuracy.source} sample')}"
+        how = (
+            "with delegates on the TOSA reference model" if method.delegates else "with the kernels' Python references"
+        )
+        yield _line((f"Run on the host {how}, on {samples}.", "dim"))
+    if worst := method.layer_errors[: 2 * _LAYERS]:
+        yield from _heading("Which layers add the error?", "Each quantized alone, worst first.")
+        yield _bars(
+            [(each.module or each.operator, each.source, _decibels(each.snr_db), each.share) for each in worst], bar
+        )
+        if advice := next((each.advice for each in worst if each.advice), ""):
+            yield _line(("try  ", "dim"), (advice, "bold"))
+
+
+def _decibels(snr: float) -> str:
+    return "exact" if snr >= 200 else f"{snr:.1f} dB"
+
+
+def _calling(method: MethodReport) -> Lines:
+    takes = ", ".join(port.name for port in method.inputs)
+    yield from _heading("How do I call it?", f"{method.name}({takes})")
+    sides = (("input", method.inputs), ("output", method.outputs), ("state", method.state))
+    rows = [
+        ((side, "dim"), port.name, port.dtype, words.shape(port.shape), words.encoding(port))
+        for side, ports in sides
+        for port in ports
+    ]
+    if rows:
+        yield _table(rows)
+    yield _table([(("link  ", "dim"), ", ".join(method.kernels) or "no CPU kernel")])
+
+
+def _comparison(comparison: Comparison) -> Lines:
+    moved = len(comparison.moved_to_cpu)
+    yield from _heading(
+        "What changed?",
+        f"{words.plural(moved, 'operator')} moved to the CPU." if moved else "Nothing moved to the CPU.",
+        not moved,
+    )
+    lists = (("to the CPU", comparison.moved_to_cpu), ("off the CPU", comparison.moved_off_cpu))
+    if rows := [((label, "dim"), words.counted(Counter(names))) for label, names in lists if names]:
+        yield _table(rows)
+    changes = [_change(each) for each in comparison.changes if each.old or each.new]
+    yield _table([("", ("old", "dim"), ("new", "dim"), ("change", "dim")), *changes], right=[1, 2, 3], wraps=0)
+
+
+def _change(change: Change) -> tuple[Any, ...]:
+    digits = int(change.name == "snr_db")
+    old, new = ("unknown" if value is None else f"{value:,.{digits}f}" for value in (change.old, change.new))
+    if change.old is None or change.new is None or old == new:
+        return _FIGURES[change.name], old, new, ""
+    delta = change.new - change.old
+    share = f" ({delta / change.old:+.1%})" if change.old > 100 and not digits else ""
+    return (
+        _FIGURES[change.name],
+        old,
+        new,
+        (f"{delta:+,.{digits}f}{share}", "green" if (delta > 0) == bool(digits) else "yellow"),
+    )

@@ -1,0 +1,59 @@
+"""How figures and names are written, in every view."""
+
+from collections.abc import Mapping, Sequence
+
+from armc.report.model import Port, Report
+
+MEMORIES = {"flash": "flash", "sram": "SRAM", "dram": "DRAM"}
+
+
+def printable(text: str) -> str:
+    """Names come from the model, and must not steer the terminal."""
+    return "".join(each if each.isprintable() or each == "\u00a0" else repr(each)[1:-1] for each in text)
+
+
+def size(count: int | None) -> str:
+    if count is None:
+        return "unknown"
+    for unit, name in ((2**20, "MiB"), (2**10, "KiB")):
+        if abs(count) >= unit:
+            return f"{count / unit:.{2 if name == 'MiB' else 1}f} {name}"
+    return f"{count} B"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + "s" * (count != 1)
+
+
+def counted(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name}\u00a0x{count}" if count > 1 else name for name, count in counts.items())
+
+
+def shape(sizes: Sequence[int]) -> str:
+    return "x".join(map(str, sizes)) or "scalar"
+
+
+def encoding(port: Port) -> str:
+    parts = [port.layout] if port.layout else []
+    if port.scale is not None:
+        parts.append(f"scale {port.scale:.7g}, zero point {port.zero_point}")
+    parts += [
+        f"{name} " + ":".join(f"{x:g}" for x in values)
+        for name, values in (("mean", port.mean), ("std", port.std))
+        if values
+    ]
+    return ", ".join(parts)
+
+
+def unit(report: Report) -> str:
+    """Where every operator should run."""
+    backends = {each.backend for each in report.main.delegates}
+    if "EthosUBackend" in backends or (report.target or "").startswith("ethos"):
+        return "the NPU"
+    return (
+        "the delegate"
+        if backends
+        or not (report.core_family or report.main.cpu_operators)
+        or (report.target and not report.core_family)
+        else "CMSIS-NN kernels"
+    )

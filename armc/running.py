@@ -1,0 +1,68 @@
+"""`armc run`: executes a .pte on the host, on samples from files."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from armc import native
+from armc.backends.delegates import is_compiled_from
+from armc.errors import ArmcError, UsageError
+from armc.loading.samples import Samples, Slot, gather
+from armc.pte import reader
+from armc.pte.executor import Executor
+from armc.pte.program import Delegate, Tensor
+from armc.report.model import Report
+from armc.report.reading import report_of
+
+
+def run_file(
+    path: Path, inputs: Sequence[Path], intermediates: Path | None, note: Callable[[str], None]
+) -> dict[str, np.ndarray]:
+    """Each output by name. Several samples run in order with the state carried along, and their outputs are stacked."""
+    data = reader.unbundled(reader.load(path), str(path))
+    report, method = report_of(data, str(path)), reader.read(data, str(path))[0]
+    ports = report.main.inputs
+    if not all(isinstance(each, Tensor) and hasattr(torch, each.dtype) for each in (*method.inputs, *method.outputs)):
+        raise ArmcError(f"{path} takes or gives something other than plain tensors, which armc does not run")
+    slots = [
+        Slot(port.name, x.shape, getattr(torch, x.dtype), is_mask=True)
+        for port, x in zip(ports, method.inputs, strict=True)
+    ]
+    if len(inputs) != len(slots) and not (len(inputs) == 1 < len(slots) and inputs[0].suffix != ".npy"):
+        raise UsageError(f"{path} needs one --input for each of: {', '.join(map(str, slots)) or 'nothing'}")
+    with native.helpers(), contextlib.ExitStack() as stack:
+        groups = [[slot] for slot in slots] if len(inputs) == len(slots) else [slots]
+        columns: list[Samples] = [
+            stack.enter_context(contextlib.closing(gather(group, [(file, str(file))], note, None)))
+            for group, file in zip(groups, inputs, strict=True)
+        ]
+        if len({len(column) for column in columns}) > 1:
+            raise ArmcError(
+                f"the inputs hold different numbers of samples: {', '.join(str(len(each)) for each in columns)}"
+            )
+        executor = Executor(method, lambda delegate: _find_tosa(delegate, report, intermediates))
+        calls = [
+            executor([x for part in parts for x in part]) for parts in (zip(*columns, strict=True) if columns else [()])
+        ]
+    outputs = (torch.stack(each) if len(calls) > 1 else each[0] for each in zip(*calls, strict=True))
+    return {port.name: output.numpy() for port, output in zip(report.main.outputs, outputs, strict=True)}
+
+
+def _find_tosa(delegate: Delegate, report: Report, folder: Path | None) -> bytes:
+    """The very graph that the delegate was compiled from: another would give results that the program does not."""
+    if delegate.backend == "TOSABackend":
+        return bytes(delegate.blob)
+    if folder is None:
+        raise UsageError("a delegate runs here as its TOSA graph: compile and run with the same --intermediates DIR")
+    own = hashlib.sha256(delegate.blob).hexdigest()
+    wanted = {each.tosa_sha256 for each in report.main.delegates if each.sha256 == own}
+    for tosa in (path.read_bytes() for path in sorted(folder.rglob("*.tosa"))):
+        if hashlib.sha256(tosa).hexdigest() in wanted if wanted else is_compiled_from(delegate, report.system, tosa):
+            return tosa
+    raise ArmcError(
+        f"{folder} holds no .tosa file that this program was compiled from: compile again with --intermediates"
+    )
