@@ -16,9 +16,10 @@ from armc.ops.kernels import convolve, rounded
 from armc.ops.registry import converts, declare
 from armc.ops.tables import Table, tabulate
 from armc.ops.tracing import active
-from armc.ops.transposes import inverse, largest_factor, transpose
+from armc.ops.transposes import inverse, transpose
 from armc.quant import INT8, INT32, Quant
 from armc.tosa import build
+from armc.tosa.build import largest_factor
 from armc.tosa.forms import Form
 
 Operand = Tensor | float
@@ -134,18 +135,14 @@ class Affine(Op):
             forms["scale and offset as a depthwise convolution"] = channels_last
         else:
             for fold in sorted({1, largest_factor(outer, max(48 // channels, 1))}):
-                name = f"scale and offset on {fold} pixels at a time"
+                name = f"scale and offset on several pixels at a time, {fold}"
                 forms[name] = functools.partial(self._depthwise, out=node.quant, fold=fold)
         return build.reshape(b.choose(forms, x), x.shape)
 
     def _depthwise(self, x: Value, out: Quant, fold: int) -> Value:
         scale, offset = (np.tile(each.flatten().numpy(), fold) for each in (self.scale, self.offset))
-        rows = x.size // len(scale)
-        picture = (
-            x.shape[:3] if x.rank == 4 and x.shape[0] == fold == 1 else (1, largest_factor(rows, math.isqrt(rows)), -1)
-        )
         kernel = replace(rounded(scale.reshape(-1, 1, 1, 1), offset, x.quant, out), groups=len(scale))
-        return build.reshape(convolve(build.reshape(x, (*picture, len(scale))), kernel), x.shape)
+        return build.reshape(convolve(build.as_rows(x, len(scale)), kernel), x.shape)
 
     def _by_elements(self, x: Value, out: Quant) -> Value:
         def operand(values: Tensor, like: Value) -> Value:
@@ -181,7 +178,7 @@ class Clamp(Op):
         if x.dtype == "int16" and not b.target.has_int16:
             raised = build.elementwise("MAXIMUM", [x, build.scalar(self.low, x)], x.quant)
             return build.elementwise("MINIMUM", [raised, build.scalar(self.high, x)], x.quant)
-        return Value("CLAMP", [x], x.quant, low=low, high=high)
+        return build.unary("CLAMP", x, x.quant, low=low, high=high)
 
 
 @dataclass(frozen=True)

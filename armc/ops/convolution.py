@@ -1,6 +1,5 @@
 """Layers with weights: convolutions of every kind, and linear layers. The primitives are channels-last."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -16,7 +15,7 @@ from armc.ops.convolution_forms import convolution
 from armc.ops.kernels import Kernel, Window, convolve, rounded
 from armc.ops.registry import converts, declare
 from armc.ops.tracing import active
-from armc.ops.transposes import largest_factor, transpose
+from armc.ops.transposes import transpose
 from armc.quant import FLOAT, INT8, Quant
 from armc.tosa import build
 from armc.tosa.forms import Form
@@ -121,12 +120,7 @@ def multiplicand(x: Value, takes_int16: bool) -> Value:
 
 def dense(b: Lowering, x: Value, kernel: Kernel) -> Value:
     """A 1x1 kernel over the last axis. The other axes may be laid out as any picture."""
-    rows = x.size // x.shape[-1]
-    if x.rank == 4 and x.shape[0] == 1 and min(x.shape[1:3]) > 1:
-        return convolution(b, x, kernel)
-    height = 1 if rows <= 4096 else largest_factor(rows, math.isqrt(rows))
-    result = convolution(b, build.reshape(x, (1, height, -1, x.shape[-1])), kernel)
-    return build.reshape(result, (*x.shape[:-1], -1))
+    return build.reshape(convolution(b, build.as_rows(x, x.shape[-1]), kernel), (*x.shape[:-1], -1))
 
 
 def _transposed(x: Value, kernel: Kernel) -> Value:

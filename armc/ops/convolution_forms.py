@@ -10,8 +10,9 @@ import numpy as np
 from armc.errors import at_most
 from armc.ops.base import Lowering, Value
 from armc.ops.kernels import Kernel, Window, convolve
-from armc.ops.transposes import largest_factor, transpose
+from armc.ops.transposes import transpose
 from armc.tosa import build
+from armc.tosa.build import largest_factor
 from armc.tosa.forms import Form
 
 # Past these, Vela splits a convolution into many small ones.
@@ -47,7 +48,7 @@ def convolution(b: Lowering, x: Value, kernel: Kernel) -> Value:
     elif kernel.groups == 1 and min(channels, outputs) < 16:
         for fold in (2, 3, 4, 6, 8):
             if fold % window.stride[1] == 0 and fold * min(channels, outputs) <= 32 and x.shape[2] >= 2 * fold:
-                forms[f"width folded into depth by {fold}"] = functools.partial(_width_folded, kernel=kernel, fold=fold)
+                forms[f"width folded into depth, {fold}"] = functools.partial(_width_folded, kernel=kernel, fold=fold)
     elif x.shape[1] == kernel.taps[0] == 1 and window.dilation[1] == 2 and window.stride == (1, 1):
         forms["dilation as interleaved convolutions"] = lambda x: _interleaved(b, x, kernel)
     return b.choose(forms, x)

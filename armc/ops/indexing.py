@@ -74,7 +74,7 @@ class Scatter(Op):
         at_most("the number of rows written at computed indices", count, 64)
         for at in range(count):
             mask = build.narrow(one_hot, 2, at, 1)
-            mask = Value("CAST", [mask], b.truth) if b.target.has_bool else mask
+            mask = build.requantize(mask, b.truth)
             values = select(b, mask, build.narrow(updates, 1, at, 1), values)
         return values
 

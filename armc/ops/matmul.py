@@ -15,6 +15,9 @@ from armc.ops.kernels import ACCUMULATORS
 from armc.ops.registry import converts, declare
 from armc.quant import Quant
 from armc.tosa import build
+from armc.tosa.forms import Form
+
+MAX_SEPARATE = 16
 
 
 @dataclass(frozen=True)
@@ -30,16 +33,24 @@ class MatMul(Op):
         wide = b.target.has_int16 and b.target.has_int16_matmul
         x, y = (build.reshape(multiplicand(each, wide), (-1, *each.shape[-2:])) for each in (x, y))
         if x.dtype != y.dtype:
-            x, y = (
-                build.requantize(each, Quant("int16", each.quant.scale / 128)) if each.dtype == "int8" else each
-                for each in (x, y)
+            x, y = build.as_int16(x), build.as_int16(y)
+
+        def whole(x: Value, y: Value) -> Value:
+            sums = Value("MATMUL", [x, y], Quant(ACCUMULATORS[x.dtype], x.quant.scale * y.quant.scale))
+            if x.quant.is_float:
+                return build.scaled(sums, self.factor)
+            return build.rescale(sums, sums.quant.scale * self.factor / node.quant.scale, node.quant)
+
+        def one_by_one(x: Value, y: Value) -> Value:
+            """The U55 holds all of a MATMUL's products in int32 before it adds them up."""
+            return build.concat(
+                [whole(*(build.narrow(each, 0, at, 1) for each in (x, y))) for at in range(x.shape[0])], 0
             )
-        sums = Value("MATMUL", [x, y], Quant(ACCUMULATORS[x.dtype], x.quant.scale * y.quant.scale))
-        if x.quant.is_float:
-            return build.reshape(build.scaled(sums, self.factor), node.shape)
-        return build.reshape(
-            build.rescale(sums, sums.quant.scale * self.factor / node.quant.scale, node.quant), node.shape
-        )
+
+        forms: dict[str, Form] = {"matmul": whole}
+        if 1 < x.shape[0] <= MAX_SEPARATE and not b.target.has_int16_matmul:
+            forms["matmul one matrix at a time"] = one_by_one
+        return build.reshape(b.choose(forms, x, y, max_slowdown=1.03), node.shape)
 
 
 @converts("matmul mm bmm mv dot", lambda target: "" if target.has_int16_matmul else "computed operands are int8")

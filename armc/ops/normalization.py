@@ -10,6 +10,7 @@ from torch import Tensor
 from armc.errors import Refusal
 from armc.ops.arithmetic import Mul, Sub
 from armc.ops.base import Node, node_of, wide
+from armc.ops.convolution import Linear
 from armc.ops.matmul import MatMul
 from armc.ops.movement import OnAxis
 from armc.ops.reductions import Extreme, Sum
@@ -39,13 +40,13 @@ class Softmax(OnAxis):
 
 def normalize_after_product(node: Node) -> Node | None:
     """softmax(x) @ v   becomes   (exp(x - max) @ v) / sum, so that each row's weights use all 8 bits"""
-    if not isinstance(node.op, MatMul):
+    if not isinstance(node.op, MatMul) and not (isinstance(node.op, Linear) and not node.op.bias.any()):
         return None
-    weights, values = node.inputs
+    weights, *values = node.inputs
     if not isinstance(weights.op, Softmax) or weights.op.axis != weights.rank - 1 or not weights.is_private:
         return None
     powers, reciprocal = weights.op.parts(weights.inputs[0], wide=False)
-    return Mul().on(node.op.on(powers, values).hinted(wide=True), reciprocal)
+    return Mul().on(node.op.on(powers, *values).hinted(wide=True), reciprocal)
 
 
 @converts("softmax _softmax")

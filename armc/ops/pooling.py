@@ -18,8 +18,9 @@ from armc.ops.kernels import Window
 from armc.ops.movement import slice_, take
 from armc.ops.portable import portable
 from armc.ops.registry import converts
-from armc.ops.transposes import largest_factor
 from armc.tosa import build
+from armc.tosa.build import largest_factor
+from armc.tosa.forms import Form
 
 aten = torch.ops.aten
 
@@ -34,7 +35,18 @@ class Pool(Op):
         strides = self.window.strides(x, self.taps)
         small = tuple(largest_factor(stride, MAX_STRIDE) for stride in strides) if b.choose.price else strides
         x, pad = self.window.fit(x, self.taps)
-        result = Value(self.tosa, [x], x.quant, kernel=self.taps, stride=small, pad=pad)
+
+        def pool(x: Value, axes: Shape = (0, 1)) -> Value:
+            kernel, stride = (
+                tuple(each[axis] if axis in axes else 1 for axis in (0, 1)) for each in (self.taps, small)
+            )
+            own = tuple(amount if end // 2 in axes else 0 for end, amount in enumerate(pad))
+            return Value(self.tosa, [x], x.quant, kernel=kernel, stride=stride, pad=own)
+
+        forms: dict[str, Form] = {"pool": pool}
+        if self.scaling is Scaling.PICK and min(self.taps) > 1 and small == (1, 1):
+            forms["max pool by rows and then columns"] = lambda x: pool(pool(x, (0,)), (1,))
+        result = b.choose(forms, x)
         for axis in (0, 1):
             result = build.every_nth(result, 1 + axis, 0, node.shape[1 + axis], strides[axis] // small[axis])
         return result

@@ -17,13 +17,14 @@ from armc.ops.convolution import along, multiplicand
 from armc.ops.kernels import Kernel, convolve
 from armc.ops.movement import OnAxis
 from armc.ops.registry import converts, declare
-from armc.ops.transposes import largest_factor, transpose
+from armc.ops.transposes import transpose
 from armc.quant import INT32, Quant
 from armc.tosa import build
+from armc.tosa.build import largest_factor
 from armc.tosa.forms import Form
 
 Dims = int | Sequence[int] | None
-MAX_AREA = 4096  # of a U55's kernel
+MAX_AREA, MAX_HEIGHT = 4096, 64  # of a U55's kernel
 
 
 @dataclass(frozen=True)
@@ -61,41 +62,63 @@ class Sum(Reduction):
         return _sum(b, build.scaled(x, self.factor), out)
 
 
+def _plane(x: Value) -> tuple[int, int]:
+    """The reduced axis as height and width: as its producer had them, or else near a square."""
+    outer, count, inner = x.shape
+    own = build.viewed(x).shape
+    height = (
+        own[1] if len(own) == 4 and (own[0], own[3]) == (outer, inner) else largest_factor(count, math.isqrt(count))
+    )
+    return height, count // height
+
+
 def _sum(b: Lowering, x: Value, out: Quant) -> Value:
-    """Every form adds up exactly, and rounds once."""
+    """Sums are exact, and partial sums have 16 bits."""
     outer, count, inner = x.shape
     if not x.quant.is_narrow or out == INT32:
-        return build.elementwise("REDUCE_SUM", [x], out, axis=1)
-    if count > MAX_AREA:
-        part = largest_factor(count, 512)
-        part = part if part >= 64 else 256
-        x = build.pad(x, 1, 0, -count % part)
-        partial = Quant.covering(*(part * end for end in x.quant.bounds), "int16")
-        pieces = (-1, part, 1) if inner == 1 else (-1, part, inner)
-        return _sum(b, build.reshape(_sum(b, build.reshape(x, pieces), partial), (outer, -1, inner)), out)
+        return build.reduce("REDUCE_SUM", x, 1, out)
+    height, width = _plane(x)
+
+    def partial(count: int) -> Quant:
+        return Quant.covering(*(count * end for end in x.quant.bounds), "int16")
+
+    def in_parts(x: Value) -> Value:
+        part = factor if (factor := largest_factor(count, 512)) >= 64 else 256
+        pieces = build.reshape(build.pad(x, 1, 0, -count % part), (-1, part, inner))
+        return _sum(b, build.reshape(_sum(b, pieces, partial(part)), (outer, -1, inner)), out)
 
     def last_axis(x: Value) -> Value:
-        rows = build.reshape(transpose(b, x, (0, 2, 1)), (1, outer * inner, count))
-        return build.elementwise("REDUCE_SUM", [rows], out, axis=2)
+        return build.reduce("REDUCE_SUM", transpose(b, x, (0, 2, 1)), 2, out)
 
     def dense(x: Value, together: int) -> Value:
         weight = np.kron(np.eye(together), np.tile(np.eye(inner), count))
-        rows = build.reshape(x, (1, 1, outer // together, -1))
-        return convolve(rows, Kernel.exact(weight[:, None, None], 1.0, out))
+        return convolve(build.as_rows(x, together * count * inner), Kernel.exact(weight[:, None, None], 1.0, out))
 
-    def depthwise(x: Value, height: int) -> Value:
-        picture = (1, outer, count, inner) if height == 1 else (outer, height, count // height, inner)
-        kernel = Kernel.exact(np.ones((inner, height, count // height, 1)), 1.0, out, groups=inner)
-        return convolve(build.reshape(x, picture), kernel)
+    def window(x: Value, taps: Shape, out: Quant) -> Value:
+        return convolve(x, Kernel.exact(np.ones((inner, *taps, 1)), 1.0, out, groups=inner))
 
-    forms: dict[str, Form] = {"sum": last_axis}
-    if b.choose.price:
-        if inner * count <= MAX_AREA and inner <= 8:
-            for together in {1, largest_factor(outer, 8 // inner) if count <= 256 else 1}:
-                forms[f"sum as a convolution, {together} at a time"] = functools.partial(dense, together=together)
-        if inner > 1:
-            for height in sorted({1, largest_factor(count, min(math.isqrt(count), 64)) if outer <= 16 else 1}):
-                forms[f"sum as a depthwise convolution, {height} high"] = functools.partial(depthwise, height=height)
+    def in_two_steps(x: Value, first: Shape) -> Value:
+        lines = window(build.reshape(x, (outer, height, width, inner)), first, partial(math.prod(first)))
+        return (
+            _sum(b, build.reshape(lines, (outer, -1, inner)), out)
+            if lines.size > 64 * inner
+            else window(lines, lines.shape[1:3], out)
+        )
+
+    forms: dict[str, Form] = {"sum": last_axis if count <= MAX_AREA else in_parts}
+    if b.choose.price and inner <= 8 and inner * count <= MAX_AREA:
+        for together in sorted({1, largest_factor(outer, 8 // inner) if count <= 256 else 1}):
+            forms[f"sum as a convolution, {together}"] = functools.partial(dense, together=together)
+    if b.choose.price and inner > 1 and count <= MAX_AREA:
+        forms["sum as a depthwise convolution"] = lambda x: window(build.reshape(x, (1, *x.shape)), (1, count), out)
+    if b.choose.price and inner > 1 and outer <= 8 and 1 < height and width <= MAX_AREA:
+        if height <= MAX_HEIGHT and count <= MAX_AREA:
+            picture = (outer, height, width, inner)
+            forms["sum as a depthwise convolution, whole"] = lambda x: window(
+                build.reshape(x, picture), (height, width), out
+            )
+        for first in [(1, width), *[(height, 1)] * (height <= MAX_HEIGHT)]:
+            forms[f"sum in two steps, {first}"] = functools.partial(in_two_steps, first=first)
     return b.choose(forms, x)
 
 
@@ -109,30 +132,32 @@ class Extreme(Reduction):
 
     def reduce(self, b: Lowering, x: Value, out: Quant) -> Value:
         if x.dtype == "bool":
-            return Value("CAST", [self.reduce(b, as_bits(x), out)], out)
-        outer, count, inner = x.shape
+            return build.requantize(self.reduce(b, as_bits(x), out), out)
+        (outer, count, inner), own = x.shape, build.viewed(x).shape
 
-        def middle_axis(x: Value) -> Value:
-            return Value("REDUCE_MAX" if self.largest else "REDUCE_MIN", [x], x.quant, axis=1)
+        def along(x: Value, axis: int = 1) -> Value:
+            return build.reduce("REDUCE_MAX" if self.largest else "REDUCE_MIN", x, axis, x.quant)
 
         def rows_last(x: Value) -> Value:
-            return middle_axis(build.reshape(transpose(b, x, (1, 0, 2)), (1, x.shape[1], -1)))
+            return along(build.reshape(transpose(b, x, (1, 0, 2)), (1, x.shape[1], -1)))
 
         def in_two_steps(x: Value, depth: int) -> Value:
-            return rows_last(build.reshape(middle_axis(build.reshape(x, (outer, -1, depth))), (outer, depth, 1)))
+            return rows_last(build.reshape(along(build.reshape(x, (outer, -1, depth))), (outer, depth, 1)))
 
-        def as_pool(x: Value, height: int) -> Value:
-            picture = build.reshape(x, (outer, height, count // height, inner))
-            return Value("MAX_POOL2D", [picture], x.quant, kernel=picture.shape[1:3], stride=(1, 1), pad=(0,) * 4)
-
-        forms: dict[str, Form] = {"reduction": middle_axis}
+        forms: dict[str, Form] = {"extreme": along}
         if inner < 8 and outer > 1:
             forms["extreme after a transpose"] = rows_last
-        if inner == 1 and b.choose.price:
+        if inner == 1 and len(own) == 4 and own[3] == count and 1 < own[2] < outer:
+            forms["extreme after a transpose, by planes"] = lambda x: along(
+                build.transpose(build.as_produced(x), (0, 1, 3, 2)), 2
+            )
+        if inner == 1:
             for depth in sorted({largest_factor(count, limit) for limit in (8, 16)} - {1, count}):
-                forms[f"extreme in two steps, {depth} wide"] = functools.partial(in_two_steps, depth=depth)
-        if self.largest and x.quant.is_narrow and outer == 1 < (height := largest_factor(count, math.isqrt(count))):
-            forms["maximum as a pool"] = functools.partial(as_pool, height=height)
+                forms[f"extreme in two steps, {depth}"] = functools.partial(in_two_steps, depth=depth)
+        elif _plane(x)[0] > 1:
+            forms["extreme in two steps"] = lambda x, plane=_plane(x): along(
+                along(build.reshape(x, (outer, *plane, inner))), 2
+            )
         return b.choose(forms, x)
 
 

@@ -56,8 +56,7 @@ def tabulate(b: Lowering, x: Value, function: Callable[[Tensor], Tensor], out: Q
     if x.dtype == out.dtype == "int8":
         return build.lookup(x, table_codes(function, x.quant, out), out)
     fine = out if out.dtype == "int16" else Quant.covering(*out.bounds, "int16")
-    if x.dtype == "int8":
-        x = build.requantize(x, Quant("int16", x.quant.scale / 128))  # each code lands on a knot
+    x = build.as_int16(x)  # each code lands on a knot
     if not b.target.has_int16:
         return build.requantize(_gathered(x, function, fine), out)
 

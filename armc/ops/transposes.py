@@ -15,6 +15,7 @@ from armc.ops.kernels import Kernel, convolve
 from armc.ops.registry import converts, declare
 from armc.ops.views import reshaped
 from armc.tosa import build
+from armc.tosa.build import largest_factor
 from armc.tosa.forms import Form
 
 
@@ -52,6 +53,11 @@ def transpose(b: Lowering, x: Value, perm: Sequence[int]) -> Value:
     if len(merged) <= 1 or x.op == "CONST":
         return build.transpose(x, perm)
     forms: dict[str, Form] = {"transpose": lambda x: build.transpose(x, merged)}
+    own = build.viewed(x).shape
+    if len(own) == 4 and own != build.four_axes(shape) and (finer := build.split_axes(shape, merged, own)):
+        forms["transpose of the axes as they are"] = lambda x: Value(
+            "TRANSPOSE", [build.as_produced(x)], x.quant, perm=finer
+        )
     if merged in ((1, 0), (0, 2, 1), (1, 0, 2), (0, 2, 1, 3)):
         first = int(merged[0] == 0)
         forms |= _swap_forms(math.prod(shape[:first]), *shape[first : first + 2], math.prod(shape[first + 2 :]), x)
@@ -103,10 +109,6 @@ def _swap_forms(outer: int, rows: int, columns: int, inner: int, x: Value) -> di
     if outer == inner == 1 and columns > 64 and (tile := largest_factor(columns, math.isqrt(columns))) > 1:
         forms["transpose in tiles"] = functools.partial(in_tiles, tile=tile)
     return forms
-
-
-def largest_factor(number: int, limit: int) -> int:
-    return next(factor for factor in range(min(number, limit), 0, -1) if number % factor == 0)
 
 
 @converts("permute permute_copy")

@@ -10,10 +10,10 @@ from armc.ops.base import Lowering, Node, Scaling, Value
 from armc.quant import Quant
 from armc.targets.vela import Vela
 from armc.tosa import build
-from armc.tosa.activations import hoist_activations
 from armc.tosa.dialect import MAX_RANK, InvalidTosa
 from armc.tosa.rescales import legalize
 from armc.tosa.serialize import Serialized, serialize
+from armc.tosa.tuning import tune
 
 UNSIGNED = Quant("uint8")
 
@@ -54,7 +54,8 @@ def lower(b: Lowering, nodes: Sequence[Node]) -> Region:
     for node in nodes:
         for x in node.inputs:
             if x not in values and not x.is_constant:
-                port, values[x] = _entry(x)
+                port, values[x] = _entry(b, x)
+                _note_readers(b, x, values[x])
                 ports[port] = x
         try:
             value = node.op.lower(b, node, *(_constant(x, node) if x.is_constant else values[x] for x in node.inputs))
@@ -65,6 +66,7 @@ def lower(b: Lowering, nodes: Sequence[Node]) -> Region:
         except InvalidTosa as fault:
             raise InternalError("lower", f"{', '.join(map(str, node.origins[:1]))}: {fault}") from fault
         values[node] = value
+        _note_readers(b, node, value)
         for made in ordered([value], lowered):
             lowered.add(made)
             made.origins = node.origins
@@ -72,21 +74,23 @@ def lower(b: Lowering, nodes: Sequence[Node]) -> Region:
         raise Refused(refusals)
 
     leaving = [node for node in nodes if node.exits or any(user not in inside for user in node.users)]
-    graph = Graph(list(ports), [_exit(node, values[node]) for node in leaving])
+    graph = Graph(list(ports), [_exit(b, node, values[node]) for node in leaving])
     try:
         legalize(graph)
+        if b.choose.price:
+            tune(graph, b.choose)
     except InvalidTosa as fault:
         raise InternalError("legalize", fault) from fault
-    hoist_activations(graph)
     # Tensors that are the same bytes cross the boundary once.
     outputs: dict[Value, Value] = {}
     for value in graph.outputs:
-        if _viewed(value).op != "INPUT":
+        if build.viewed(value).op != "INPUT":
             outputs.setdefault(
-                _viewed(value), Value("IDENTITY", [value], value.quant) if value.op == "CONST" else value
+                build.viewed(value), Value("IDENTITY", [value], value.quant) if value.op == "CONST" else value
             )
     results = {
-        node: outputs.get(_viewed(value), _viewed(value)) for node, value in zip(leaving, graph.outputs, strict=True)
+        node: outputs.get(build.viewed(value), build.viewed(value))
+        for node, value in zip(leaving, graph.outputs, strict=True)
     }
     used = set(ordered(outputs.values()))
     graph = Graph([port for port in ports if port in used], list(outputs.values()))
@@ -96,12 +100,15 @@ def lower(b: Lowering, nodes: Sequence[Node]) -> Region:
     )
 
 
-def _viewed(value: Value) -> Value:
-    return _viewed(value.inputs[0]) if value.op == "RESHAPE" else value
+def _note_readers(b: Lowering, node: Node, value: Value) -> None:
+    if len(set(node.users)) > 1:
+        b.choose.shared.add(build.viewed(value))
 
 
-def _entry(node: Node) -> tuple[Value, Value]:
+def _entry(b: Lowering, node: Node) -> tuple[Value, Value]:
     shape = node.shape if node.rank <= MAX_RANK else (node.size,)
+    if b.target.npu and node.rank != 4:  # other consumers of TOSA want the model's own shapes
+        shape = build.four_axes(shape)
     if port_dtype(node) == "uint8":
         port = build.placeholder(shape, UNSIGNED)
         return port, build.reshape(build.rescale(port, 1, node.quant), node.shape)
@@ -109,8 +116,8 @@ def _entry(node: Node) -> tuple[Value, Value]:
     return port, build.reshape(port, node.shape)
 
 
-def _exit(node: Node, value: Value) -> Value:
-    value = value if value.rank <= MAX_RANK else build.reshape(value, (-1,))
+def _exit(b: Lowering, node: Node, value: Value) -> Value:
+    value = build.as_produced(value) if b.target.npu or value.rank > MAX_RANK else value
     return build.rescale(value, 1, UNSIGNED) if port_dtype(node) == "uint8" else value
 
 

@@ -37,6 +37,7 @@ def quantize(network: Network, samples: Samples, options: Options) -> dict[Node,
     groups = shared_groups(graph, network.state_nodes)
     calibrate(network, samples, {node for node in graph.nodes() if node in groups or node in asked or not heir(node)})
     masks = saturate_masks(graph)
+    widths.widen_residual_streams(graph)
     widths.match_operands(graph)
     Grids(graph, groups, target, asked).assign()
     refuse_what_fits_no_grid(network, masks, quantized=True)

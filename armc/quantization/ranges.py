@@ -65,7 +65,7 @@ def _smoothed(observed: Sequence[Statistics]) -> tuple[np.ndarray, np.ndarray]:
     points, weights = [], []
     for each in observed:
         values, counts = each.distribution()
-        width = min(each.spread, _MAX_SPREAD) * (each.samples * len(observed)) ** -0.2
+        width = min(each.spread, _MAX_SPREAD) * max(each.samples * len(observed), 1) ** -0.2
         points += [np.outer(np.exp(_GAINS * width), values).ravel(), np.array(each.range)]
         weights += [np.outer(_SHARES, counts).ravel(), np.full(2, 0.5)]
     order = np.argsort(flat := np.concatenate(points), kind="stable")

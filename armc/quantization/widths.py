@@ -1,11 +1,19 @@
 """Which tensors get 16 bits in an 8-bit model."""
 
+import math
+
 from armc.dag import Graph
 from armc.ops.arithmetic import Add, Affine, Clamp, Mul, Sub
 from armc.ops.base import Input, Node, Scaling
+from armc.ops.convolution import Conv
+from armc.ops.matmul import MatMul
 from armc.ops.reductions import Sum
 from armc.ops.tables import Table
 from armc.ops.views import Reshape
+
+# Noise, relative to a normalised row, past which 16 bits are used. Adding them up costs no cycles; a layer that
+# reads them takes twice as long.
+_FREE_NOISE, _COSTLY_NOISE = 10 ** (-42 / 20), 10 ** (-26 / 20)
 
 
 def widen_statistics(graph: Graph[Node]) -> None:
@@ -40,3 +48,27 @@ def match_operands(graph: Graph[Node]) -> None:
 
 def _is_wide(node: Node) -> bool:
     return node.wide or (node.op.scaling is Scaling.PICK and _is_wide(node.inputs[0]))
+
+
+def widen_residual_streams(graph: Graph[Node]) -> None:
+    """After calibration. A norm magnifies a quiet row's rounding errors, such as a class token's, with the row."""
+    for node in graph.nodes():
+        if not isinstance(node.op, Mul):
+            continue
+        for rows, factor in (node.inputs, node.inputs[::-1]):
+            if factor.wide and isinstance(factor.op, Table) and not factor.bounds and factor.size < rows.size:
+                source = rows.inputs[0] if isinstance(rows.op, Sub) else rows
+                if source.statistics and factor.statistics and source.statistics.is_finite:
+                    low, high = source.statistics.range
+                    _widen_stream(source, noise=(high - low) / 255 / math.sqrt(12) * factor.statistics.range[1])
+
+
+def _widen_stream(source: Node, noise: float) -> None:
+    """The tensor and the terms that it is a sum of."""
+    stack = [source]
+    while stack:
+        node = stack.pop()
+        is_read_by_layer = any(isinstance(user.op, (Conv, MatMul)) for user in node.users)
+        if not node.wide and node.is_float and noise > (_COSTLY_NOISE if is_read_by_layer else _FREE_NOISE):
+            node.wide = True
+            stack += node.inputs if isinstance(node.op, (Add, Sub)) else node.op.carried(node)

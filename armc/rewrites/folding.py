@@ -9,6 +9,7 @@ from armc.ops.convolution import Conv, ConvTranspose, Linear
 from armc.ops.matmul import MatMul
 from armc.ops.movement import Pad, Slice
 from armc.ops.reductions import Sum
+from armc.ops.tables import Table
 from armc.ops.transposes import Permute, transposed
 from armc.ops.views import Reshape, reshaped
 
@@ -133,17 +134,31 @@ def transpose_into_the_weights(node: Node) -> Node | None:
 
 
 def packed_layer_split(node: Node) -> Node | None:
-    """slice(conv(x, w))   becomes   conv(x, slice(w)), so that each part has a grid and an activation of its own"""
-    if not isinstance(op := node.op, Slice) or not isinstance((layer := node.inputs[0]).op, Conv):
+    """slice(f(conv(x, w)))   becomes   f(conv(x, slice(w))), so that each part has a grid and a place of its own"""
+    if not isinstance(op := node.op, Slice):
         return None
-    if layer.op.groups > 1 or layer.exits or layer.tie:
+    layer = packed = node.inputs[0]
+    if isinstance(packed.op, (Table, Clamp)) and packed.inputs[0].is_private:
+        (layer,) = packed.inputs
+    if not isinstance(layer.op, Conv) or layer.op.groups > 1 or packed.exits or layer.tie:
         return None
-    parts = [user.op for user in layer.users]
+    parts = [user.op for user in packed.users]
     if not all(isinstance(part, Slice) and part.axis == layer.rank - 1 for part in parts):
         return None
     if sum(part.count for part in parts) > layer.shape[-1] or len(parts) > 16:
         return None
-    return layer.op.outputs(slice(op.start, op.start + (op.count - 1) * op.step + 1, op.step)).on(*layer.inputs)
+    part = layer.op.outputs(slice(op.start, op.start + (op.count - 1) * op.step + 1, op.step)).on(*layer.inputs)
+    return part if packed is layer else packed.op.on(part)
+
+
+def weighted_sum_as_a_layer(node: Node) -> Node | None:
+    """sum(x * w + b)   becomes   linear(x, w, sum(b)), over the last axis"""
+    if not isinstance(node.op, Sum) or node.op.axes != (node.rank - 1,) or not (terms := node.inputs[0]).is_private:
+        return None
+    if not isinstance(terms.op, Affine) or terms.op.axis != node.rank - 1:
+        return None
+    weight, bias = terms.op.scale.reshape(1, 1, 1, -1), terms.op.offset.sum().reshape(1)
+    return Linear(weight * node.op.factor, bias * node.op.factor).on(*terms.inputs)
 
 
 RULES = (
@@ -155,4 +170,5 @@ RULES = (
     padding_into_the_convolution,
     transpose_into_the_weights,
     packed_layer_split,
+    weighted_sum_as_a_layer,
 )

@@ -1,4 +1,8 @@
-"""Building blocks for lowerings. Each leaves out the nodes that would do nothing."""
+"""Building blocks for lowerings. Each leaves out the nodes that would do nothing.
+
+Vela copies a tensor that is reshaped for one reader and not for another. So each block works on its operand in
+the shape that its producer gave it where it can, and otherwise on four axes, as convolutions do.
+"""
 
 import math
 from collections.abc import Sequence
@@ -27,11 +31,15 @@ def scalar(real: float, like: Node) -> Node:
     return constant(np.full((1,) * like.rank, real), like.quant)
 
 
+def viewed(x: Node) -> Node:
+    """The node that produces a tensor's bytes."""
+    return viewed(x.inputs[0]) if x.op == "RESHAPE" else x
+
+
 def reshape(x: Node, shape: Sequence[int], quant: Quant | None = None) -> Node:
     rest = -math.prod(shape)
     shape, quant = tuple(x.size // rest if size == -1 else size for size in shape) or (1,), quant or x.quant
-    if x.op == "RESHAPE":
-        x = x.inputs[0]
+    x = viewed(x)
     if (shape, quant) == (x.shape, x.quant):
         return x
     if x.op == "CONST":
@@ -39,9 +47,52 @@ def reshape(x: Node, shape: Sequence[int], quant: Quant | None = None) -> Node:
     return Node("RESHAPE", [x], quant, shape=shape)
 
 
+def four_axes(shape: Sequence[int]) -> Shape:
+    """Less its axes of size 1, and filled up in front."""
+    long = [size for size in shape if size > 1]
+    return (1,) * (4 - len(long)) + tuple(long)
+
+
+def as_produced(x: Node) -> Node:
+    return reshape(x, viewed(x).shape)
+
+
+def as_rows(x: Node, depth: int) -> Node:
+    """Any one picture whose pixels are `depth` long."""
+    own, rows = viewed(x).shape, x.size // depth
+    if len(own) == 4 and (own[0], own[3]) == (1, depth) and (own[2] > 1 or rows == 1):
+        return reshape(x, own)
+    height = 1 if rows <= 4096 else largest_factor(rows, math.isqrt(rows))
+    return reshape(x, (1, height, -1, depth))
+
+
+def largest_factor(number: int, limit: int) -> int:
+    return next(factor for factor in range(min(number, limit), 0, -1) if number % factor == 0)
+
+
+def around(shape: Shape, axis: int) -> tuple[int, int, int]:
+    """The sizes before, on and after an axis."""
+    return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+
+
+def on_axis(x: Node, axis: int) -> tuple[Node, int]:
+    """The tensor with four axes, and the place among them of the given one."""
+    wanted = around(x.shape, axis)
+    for shape in (viewed(x).shape, four_axes(x.shape)):
+        for at in reversed(range(4 * (len(shape) == 4))):
+            if around(shape, at) == wanted:
+                return reshape(x, shape), at
+    return (reshape(x, (1, 1, *wanted[:2])), 3) if wanted[2] == 1 else (reshape(x, (1, *wanted)), 2)
+
+
 def relabel(x: Node, quant: Quant) -> Node:
     """The same codes with another meaning. Nothing is emitted for it."""
     return reshape(x, x.shape, quant)
+
+
+def unary(op: str, x: Node, quant: Quant, *constants: Node, **attrs: object) -> Node:
+    """At the producer's shape, since Vela fuses an activation only there."""
+    return reshape(Node(op, [as_produced(x), *constants], quant, **attrs), x.shape)
 
 
 def scaled(x: Node, factor: float) -> Node:
@@ -49,13 +100,15 @@ def scaled(x: Node, factor: float) -> Node:
     if factor == 1:
         return x
     if x.quant.is_float:
-        return Node("MUL", [x, scalar(factor, x)], x.quant)
+        return elementwise("MUL", [x, scalar(factor, x)], x.quant)
     return relabel(x, replace(x.quant, scale=x.quant.scale * factor))
 
 
 def rescale(x: Node, factors: npt.ArrayLike, quant: Quant) -> Node:
     array = np.atleast_1d(np.asarray(factors, np.float64))
-    return Node("RESCALE", [x], quant, factors=array[:1] if np.all(array == array[0]) else array)
+    if np.all(array == array[0]):
+        return unary("RESCALE", x, quant, factors=array[:1])
+    return Node("RESCALE", [x], quant, factors=array)
 
 
 def requantize(x: Node, quant: Quant) -> Node:
@@ -64,15 +117,16 @@ def requantize(x: Node, quant: Quant) -> Node:
         return x
     if x.op == "CONST":
         return constant(x.quant.decode(x.attrs["values"]), quant)
-    if x.dtype == "bool" or quant.is_float:
-        through = x if x.dtype != "bool" else Node("CAST", [x], Quant("int8"))
-        return Node("CAST", [through], quant) if quant.is_float else requantize(through, quant)
-    return rescale(x, x.quant.scale / quant.scale, quant)
+    if x.dtype == "bool":
+        return requantize(unary("CAST", x, Quant("int8")), quant)
+    if quant.is_float:
+        return unary("CAST", requantize(x, Quant("int32")) if x.quant.zero_point else x, quant)
+    return unary("CAST", x, quant) if quant.dtype == "bool" else rescale(x, x.quant.scale / quant.scale, quant)
 
 
-def around(shape: Shape, axis: int) -> tuple[int, int, int]:
-    """The sizes before, on and after an axis."""
-    return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+def as_int16(x: Node) -> Node:
+    """Exactly: each int8 code becomes a multiple of 128."""
+    return requantize(x, Quant("int16", x.quant.scale / 128)) if x.dtype == "int8" else x
 
 
 def narrow(x: Node, axis: int, start: int, length: int) -> Node:
@@ -81,12 +135,11 @@ def narrow(x: Node, axis: int, start: int, length: int) -> Node:
         return x
     if x.op == "CONST":
         return raw_constant(x.attrs["values"].take(range(start, start + length), axis), x.quant)
-    if x.rank > 4:
-        return reshape(narrow(reshape(x, around(x.shape, axis)), 1, start, length), shape)
-    source, starts = x, list(with_size((0,) * x.rank, axis, start))
-    if x.op == "SLICE":
-        source, starts = x.inputs[0], np.add(starts, x.attrs["start"]).tolist()
-    return Node("SLICE", [source], x.quant, start=tuple(starts), size=shape)
+    source, axis = on_axis(x, axis)
+    starts, size = with_size((0, 0, 0, 0), axis, start), with_size(source.shape, axis, length)
+    if source.op == "SLICE":
+        source, starts = source.inputs[0], tuple(np.add(starts, source.attrs["start"]).tolist())
+    return reshape(Node("SLICE", [source], x.quant, start=starts, size=size), shape)
 
 
 def concat(parts: Sequence[Node], axis: int) -> Node:
@@ -94,28 +147,22 @@ def concat(parts: Sequence[Node], axis: int) -> Node:
         return parts[0]
     if len(parts) > 64:  # level 8k's limit on a tensor list
         return concat([concat(parts[at : at + 64], axis) for at in range(0, len(parts), 64)], axis)
-    if parts[0].rank > 4:
-        joined = concat([reshape(part, around(part.shape, axis)) for part in parts], 1)
-        return reshape(joined, with_size(parts[0].shape, axis, joined.shape[1]))
-    return Node("CONCAT", parts, parts[0].quant, axis=axis)
+    largest, at = on_axis(max(parts, key=lambda part: part.size), axis)
+    alike = [reshape(part, with_size(largest.shape, at, part.shape[axis])) for part in parts]
+    joined = Node("CONCAT", alike, largest.quant, axis=at)
+    return reshape(joined, with_size(parts[0].shape, axis, joined.shape[at]))
 
 
-def pad(x: Node, axis: int, before: int, after: int, real: float = 0.0) -> Node:
-    """Pad one axis with a real value. Negative amounts crop."""
-    size = x.shape[axis]
-    x = narrow(x, axis, max(-before, 0), size + min(before, 0) + min(after, 0))
+def pad(x: Node, axis: int, before: int, after: int) -> Node:
+    """Pad one axis with the real value zero. Negative amounts crop."""
+    x = narrow(x, axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
     before, after = max(before, 0), max(after, 0)
     if not before and not after:
         return x
-    code = x.quant.encode(real).item()
-    if code == 0 and x.quant.zero_point:  # see the verifier of PAD
-        ends = [raw_constant(np.zeros(with_size(x.shape, axis, n)), x.quant) if n else None for n in (before, after)]
-        return concat([part for part in (ends[0], x, ends[1]) if part], axis)
-    if x.rank > 4:
-        padded = pad(reshape(x, around(x.shape, axis)), 1, before, after, real)
-        return reshape(padded, with_size(x.shape, axis, padded.shape[1]))
-    padding = tuple((before, after) if each == axis else (0, 0) for each in range(x.rank))
-    return Node("PAD", [x], x.quant, padding=padding, code=code)
+    source, at = on_axis(x, axis)
+    padding = tuple((before, after) if each == at else (0, 0) for each in range(4))
+    padded = Node("PAD", [source], x.quant, padding=padding, code=x.quant.zero_point)
+    return reshape(padded, with_size(x.shape, axis, padded.shape[at]))
 
 
 def every_nth(x: Node, axis: int, start: int, count: int, step: int) -> Node:
@@ -142,35 +189,60 @@ def merge_axes(shape: Sequence[int], perm: Sequence[int]) -> tuple[Shape, Shape]
     return tuple(math.prod(shape[kept[at]] for at in run) for run in sources), tuple(map(sources.index, runs))
 
 
+def split_axes(shape: Shape, perm: Shape, finer: Shape) -> Shape | None:
+    """The permutation of `finer` that moves the bytes as `perm` does, if `finer` only splits the axes of `shape`."""
+    ends = [math.prod(shape[: axis + 1]) for axis in range(len(shape))]
+    own = [math.prod(finer[: axis + 1]) for axis in range(len(finer))]
+    if not set(ends) <= set(own):
+        return None
+    places = [-1 if end == 1 else perm.index(next(at for at, last in enumerate(ends) if end <= last)) for end in own]
+    return tuple(sorted(range(len(finer)), key=places.__getitem__))
+
+
 def transpose(x: Node, perm: Sequence[int]) -> Node:
     if x.op == "CONST":
         return raw_constant(x.attrs["values"].transpose(perm), x.quant)
     result = [x.shape[axis] for axis in perm]
-    shape, perm = merge_axes(x.shape, perm)
-    if len(perm) > 1:
-        x = Node("TRANSPOSE", [reshape(x, shape)], x.quant, perm=perm)
+    shape, merged = merge_axes(x.shape, perm)
+    if len(merged) > 1:
+        x = Node("TRANSPOSE", [reshape(x, four_axes(shape))], x.quant, perm=split_axes(shape, merged, four_axes(shape)))
     return reshape(x, result)
 
 
 def elementwise(op: str, operands: Sequence[Node], quant: Quant, **attrs: object) -> Node:
     """The real-valued operation, on operands of any scale. `insert_rescales` makes it legal."""
     shape = np.broadcast_shapes(*(x.shape for x in operands))
-    if len(shape) <= 4:
-        return Node(op, operands, quant, **attrs)
-    # The NPU has four axes, so neighbours that broadcast alike become one.
-    groups: list[tuple[list[bool], list[int]]] = []
+    # Neighbouring axes that all operands broadcast alike may be merged and split at will.
+    sizes: list[int] = []
+    patterns: list[list[bool]] = []
     for axis in (axis for axis, size in enumerate(shape) if size > 1):
-        pattern = [x.shape[axis] > 1 for x in operands]
-        if not groups or groups[-1][0] != pattern:
-            groups.append((pattern, []))
-        groups[-1][1].append(axis)
-    merged = [reshape(x, [math.prod(x.shape[axis] for axis in axes) for _, axes in groups]) for x in operands]
-    return reshape(Node(op, merged, quant, **attrs), shape)
+        if patterns[-1:] != [pattern := [x.shape[axis] > 1 for x in operands]]:
+            patterns.append(pattern)
+            sizes.append(1)
+        sizes[-1] *= shape[axis]
+    ends = [math.prod(sizes[: at + 1]) for at in range(len(sizes))]
+    produced = [viewed(x).shape for x in operands if x.op != "CONST" and x.size == math.prod(shape)]
+    choices = [each for each in (*produced, four_axes(shape)) if len(each) == 4]
+    for choice in (*choices, four_axes(sizes)):
+        own = [math.prod(choice[: axis + 1]) for axis in range(len(choice))]
+        if set(ends) <= set(own):
+            break
+    groups = [next((at for at, last in enumerate(ends) if end <= last), None) for end in own]
+    shapes = [
+        [n if at is not None and patterns[at][k] else 1 for n, at in zip(choice, groups, strict=True)]
+        for k in range(len(operands))
+    ]
+    return reshape(Node(op, list(map(reshape, operands, shapes)), quant, **attrs), shape)
+
+
+def reduce(op: str, x: Node, axis: int, quant: Quant) -> Node:
+    source, at = on_axis(x, axis)
+    return reshape(Node(op, [source], quant, axis=at), with_size(x.shape, axis, 1))
 
 
 def lookup(x: Node, codes: npt.ArrayLike, quant: Quant) -> Node:
     """A TABLE: 256 entries for int8; for int16, 513 that are interpolated."""
     table = raw_constant(codes, Quant(x.dtype))
     if x.dtype == "int8":
-        return Node("TABLE", [x, table], quant)
-    return rescale(Node("TABLE", [x, table], Quant("int32", quant.scale / 128)), 2**-7, quant)
+        return unary("TABLE", x, quant, table)
+    return rescale(unary("TABLE", x, Quant("int32", quant.scale / 128), table), 2**-7, quant)

@@ -1,81 +1,90 @@
 """Equivalent forms of one piece of work, and the choice among them."""
 
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from armc import native
 from armc.dag import Graph
 from armc.errors import Refusal
-from armc.tosa.activations import hoist_activations
-from armc.tosa.build import placeholder
+from armc.tosa import build
 from armc.tosa.dialect import Node
 from armc.tosa.rescales import legalize
 from armc.tosa.serialize import serialize
 
 Form = Callable[..., Node]
-Price = Callable[[bytes], tuple[int, int]]  # cycles and scratch of a TOSA file; raises Refusal if it cannot run
+Price = tuple[int, int]  # cycles and bytes of scratch
 
 # A form must win by this much: a plainer one is more likely to fuse and cascade with its neighbours.
 MARGIN = 0.98
+# Cycles decide, but twice the scratch has to buy a fifth of them.
+SCRATCH_WEIGHT = 0.3
 
 
 class Chooser:
-    """Builds each form alone, asks its price, and keeps the cheapest. With no prices, the first that builds wins."""
+    """Builds each form alone, asks its price, and keeps the cheapest.
 
-    def __init__(self, price: Price | None = None, *, thrifty: bool = True) -> None:
+    The first form is the plain one. It wins if there are no prices, or if the chooser is not thrifty and it runs.
+    """
+
+    def __init__(self, price: Callable[[bytes], Price] | None = None, *, thrifty: bool = True) -> None:
         self.price, self.thrifty = price, thrifty
         self.used: list[str] = []
-        self._prices: dict[Hashable, tuple[int, int] | Refusal] = {}
+        self.shared: set[Node] = set()  # tensors with other readers, which makes a reshape of them a copy
+        self._prices: dict[Hashable, Price | Refusal] = {}
 
-    def __call__(self, forms: Mapping[str, Form], *operands: Node) -> Node:
-        name = self._choose(forms, operands) if len(forms) > 1 else next(iter(forms))
+    def __call__(self, forms: Mapping[str, Form], *operands: Node, max_slowdown: float = math.inf) -> Node:
+        name = self._choose(forms, operands, max_slowdown) if len(forms) > 1 else next(iter(forms))
         if name != next(iter(forms)):
-            self.used.append(name)
+            self.used.append(name.partition(",")[0])
         return forms[name](*operands)
 
-    def _choose(self, forms: Mapping[str, Form], operands: Sequence[Node]) -> str:
+    def _trial(self, form: Form, operands: Sequence[Node]) -> Graph[Node]:
+        ports = [build.placeholder(build.viewed(x).shape, x.quant) for x in operands]
+        shared = [port for port, x in zip(ports, operands, strict=True) if build.viewed(x) in self.shared]
+        self.shared.update(shared)
+        result = build.viewed(form(*(build.reshape(port, x.shape) for port, x in zip(ports, operands, strict=True))))
+        readers = [Node("SLICE", [x], x.quant, start=(0,) * x.rank, size=(1,) * x.rank) for x in shared if x.size > 1]
+        graph = Graph(ports, [result, *readers])
+        legalize(graph)
+        return graph
+
+    def _choose(self, forms: Mapping[str, Form], operands: Sequence[Node], max_slowdown: float) -> str:
         trials: dict[str, Graph[Node]] = {}
         refusals, used = [], list(self.used)
         for name, form in forms.items():
-            inputs = [placeholder(x.shape, x.quant) for x in operands]
             try:
-                trials[name] = Graph(inputs, [form(*inputs)])
-                legalize(trials[name])
-                hoist_activations(trials[name])
+                trials[name] = self._trial(form, operands)
             except Refusal as refusal:
-                trials.pop(name, None)
                 refusals.append(refusal)
             if trials and not self.price:
                 break
         self.used = used
         if len(trials) == 1:
             return next(iter(trials))
-        best, lowest = None, float("inf")
+        best, lowest, allowed = None, math.inf, math.inf
         for name, price in zip(trials, self._price_all(list(trials.values())), strict=True):
             if isinstance(price, Refusal):
                 refusals.append(price)
-            elif (weight := _weigh(*price)) < lowest * MARGIN and (best is None or self.thrifty):
+            elif (weight := price[0] * price[1] ** SCRATCH_WEIGHT) < lowest * MARGIN and price[0] <= allowed:
+                allowed = allowed if best else price[0] * max_slowdown if self.thrifty else -1
                 best, lowest = name, weight
         if best is None:
             raise refusals[0]
         return best
 
-    def _price_all(self, graphs: list[Graph[Node]]) -> list[tuple[int, int] | Refusal]:
+    def _price_all(self, graphs: list[Graph[Node]]) -> list[Price | Refusal]:
         keys = [_structure(graph) for graph in graphs]
         unknown = {key: serialize(g).data for key, g in zip(keys, graphs, strict=True) if key not in self._prices}
-        self._prices.update(zip(unknown, native.in_parallel(self._ask, unknown.values()), strict=True))
+        if unknown:
+            self._prices.update(zip(unknown, native.in_parallel(self._ask, unknown.values()), strict=True))
         return [self._prices[key] for key in keys]
 
-    def _ask(self, tosa: bytes) -> tuple[int, int] | Refusal:
+    def _ask(self, tosa: bytes) -> Price | Refusal:
         assert self.price
         try:
             return self.price(tosa)
         except Refusal as refusal:
             return refusal
-
-
-def _weigh(cycles: int, scratch: int) -> float:
-    """Cycles decide, but twice the scratch has to buy a fifth of them."""
-    return float(cycles * scratch**0.3)
 
 
 def _structure(graph: Graph[Node]) -> Hashable:

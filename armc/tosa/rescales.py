@@ -7,7 +7,7 @@ import numpy as np
 
 from armc.dag import Graph
 from armc.quant import Quant
-from armc.tosa.build import relabel, requantize, rescale
+from armc.tosa.build import as_int16, relabel, requantize
 from armc.tosa.dialect import Node, verify
 
 COMPARISONS = ("EQUAL", "GREATER", "GREATER_EQUAL")
@@ -42,7 +42,7 @@ def widen_to_int32(node: Node) -> Node | None:
         operands = [requantize(x, node.quant) for x in operands]
     elif {x.dtype for x in operands} == {"int8", "int16"}:
         # The NPU's two operands have one width.
-        operands = [x if x.dtype == "int16" else requantize(x, Quant("int16", x.quant.scale / 128)) for x in operands]
+        operands = list(map(as_int16, operands))
     scales = [x.quant.scale for x in operands]
     if node.op == "MUL":
         units, result_unit = scales, math.prod(scales)
@@ -66,7 +66,8 @@ def _common_unit(operands: list[Node]) -> float:
 
 def _widened(x: Node, unit: float) -> Node:
     quant, factor = Quant("int32", unit), x.quant.scale / unit
-    return x if x.quant == quant else rescale(x, 1 if math.isclose(factor, 1, rel_tol=1e-7) else factor, quant)
+    factors = np.array([1 if math.isclose(factor, 1, rel_tol=1e-7) else factor], np.float64)
+    return x if x.quant == quant else Node("RESCALE", [x], quant, factors=factors)
 
 
 def merge_rescales(outer: Node) -> Node | None:
@@ -85,7 +86,7 @@ def merge_rescales(outer: Node) -> Node | None:
     low, high = np.subtract(outer.quant.codes, outer.quant.zero_point)
     if ends[0].max() > low + 0.5 or ends[1].min() < high - 0.5:
         return None
-    return rescale(source, inner.attrs["factors"] * outer.attrs["factors"], outer.quant)
+    return Node("RESCALE", [source], outer.quant, factors=inner.attrs["factors"] * outer.attrs["factors"])
 
 
 def drop_idle_rescale(node: Node) -> Node | None:

@@ -22,7 +22,6 @@ _MAX_SHIFT = 62
 @dataclass(frozen=True)
 class Serialized:
     data: bytes
-    nodes: dict[str, Node]  # by the name of the tensor that each one writes
     operators: list[Node | None]  # by place in the block, which is how Vela names them
 
 
@@ -40,6 +39,7 @@ class _Writer:
         self.block = self.file.currRegion.currBasicBlock
         self.names: dict[Node, str] = {}
         self.constants: dict[tuple[object, ...], str] = {}
+        self.views: dict[tuple[str, tuple[int, ...]], str] = {}
         self.operators: list[Node | None] = []
 
     def write(self, graph: Graph[Node]) -> Serialized:
@@ -49,14 +49,22 @@ class _Writer:
                 self.file.addInputTensor(ts.TosaSerializerTensor(name, node.shape, _dtype(node.dtype)))
             elif node.op == "CONST":
                 self.names[node] = self.constant(node.attrs["values"], node.dtype)
-            elif node.op == "RESHAPE" and node.shape == node.inputs[0].shape:
-                self.names[node] = self.names[node.inputs[0]]
+            elif node.op == "RESHAPE":
+                self.view(node)
             else:
                 self.operator(node)
         for node in graph.outputs:
             self.file.addOutputTensor(ts.TosaSerializerTensor(self.names[node], node.shape, _dtype(node.dtype)))
-        nodes = {name: node for node, name in reversed(self.names.items())}
-        return Serialized(bytes(self.file.serialize()), nodes, self.operators)
+        return Serialized(bytes(self.file.serialize()), self.operators)
+
+    def view(self, node: Node) -> None:
+        """Readers that want the same shape share one RESHAPE, and one that only changes the scale is none."""
+        source = node.inputs[0]
+        self.views.setdefault((self.names[source], source.shape), self.names[source])
+        if (key := (self.names[source], node.shape)) not in self.views:
+            self.operator(node)
+            self.views[key] = self.names[node]
+        self.names[node] = self.views[key]
 
     def constant(self, values: npt.ArrayLike, dtype: str) -> str:
         storage = {"int48": "int64", "shape": "int64"}.get(dtype, dtype)
