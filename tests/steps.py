@@ -5,9 +5,17 @@ from torch.utils._pytree import tree_leaves
 
 import armc
 from armc.errors import InternalError
+from armc.ops.prequantized import on_grid
+from armc.quant import Quant
 from tests.support import executor_of, snr_db
 
 FLOAT_DB = 70
+
+
+def _on_own_grid(x):
+    """Or else rounding could take a divisor nearer to zero than calibration ever saw it."""
+    finite = x.nan_to_num(0, 0, 0)
+    return torch.where(x.isfinite(), on_grid(x, Quant.covering(float(finite.min()), float(finite.max()))), x)
 
 
 def outcome(module, inputs, target, steps, exported=None):
@@ -16,15 +24,18 @@ def outcome(module, inputs, target, steps, exported=None):
     The inputs are int8, and PyTorch gets the very values that the program does, so only the operator's own error counts.
     """
     is_float = "FP" in target
+    inputs = tuple(_on_own_grid(x) if x.is_floating_point() and x.numel() and not is_float else x for x in inputs)
     try:
         program = armc.compile(exported or module, inputs, target, int_io=not is_float, verify=False)
     except InternalError:
         raise
     except armc.ArmcError as error:
         assert len(str(error)) > 20
+        if __import__("os").environ.get("WHY"): print("  WHY", str(error)[:200])
         return "refused"
     method = program.report.main
     assert all(each.reason for each in method.undelegated_operators)
+    if __import__("os").environ.get("WHY") and method.undelegated_operators: print("  CPU", target, [(u.operator, u.reason[:110]) for u in method.undelegated_operators][:1])
     stored, real = [], []
     for port, x in zip(method.inputs, inputs, strict=True):
         codes = (x / port.scale).round().add(port.zero_point).clamp(-128, 127) if port.scale else x

@@ -46,8 +46,9 @@ def convolution(b: Lowering, x: Value, kernel: Kernel) -> Value:
         if window.stride == (1, 1):
             forms["dilation as interleaved convolutions"] = lambda x: _interleaved(b, x, kernel)
     elif kernel.groups == 1 and min(channels, outputs) < 16:
-        for fold in (2, 3, 4, 6, 8):
-            if fold % window.stride[1] == 0 and fold * min(channels, outputs) <= 32 and x.shape[2] >= 2 * fold:
+        whole = x.shape[2] + -x.shape[2] % window.stride[1]
+        for fold in sorted({fold for fold in (2, 3, 4, 6, 8) if 2 * fold <= whole} | {whole} - {1}):
+            if fold % window.stride[1] == 0 and fold * min(channels, outputs) <= 32:
                 forms[f"width folded into depth, {fold}"] = functools.partial(_width_folded, kernel=kernel, fold=fold)
     elif x.shape[1] == kernel.taps[0] == 1 and window.dilation[1] == 2 and window.stride == (1, 1):
         forms["dilation as interleaved convolutions"] = lambda x: _interleaved(b, x, kernel)
@@ -80,6 +81,8 @@ def _fold(x: Value, kernel: Kernel, axis: int, fold: int) -> tuple[Value, Kernel
 
     read = (count - 1) * stride + offsets[0].max() + 1
     blocks = max(-(-min(size, read) // fold), 1)
+    if count <= at_once and first <= 0 < blocks <= last + 1:  # one window, which need not read the padding at all
+        weight, first, last = weight.take(range(-first, blocks - first), 1 + axis), 0, blocks - 1
     after = -(-count // at_once) + last - blocks
 
     def changed(values: tuple[int, ...], *new: int) -> tuple[int, ...]:

@@ -17,7 +17,7 @@ from armc.quant import Quant
 from armc.tosa import build
 from armc.tosa.forms import Form
 
-MAX_SEPARATE = 16
+_MAX_SEPARATE, _WORTH_A_TRIAL = 16, 4096
 
 
 @dataclass(frozen=True)
@@ -42,15 +42,24 @@ class MatMul(Op):
             return build.rescale(sums, sums.quant.scale * self.factor / node.quant.scale, node.quant)
 
         def one_by_one(x: Value, y: Value) -> Value:
-            """The U55 holds all of a MATMUL's products in int32 before it adds them up."""
             return build.concat(
                 [whole(*(build.narrow(each, 0, at, 1) for each in (x, y))) for at in range(x.shape[0])], 0
             )
 
+        def transposed(x: Value, y: Value) -> Value:
+            return _swapped(whole(_swapped(y), _swapped(x)))
+
         forms: dict[str, Form] = {"matmul": whole}
-        if 1 < x.shape[0] <= MAX_SEPARATE and not b.target.has_int16_matmul:
-            forms["matmul one matrix at a time"] = one_by_one
-        return build.reshape(b.choose(forms, x, y, max_slowdown=1.03), node.shape)
+        if not b.target.has_int16_matmul and x.size >= _WORTH_A_TRIAL:
+            # The U55 holds one int32 product for each element of the left operand.
+            forms["matmul of the transposes"] = transposed
+            if 1 < x.shape[0] <= _MAX_SEPARATE:
+                forms["matmul one matrix at a time"] = one_by_one
+        return build.reshape(b.choose(forms, x, y, max_slowdown=1.1), node.shape)
+
+
+def _swapped(x: Value) -> Value:
+    return Value("TRANSPOSE", [x], x.quant, perm=(0, 2, 1))
 
 
 @converts("matmul mm bmm mv dot", lambda target: "" if target.has_int16_matmul else "computed operands are int8")

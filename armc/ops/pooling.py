@@ -17,7 +17,7 @@ from armc.ops.convolution_forms import MAX_STRIDE
 from armc.ops.kernels import Window
 from armc.ops.movement import slice_, take
 from armc.ops.portable import portable
-from armc.ops.registry import converts
+from armc.ops.registry import converts, declare
 from armc.tosa import build
 from armc.tosa.build import largest_factor
 from armc.tosa.forms import Form
@@ -232,6 +232,10 @@ def _register_pools(rank: int) -> None:
     @converts(f"adaptive_avg_pool{rank}d" + f" _adaptive_avg_pool{rank}d" * (rank > 1))
     def adaptive_avg_pool(x: Tensor, sizes: Sequence[int]) -> Tensor:
         return _adaptive(x, sizes, largest=False)
+
+    if rank == 1:
+        declare("adaptive_max_pool1d max_pool1d_with_indices", __name__, "without indices")
+        return
 
     @converts(f"adaptive_max_pool{rank}d", "without indices")
     def adaptive_max_pool(x: Tensor, sizes: Sequence[int]) -> tuple[Tensor, Tensor]:

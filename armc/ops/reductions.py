@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -147,10 +147,8 @@ class Extreme(Reduction):
         forms: dict[str, Form] = {"extreme": along}
         if inner < 8 and outer > 1:
             forms["extreme after a transpose"] = rows_last
-        if inner == 1 and len(own) == 4 and own[3] == count and 1 < own[2] < outer:
-            forms["extreme after a transpose, by planes"] = lambda x: along(
-                build.transpose(build.as_produced(x), (0, 1, 3, 2)), 2
-            )
+        if inner == 1 and len(own) > 2 and own[-1] == count and 1 < own[-2] < outer:
+            forms["extreme after a transpose, by planes"] = lambda x: along(Value("TRANSPOSE", [build.as_produced(x)], x.quant, perm=(*range(len(own) - 2), len(own) - 1, len(own) - 2)), len(own) - 2)
         if inner == 1:
             for depth in sorted({largest_factor(count, limit) for limit in (8, 16)} - {1, count}):
                 forms[f"extreme in two steps, {depth}"] = functools.partial(in_two_steps, depth=depth)
@@ -310,4 +308,14 @@ def cumsum(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
     return x.clone()
 
 
-declare("var_mean std_mean aminmax norm cosine_similarity", __name__)
+def _register_with_mean(name: str, spread: Callable[..., Any]) -> None:
+    @converts(name)
+    def with_mean(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if (result := spread(x, *args, **kwargs)) is NotImplemented:
+            return result
+        return result, mean(x, args[0] if args else None, kwargs.get("keepdim", False))
+
+
+_register_with_mean("var_mean", variance)
+_register_with_mean("std_mean", deviation)
+declare("aminmax norm cosine_similarity", __name__)

@@ -54,7 +54,7 @@ def transpose(b: Lowering, x: Value, perm: Sequence[int]) -> Value:
         return build.transpose(x, perm)
     forms: dict[str, Form] = {"transpose": lambda x: build.transpose(x, merged)}
     own = build.viewed(x).shape
-    if len(own) == 4 and own != build.four_axes(shape) and (finer := build.split_axes(shape, merged, own)):
+    if len(own) in (3, 4) and own != build.four_axes(shape) and (finer := build.split_axes(shape, merged, own)):
         forms["transpose of the axes as they are"] = lambda x: Value(
             "TRANSPOSE", [build.as_produced(x)], x.quant, perm=finer
         )

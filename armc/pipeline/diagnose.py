@@ -18,7 +18,6 @@ from armc.ops.prequantized import on_grid
 from armc.options import Options
 from armc.pipeline.network import Network
 from armc.pipeline.verify import Error
-from armc.quantization.grids import heir
 from armc.report.model import POOR_DB, Accuracy, LayerError
 from armc.targets import Target
 
@@ -36,7 +35,7 @@ def range_warnings(network: Network, tests: Samples | None, count: int) -> Itera
     yield from itertools.islice(filter(None, map(_mixed_ranges, nodes)), 3)
     if tests is None:
         return
-    watched, worst = {node for node in nodes if node.statistics and not node.bounds and not heir(node)}, {}
+    watched, worst = {node for node in nodes if node.statistics and node.statistics.counts is not None and not node.bounds}, {}
     watched |= {node for node in nodes if not node.inputs and not node.is_constant}
 
     def watch(node: Node, result: Tensor, _: list[Tensor]) -> Tensor:

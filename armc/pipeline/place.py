@@ -13,6 +13,7 @@ from armc.backends.emitter import Emitter
 from armc.dag import Graph
 from armc.errors import ArmcError, Refusal
 from armc.ops.base import Lowering, Node
+from armc.ops.portable import Portable, kernel_for
 from armc.ops.prequantized import Codes, FromCodes, Regrid
 from armc.ops.views import Reshape
 from armc.options import Options
@@ -48,8 +49,8 @@ def lowering_for(options: Options, *, thrifty: bool = True) -> Lowering:
 
 def place(graph: Graph[Node], options: Options, b: Lowering) -> Placement:
     for node in graph.nodes():
-        if not node.is_constant and not node.size:
-            raise ArmcError(f"{node.origins[0]} gives an empty tensor")
+        if isinstance(node.op, Portable) and not kernel_for(node.op.call.func):
+            raise ArmcError(f"{node.origins[0]} cannot be compiled: {node.refusal}, and ExecuTorch has no CPU kernel for it")
     forced = {node for node in graph.nodes() if node.refusal}
     steps: list[Region | Node] = [node for node in graph.nodes() if node.inputs]
     while options.machine.backend:

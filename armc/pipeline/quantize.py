@@ -1,7 +1,7 @@
 """Quantize: calibrate the float graph, and give every tensor a grid. The initial state is only ever read."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 from torch import Tensor
@@ -14,10 +14,11 @@ from armc.options import Options
 from armc.pipeline.decompose import matching_pattern
 from armc.pipeline.edges import mark_stored_tensors, pin_pixel_inputs
 from armc.pipeline.network import Network
-from armc.quantization import widths
-from armc.quantization.grids import Grids, heir, integer_grid, shared_groups
+from armc.quantization import equalize, widths
+from armc.quantization.families import find_families
+from armc.quantization.grids import assign_grids, integer_grid
 from armc.quantization.masks import saturate_masks
-from armc.quantization.statistics import Statistics
+from armc.quantization.statistics import Channels, Statistics
 from armc.quantization.weights import with_rounded_weights
 
 # RESCALE takes 30 bits, and the sum of two such numbers must fit them.
@@ -34,12 +35,17 @@ def quantize(network: Network, samples: Samples, options: Options) -> dict[Node,
             for each in (node, *node.inputs):
                 each.wide = True
     widths.widen_statistics(graph)
-    groups = shared_groups(graph, network.state_nodes)
-    calibrate(network, samples, {node for node in graph.nodes() if node in groups or node in asked or not heir(node)})
+    families, links = find_families(graph, network.state_nodes, asked), equalize.find_links(graph)
+    ends = {end for family in families.values() for end in family.ends}
+    calibrate(network, samples, ends, {equalize.measured_step(link) for link in links})
+    if equalized := sum(map(equalize.equalize, links)):
+        network.rewrites += ["weight equalization"] * equalized
+        calibrate(network, samples, ends)
     masks = saturate_masks(graph)
     widths.widen_residual_streams(graph)
+    widths.widen_scores(graph)
     widths.match_operands(graph)
-    Grids(graph, groups, target, asked).assign()
+    assign_grids(graph, families if not masks else find_families(graph, network.state_nodes, asked), target, asked)
     refuse_what_fits_no_grid(network, masks, quantized=True)
     layers = (node for node in graph.nodes() if isinstance(node.op, Conv))
     return {node: with_rounded_weights(node, prefer_one_scale=bool(target.core)) for node in layers}
@@ -49,17 +55,18 @@ def keep_float(network: Network, samples: Samples) -> None:
     """For a float target. Calibration still shows whether int64 values fit int32."""
     nodes = network.graph.nodes()
     if any(node.dtype in (torch.int64, torch.int32) for node in nodes):
-        calibrate(network, samples, set())
+        calibrate(network, samples)
         refuse_what_fits_no_grid(network, set(), quantized=False)
     for node in nodes:
         node.quant = integer_grid(node.dtype)
 
 
-def calibrate(network: Network, samples: Samples, with_histogram: set[Node]) -> None:
+def calibrate(network: Network, samples: Samples, with_histogram: Collection[Node] = (), by_channel: Collection[Node] = ()) -> None:
     for node in network.graph.nodes():
         feeds_layer = any(isinstance(user.op, Conv) for user in node.users)
         histogram = node.is_float and node in with_histogram and not node.is_constant
-        node.statistics = Statistics(histogram=histogram, channel_means=feeds_layer)
+        channels = Channels(node.shape[-1], ranges=node in by_channel) if feeds_layer or node in by_channel else None
+        node.statistics = Statistics(histogram=histogram, channels=channels)
         if node.is_constant:
             node.statistics.observe(node.example)
 

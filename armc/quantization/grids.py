@@ -1,19 +1,22 @@
 """Gives every tensor its grid. Tensors share one only where that saves a rescale or keeps state from drifting."""
 
 import math
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 
-from armc.dag import Graph, ordered
+from armc.dag import Graph
 from armc.ops.arithmetic import Cast, Clamp
 from armc.ops.base import Node, Scaling
 from armc.ops.matmul import MatMul
+from armc.ops.normalization import Softmax
+from armc.ops.portable import Portable
 from armc.ops.prequantized import Regrid
+from armc.ops.reductions import ArgMax, Extreme
 from armc.ops.tables import Table, sample
 from armc.quant import BOOL, FLOAT, INT8, INT16, INT32, Quant
+from armc.quantization.families import Family, inherits
 from armc.quantization.ranges import Response, best_range, observed_range
 from armc.targets import Target
 
@@ -27,187 +30,111 @@ def integer_grid(dtype: torch.dtype, truth: Quant = BOOL) -> Quant:
     return FLOAT if dtype.is_floating_point else grids.get(dtype, INT32)
 
 
-def inherits(node: Node) -> bool:
-    return node.op.scaling in (Scaling.PICK, Scaling.BLEND)
+def assign_grids(graph: Graph[Node], families: Mapping[Node, Family], target: Target, asked: Mapping[Node, str]) -> None:
+    """`asked` holds the widths that the user chose for inputs and outputs."""
+    chosen: dict[Family, Quant] = {}
 
+    def grid_of(node: Node) -> Quant:
+        while inherits(node):
+            node = node.inputs[0]
+        if (family := families[node]) not in chosen:
+            dtype = next((asked[end] for end in family.ends if end in asked), None)
+            quant = _pinned(family, dtype) or _calibrated(family, dtype or _width(family, target))
+            chosen[family] = quant  # a guest's family may have a guest from this one
+            chosen[family] = _kept(family, quant, [grid_of(x) for x in family.guests]) or quant
+        return chosen[family]
 
-def _root(node: Node) -> Node:
-    while inherits(node):
-        node = node.inputs[0]
-    return node
-
-
-def heir(node: Node) -> Node | None:
-    """The one reader whose grid a node can take at no loss: what saturates there would not get past it anyway."""
-    if node.is_private and node.bounds is None and not getattr(node.op, "quant", None):
-        user = node.users[0]
-        if user.op.scaling in (Scaling.PICK, Scaling.JOIN) and node in user.op.carried(user):
-            return user
-    return None
-
-
-class _Groups:
-    """Sets of tensors that must share a grid."""
-
-    def __init__(self) -> None:
-        self.of: dict[Node, list[Node]] = {}
-
-    def join(self, nodes: Iterable[Node]) -> None:
-        members = list(dict.fromkeys(member for node in nodes for member in self.of.get(node, [node])))
-        self.of.update(dict.fromkeys(members, members))
-
-
-def _kept_values(read: Node, write: Node) -> list[Node]:
-    """The tensors through which a state's old values reach its new ones."""
-    reached = {read}
-    for node in ordered([write]):
-        if any(x in reached for x in node.op.carried(node)):
-            reached.add(node)
-    path, stack = {}, [write]
-    while stack:
-        if (node := stack.pop()) not in path:
-            path[node] = None
-            stack += [x for x in node.op.carried(node) if x in reached]
-    return [read, *path]
-
-
-def shared_groups(graph: Graph[Node], states: Sequence[tuple[Node, Node]]) -> dict[Node, list[Node]]:
-    groups, ties = _Groups(), defaultdict[Hashable, list[Node]](list)
-    for read, write in states:
-        if read.is_float:
-            source = _root(write.inputs[0])
-            computed = [source] if source.inputs and not source.has_hints else []
-            groups.join(map(_root, [*_kept_values(read, write), *computed]))
     for node in graph.nodes():
-        if node.tie and not inherits(node) and not node.is_constant:
-            ties[node.tie].append(node)
-    for members in ties.values():
-        groups.join(members)
-    return groups.of
+        node.quant = grid_of(node) if node.is_float else integer_grid(node.dtype, BOOL if target.has_bool else INT8)
 
 
-class Grids:
-    def __init__(
-        self, graph: Graph[Node], groups: Mapping[Node, list[Node]], target: Target, widths: Mapping[Node, str]
-    ) -> None:
-        self.graph, self.groups, self.target, self.widths = graph, groups, target, widths
-        self.chosen: dict[Node, Quant] = {}
-
-    def assign(self) -> None:
-        for node in self.graph.nodes():
-            if not node.is_float:
-                node.quant = integer_grid(node.dtype, BOOL if self.target.has_bool else INT8)
-            elif inherits(node):
-                node.quant = node.inputs[0].quant
-            else:
-                node.quant = self._grid(node)
-
-    def _grid(self, node: Node) -> Quant:
-        chain = [node]
-        while chain[-1] not in self.groups and chain[-1] not in self.widths and (user := heir(chain[-1])):
-            chain.append(user)
-        end = chain[-1]
-        members = self.groups.get(end, [end])
-        if members[0] not in self.chosen:
-            self.chosen[members[0]] = self._choose(members, chain)
-        return self.chosen[members[0]]
-
-    def _choose(self, members: list[Node], chain: list[Node]) -> Quant:
-        end = chain[-1]
-        readers = [user for member in members for user in member.users]
-        for node in (*members, *(user for user in readers if len(set(readers)) == 1)):
-            if (
-                isinstance(node.op, Regrid)
-                and node.op.quant
-                and self.widths.get(end, node.op.quant.dtype) == node.op.quant.dtype
-            ):
-                return node.op.quant
-        dtype = self._width(members, chain)
-        if bounds := [node.bounds for node in members if node.bounds]:
-            return Quant.covering(min(low for low, _ in bounds), max(high for _, high in bounds), dtype)
-        observed = [node.statistics for node in members if node.statistics and node.statistics.is_finite]
-        if not observed:
-            return Quant(dtype)
-        low, high = observed_range(observed)
-        if kept := self._kept_grid(members, chain, dtype, low, high):
-            return kept
-        if isinstance(end.op, Cast) and len(members) == 1:
-            return _whole_number_grid(end, low, high, dtype)
-        limits = _limits(end, low, high) if len(members) == 1 else (0 if low >= 0 else -math.inf, math.inf)
-        if dtype == "int16":
-            room = _INT16_HEADROOM if any(node.inputs or not node.is_constant for node in members) else 1
-            return Quant.covering(max(low * room, limits[0]), min(high * room, limits[1]), dtype)
-        return Quant.covering(*best_range(observed, limits, _response(members)))
-
-    def _width(self, members: list[Node], chain: list[Node]) -> str:
-        if asked := next((self.widths[node] for node in members if node in self.widths), None):
-            return asked
-        readers = [user for member in members for user in _readers(member)]
-        feeds_matmul = readers and all(isinstance(user.op, MatMul) for user in readers) and not chain[-1].exits
-        if self.target.core or (feeds_matmul and not (self.target.has_int16 and self.target.has_int16_matmul)):
-            return "int8"
-        return "int16" if any(node.wide for node in (*members, *chain)) else "int8"
-
-    def _kept_grid(self, members: list[Node], chain: list[Node], dtype: str, low: float, high: float) -> Quant | None:
-        """A join of tensors that are on one grid already stays on it, unless its own would be much finer."""
-        node = chain[0]
-        if len(members) > 1 or node.op.scaling is not Scaling.JOIN or any(isinstance(each.op, Clamp) for each in chain):
-            return None
-        grids = {
-            x.quant
-            for each in chain
-            for x in each.op.carried(each)
-            if x not in chain and not x.is_constant and not heir(x)
-        }
-        if len(grids) != 1 or (grid := grids.pop()).dtype != dtype:
-            return None
-        own = [
-            x.statistics
-            for each in chain
-            for x in each.op.carried(each)
-            if x not in chain and (x.is_constant or heir(x)) and x.statistics
-        ]
-        fits = all(grid.bounds[0] <= each.low and each.high <= grid.bounds[1] for each in own)
-        return grid if fits and grid.scale < 1.5 * Quant.covering(low, high, dtype).scale else None
+def _pinned(family: Family, dtype: str | None) -> Quant | None:
+    """The grid that the model came with."""
+    readers = [user for end in family.ends for user in end.users]
+    pins = [node.op.quant for node in (*family.ends, *readers) if isinstance(node.op, Regrid) and node.op.quant]
+    return next((pin for pin in pins if dtype in (None, pin.dtype)), None)
 
 
 def _readers(node: Node) -> list[Node]:
-    return [reader for user in node.users for reader in (_readers(user) if user.op.scaling is Scaling.PICK else [user])]
+    """Seen through whatever only moves the tensor."""
+    moved = (_readers(user) if user.op.scaling is Scaling.PICK and user.op.moves_data else [user] for user in node.users)
+    return [reader for readers in moved for reader in readers]
 
 
-def _limits(node: Node, low: float, high: float) -> tuple[float, float]:
+def _width(family: Family, target: Target) -> str:
+    readers = [reader for end in family.ends for reader in _readers(end)]
+    only_multiplied = all(isinstance(x.op, MatMul) for x in readers) and not any(end.exits for end in family.ends)
+    if target.core or (only_multiplied and not (target.has_int16 and target.has_int16_matmul)):
+        return "int8"
+    return "int16" if any(node.wide for node in family.members) else "int8"
+
+
+def _calibrated(family: Family, dtype: str) -> Quant:
+    ends = family.ends
+    if bounds := [node.bounds for node in ends if node.bounds]:
+        return Quant.covering(min(low for low, _ in bounds), max(high for _, high in bounds), dtype)
+    observed = [node.statistics for node in ends if node.statistics and node.statistics.is_finite]
+    if not observed:
+        return Quant(dtype)
+    low, high = observed_range(observed)
+    if len(ends) == 1 and isinstance(ends[0].op, Cast):
+        return _whole_number_grid(ends[0].inputs[0], low, high, dtype)
+    limits = _limits(ends, low, high)
+    if dtype == "int16":
+        return Quant.covering(max(low * _INT16_HEADROOM, limits[0]), min(high * _INT16_HEADROOM, limits[1]), dtype)
+    return Quant.covering(*best_range(observed, limits, _response(ends), may_clip=not any(map(_needs_extremes, ends))))
+
+
+def _kept(family: Family, own: Quant, guests: Sequence[Quant]) -> Quant | None:
+    """Values that join from one other grid stay on it, which spares them a second rounding."""
+    if len(set(guests)) != 1 or _pinned(family, None) or any(end.bounds for end in family.ends):
+        return None
+    grid, seen = guests[0], [x.statistics.range for x in (*family.ends, *family.guests) if x.statistics]
+    (low, high), (floor, ceiling) = seen[0], np.array([grid.bounds, *seen[1:]]).T
+    fits = floor.min() <= low and high <= ceiling.max()
+    return grid if fits and grid.dtype == own.dtype and grid.scale < 2 * own.scale else None
+
+
+def _needs_extremes(node: Node) -> bool:
+    """Whether the largest values are the ones that count: scores that are ranked, here or by the firmware."""
+    is_scores = bool(node.exits) and node.size == max(node.shape, default=1)
+    return is_scores or any(isinstance(x.op, (Extreme, ArgMax, Softmax, Portable)) for x in _readers(node))
+
+
+def _limits(ends: Sequence[Node], low: float, high: float) -> tuple[float, float]:
     """What no sample can exceed."""
-    while node.op.scaling is Scaling.PICK:
+    node = ends[0]
+    while node.op.scaling is Scaling.PICK or isinstance(node.op, Regrid):
         node = node.inputs[0]
+    if len(ends) > 1:
+        return -math.inf, math.inf
     if isinstance(node.op, Clamp):
         return min(node.op.low, node.op.high), node.op.high
     if isinstance(node.op, Table) and (source := node.inputs[0].statistics) and source.is_finite:
-        reachable = sample(
-            node.op.function,
-            np.linspace(min(source.low * 2, source.low / 2), max(source.high * 2, source.high / 2), 1025),
-        )
+        first, last = source.range
+        reachable = sample(node.op.function, np.linspace(min(first * 2, first / 2), max(last * 2, last / 2), 1025))
         return min(float(reachable.min()), low), max(float(reachable.max()), high)
     return (low, high) if node.is_constant else (-math.inf, math.inf)
 
 
-def _response(members: list[Node]) -> Response | None:
-    tables = [member.users[0].op for member in members if member.is_private and isinstance(member.users[0].op, Table)]
-    if len(tables) < len(members) or (len(members) > 1 and {table.name for table in tables} & {"chain"}):
+def _response(ends: Sequence[Node]) -> Response | None:
+    """The one function that reads these tensors, if there is one."""
+    if not all(end.is_private and isinstance(end.users[0].op, Table) for end in ends):
         return None
-    return (lambda points: sample(tables[0].function, points)) if len({table.name for table in tables}) == 1 else None
+    table, *others = (end.users[0].op for end in ends)
+    if any(other.name != table.name or other.name == "chain" for other in others):
+        return None
+    return lambda points: sample(table.function, points)
 
 
-def _whole_number_grid(cast: Node, low: float, high: float, dtype: str) -> Quant:
-    """A grid on which every whole number in range is exact."""
-    source = cast.inputs[0]
+def _whole_number_grid(source: Node, low: float, high: float, dtype: str) -> Quant:
+    """A grid on which every whole number in range is exact, with room for twice as many where that is possible."""
     if source.dtype == torch.bool:
         return Quant.covering(0, 1, dtype)
     if source.dtype in (torch.uint8, torch.int8) and dtype == "int8":
-        return source.quant
+        return integer_grid(source.dtype)
     low, high = min(low, 0), max(high, 1)
-    if dtype == "int8" and high - low <= 127:
-        steps = 255 // math.ceil(2 * (high - low))
-        return Quant("int8", 1 / steps, -128 - round(2 * low * steps))
-    if dtype == "int8":
-        return Quant("int8", 1, -128 - round(low)) if high - low <= 255 else Quant.covering(low, high)
-    return Quant("int16", 2.0 ** math.ceil(math.log2(_INT16_HEADROOM * max(-low, high) / 32767)))
+    if dtype == "int16":
+        return Quant("int16", 2.0 ** math.ceil(math.log2(_INT16_HEADROOM * max(-low, high) / 32767)))
+    spare = 255 - (high - low)
+    return Quant("int8", 1, -128 - round(low) + round(spare * -low / (high - low))) if spare >= 0 else Quant.covering(low, high)

@@ -15,15 +15,15 @@ def _is_maximum(node: Node) -> bool:
     return isinstance(node.op, MaxPool) or (isinstance(node.op, Extreme) and node.op.largest)
 
 
-def _is_softmax_shift(node: Node) -> bool:
+def is_softmax_shift(node: Node) -> bool:
     return isinstance(node.op, Sub) and _is_maximum(node.inputs[1]) and node.inputs[1].inputs[0] is node.inputs[0]
 
 
 def _absorbs(user: Node) -> bool:
     """Whether a reader gives the same result if masked values saturate."""
     if _is_maximum(user) and user.statistics:
-        return user.statistics.low > MASKED / 2 or (not user.exits and all(map(_is_softmax_shift, user.users)))
-    return isinstance(user.op, Softmax) or (_is_softmax_shift(user) and user.bounds is not None)
+        return user.statistics.low > MASKED / 2 or (not user.exits and all(map(is_softmax_shift, user.users)))
+    return isinstance(user.op, Softmax) or (is_softmax_shift(user) and user.bounds is not None)
 
 
 def _gain(user: Node, operand: Node) -> float | None:

@@ -12,7 +12,7 @@ Response = Callable[[np.ndarray], np.ndarray]
 _GAINS, _SHARES = np.array([-1.0, 0.0, 1.0, 2.0]), np.array([0.3, 0.4, 0.25, 0.05])
 _MAX_SPREAD = 0.25
 # Clipping harms more than its squared error says: the rare large values are often the ones that matter.
-_CLIPPING_WEIGHT = 2.0
+_CLIPPING_WEIGHT = 1.25
 _CANDIDATES = 48
 
 
@@ -22,7 +22,7 @@ def observed_range(observed: Sequence[Statistics]) -> tuple[float, float]:
 
 
 def best_range(
-    observed: Sequence[Statistics], limits: tuple[float, float], response: Response | None = None
+    observed: Sequence[Statistics], limits: tuple[float, float], response: Response | None = None, *, may_clip: bool = True
 ) -> tuple[float, float]:
     """For 255 steps. `response` is the function that alone reads the tensor, if any: the error counts after it."""
     low, high = observed_range(observed)
@@ -34,6 +34,8 @@ def best_range(
     if not np.all(np.isfinite(effects)) or points[0] == points[-1]:
         return low, high
 
+    if not may_clip:
+        return float(points[0]), float(points[-1])
     step = (points[-1] - points[0]) / 255
     slopes = (
         1.0

@@ -9,10 +9,34 @@ from torch import Tensor
 from armc.ops.arithmetic import MASKED
 
 BINS = 4096
+_STRIDE = 7  # a rough variance will do
+
+
+class Channels:
+    """Of the last axis."""
+
+    def __init__(self, count: int, *, ranges: bool) -> None:
+        self.count, self.has_ranges = 0, ranges
+        self.low, self.high, self.sums, self.squares = torch.zeros(4, count).clone().unbind()
+
+    @property
+    def mean(self) -> Tensor:
+        return self.sums / max(self.count, 1)
+
+    @property
+    def variance(self) -> Tensor:
+        return (self.squares / max(self.count, 1) - self.mean**2).clamp(min=0)
+
+    def observe(self, tensor: Tensor) -> None:
+        rows = tensor.reshape(-1, tensor.shape[-1])
+        self.count, self.sums = self.count + len(rows), self.sums + rows.sum(0)
+        if self.has_ranges:
+            self.low, self.high = torch.minimum(self.low, rows.amin(0)), torch.maximum(self.high, rows.amax(0))
+            self.squares = self.squares + rows[::_STRIDE].square().mean(0) * len(rows)
 
 
 class Statistics:
-    def __init__(self, *, histogram: bool = False, channel_means: bool = False) -> None:
+    def __init__(self, *, histogram: bool = False, channels: Channels | None = None) -> None:
         self.low, self.high = math.inf, -math.inf
         self.has_nan = False
         self.unmasked = 0.0  # the largest magnitude among values that are no mask
@@ -21,7 +45,7 @@ class Statistics:
         self.reach = 0.0  # the histogram spans -reach to reach, a power of two so that its bins merge exactly
         self.samples = 0
         self.log_peaks = np.zeros(3)  # count, sum and sum of squares, over the samples
-        self.channel_sums: Tensor | float | None = 0.0 if channel_means else None
+        self.channels = channels
 
     @property
     def range(self) -> tuple[float, float]:
@@ -53,8 +77,8 @@ class Statistics:
             masked = in_memory <= MASKED / 2
             self.is_gapped &= float(in_memory[masked].max()) <= max(0.9 * low, -1e8)
             self.unmasked = max(self.unmasked, float(in_memory.masked_fill(masked, 0).abs().max()))
-        if self.channel_sums is not None:
-            self.channel_sums = self.channel_sums + tensor.reshape(-1, tensor.shape[-1]).mean(0).double()
+        if self.channels:
+            self.channels.observe(tensor)
         if 1e-30 < peak < 1e30 and self.counts is not None:
             self.log_peaks += (1, math.log(peak), math.log(peak) ** 2)
             self._widen(2.0 ** math.ceil(math.log2(peak)))

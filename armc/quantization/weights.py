@@ -23,9 +23,8 @@ def with_rounded_weights(node: Node, *, prefer_one_scale: bool) -> Conv:
     steps = scales.reshape(-1, 1, 1, 1)
     weight = (layer.weight / steps).round_().mul_(steps)
     bias, seen = layer.bias, source.statistics
-    if seen and isinstance(seen.channel_sums, torch.Tensor) and seen.is_finite and not isinstance(layer, ConvTranspose):
-        means = (seen.channel_sums / seen.samples).float()
-        bias = bias - ((weight - layer.weight) * layer.per_input(means) * _inside(node)).sum((1, 2, 3))
+    if seen and seen.channels and seen.is_finite and not isinstance(layer, ConvTranspose):
+        bias = bias - ((weight - layer.weight) * layer.per_input(seen.channels.mean) * _inside(node)).sum((1, 2, 3))
     return replace(layer, weight=weight, bias=bias, scales=scales)
 
 

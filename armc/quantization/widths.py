@@ -10,10 +10,12 @@ from armc.ops.matmul import MatMul
 from armc.ops.reductions import Sum
 from armc.ops.tables import Table
 from armc.ops.views import Reshape
+from armc.quantization.masks import is_softmax_shift
 
 # Noise, relative to a normalised row, past which 16 bits are used. Adding them up costs no cycles; a layer that
 # reads them takes twice as long.
 _FREE_NOISE, _COSTLY_NOISE = 10 ** (-42 / 20), 10 ** (-26 / 20)
+_SCORE_NOISE = 10 ** (-30 / 20)
 
 
 def widen_statistics(graph: Graph[Node]) -> None:
@@ -72,3 +74,11 @@ def _widen_stream(source: Node, noise: float) -> None:
         if not node.wide and node.is_float and noise > (_COSTLY_NOISE if is_read_by_layer else _FREE_NOISE):
             node.wide = True
             stack += node.inputs if isinstance(node.op, (Add, Sub)) else node.op.carried(node)
+
+
+def widen_scores(graph: Graph[Node]) -> None:
+    """After calibration. An error in a softmax's operand is a relative error of its result, whatever the range."""
+    for node in graph.nodes():
+        if is_softmax_shift(node) and (seen := node.inputs[0].statistics) and seen.is_finite:
+            if (seen.range[1] - seen.range[0]) / 255 / math.sqrt(12) > _SCORE_NOISE:
+                _widen_stream(node.inputs[0], noise=math.inf)

@@ -75,11 +75,15 @@ def around(shape: Shape, axis: int) -> tuple[int, int, int]:
     return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
 
 
+def _is_usable(shape: Shape) -> bool:
+    return len(shape) in (3, 4)  # three only after a MATMUL or a GATHER
+
+
 def on_axis(x: Node, axis: int) -> tuple[Node, int]:
-    """The tensor with four axes, and the place among them of the given one."""
+    """The tensor in the shape to work on, and the place there of the given axis."""
     wanted = around(x.shape, axis)
     for shape in (viewed(x).shape, four_axes(x.shape)):
-        for at in reversed(range(4 * (len(shape) == 4))):
+        for at in reversed(range(len(shape) * _is_usable(shape))):
             if around(shape, at) == wanted:
                 return reshape(x, shape), at
     return (reshape(x, (1, 1, *wanted[:2])), 3) if wanted[2] == 1 else (reshape(x, (1, *wanted)), 2)
@@ -136,7 +140,7 @@ def narrow(x: Node, axis: int, start: int, length: int) -> Node:
     if x.op == "CONST":
         return raw_constant(x.attrs["values"].take(range(start, start + length), axis), x.quant)
     source, axis = on_axis(x, axis)
-    starts, size = with_size((0, 0, 0, 0), axis, start), with_size(source.shape, axis, length)
+    starts, size = with_size((0,) * source.rank, axis, start), with_size(source.shape, axis, length)
     if source.op == "SLICE":
         source, starts = source.inputs[0], tuple(np.add(starts, source.attrs["start"]).tolist())
     return reshape(Node("SLICE", [source], x.quant, start=starts, size=size), shape)
@@ -160,7 +164,7 @@ def pad(x: Node, axis: int, before: int, after: int) -> Node:
     if not before and not after:
         return x
     source, at = on_axis(x, axis)
-    padding = tuple((before, after) if each == at else (0, 0) for each in range(4))
+    padding = tuple((before, after) if each == at else (0, 0) for each in range(source.rank))
     padded = Node("PAD", [source], x.quant, padding=padding, code=x.quant.zero_point)
     return reshape(padded, with_size(x.shape, axis, padded.shape[at]))
 
@@ -222,7 +226,7 @@ def elementwise(op: str, operands: Sequence[Node], quant: Quant, **attrs: object
         sizes[-1] *= shape[axis]
     ends = [math.prod(sizes[: at + 1]) for at in range(len(sizes))]
     produced = [viewed(x).shape for x in operands if x.op != "CONST" and x.size == math.prod(shape)]
-    choices = [each for each in (*produced, four_axes(shape)) if len(each) == 4]
+    choices = [each for each in (*produced, four_axes(shape)) if _is_usable(each)]
     for choice in (*choices, four_axes(sizes)):
         own = [math.prod(choice[: axis + 1]) for axis in range(len(choice))]
         if set(ends) <= set(own):

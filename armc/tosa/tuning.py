@@ -114,7 +114,7 @@ def _slice_widest_layers(graph: Graph[Node], choose: Chooser) -> None:
             "whole": functools.partial(_in_slices, chain=chain, slices=1),
             "wide layers in slices of channels": functools.partial(_in_slices, chain=chain, slices=slices),
         }
-        graph.replace(chain[-1], choose(forms, chain[0].inputs[0], max_slowdown=1.02))
+        graph.replace(chain[-1], choose(forms, chain[0].inputs[0], max_slowdown=1.03))
 
 
 def _in_slices(x: Node, chain: Sequence[Node], slices: int) -> Node:
