@@ -31,11 +31,9 @@ def outcome(module, inputs, target, steps, exported=None):
         raise
     except armc.ArmcError as error:
         assert len(str(error)) > 20
-        if __import__("os").environ.get("WHY"): print("  WHY", str(error)[:200])
         return "refused"
     method = program.report.main
     assert all(each.reason for each in method.undelegated_operators)
-    if __import__("os").environ.get("WHY") and method.undelegated_operators: print("  CPU", target, [(u.operator, u.reason[:110]) for u in method.undelegated_operators][:1])
     stored, real = [], []
     for port, x in zip(method.inputs, inputs, strict=True):
         codes = (x / port.scale).round().add(port.zero_point).clamp(-128, 127) if port.scale else x
@@ -51,7 +49,10 @@ def outcome(module, inputs, target, steps, exported=None):
         elif not defined.any():
             continue
         elif is_float:
-            assert torch.allclose(ours[defined], theirs[defined].float(), atol=1e-5) or snr_db(theirs[defined], ours[defined]) > FLOAT_DB
+            assert (
+                torch.allclose(ours[defined], theirs[defined].float(), atol=1e-5)
+                or snr_db(theirs[defined], ours[defined]) > FLOAT_DB
+            )
         else:
             low, high = ((code - port.zero_point) * port.scale for code in (-128, 127))
             peak = calibrated[defined].abs().max()

@@ -12,12 +12,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from armc import native
+from armc.dag import Graph
 from armc.errors import ArmcError, Refusal, first_line
 from armc.pte import ethos_u
 from armc.pte.program import Delegate
+from armc.quant import INT8
 from armc.report.model import System
 from armc.targets import Target, find_target
 from armc.targets.vela import Vela, VelaResult, configure
+from armc.tosa import build
+from armc.tosa.serialize import serialize
 
 _SCRATCH_REGION = 1
 
@@ -32,7 +36,18 @@ def run_vela(vela: Vela, tosa: bytes, *, tables: bool = False) -> VelaResult:
     try:
         return vela.compile(tosa, tables=tables)
     except native.NativeError as error:
+        if isinstance(error, native.NativeCrash):
+            _check_that_it_works(vela)
         raise Refusal(f"Vela rejects it: {' '.join(str(error).split())[:200]}") from error
+
+
+def _check_that_it_works(vela: Vela) -> None:
+    """Or else every operator would be sent to the CPU, one after another."""
+    x = build.placeholder((1, 1, 1, 8), INT8)
+    try:
+        vela.compile(serialize(Graph([x], [build.rescale(x, 0.5, INT8)])).data)
+    except native.NativeError as error:
+        raise ArmcError(f"Vela does not work here, even on the simplest graph: {first_line(error)}") from error
 
 
 def price(vela: Vela, tosa: bytes) -> tuple[int, int]:

@@ -50,7 +50,7 @@ class Conv(Op):
         return replace(kernel, window=self.window, groups=self.groups)
 
     def lower(self, b: Lowering, node: Node, x: Value) -> Value:
-        x = multiplicand(x, b.target.has_int16)
+        x = multiplicand(x, node.inputs[0], b.target.has_int16)
         return self.emit(b, x, self.kernel(x.quant, node.quant))
 
     def emit(self, b: Lowering, x: Value, kernel: Kernel) -> Value:
@@ -112,10 +112,13 @@ class ConvTranspose(Conv):
         return b.choose(forms, x)
 
 
-def multiplicand(x: Value, takes_int16: bool) -> Value:
-    if x.dtype == "int16" and not takes_int16:
-        return build.requantize(x, Quant.covering(*x.quant.bounds))
-    return x
+def multiplicand(x: Value, source: Node, takes_int16: bool) -> Value:
+    if x.dtype != "int16" or takes_int16:
+        return x
+    seen = source.statistics
+    return build.requantize(
+        x, Quant.covering(*source.bounds or (seen.range if seen and seen.is_finite else x.quant.bounds))
+    )
 
 
 def dense(b: Lowering, x: Value, kernel: Kernel) -> Value:

@@ -23,8 +23,10 @@ MAX_TRIAL_WEIGHTS = 2**19
 
 def convolution(b: Lowering, x: Value, kernel: Kernel) -> Value:
     channels, outputs = x.shape[3], len(kernel.weight)
-    window = replace(kernel.window, stride=kernel.window.strides(x, kernel.taps))
-    kernel = replace(kernel, window=window)
+    if (stride := kernel.window.strides(x, kernel.taps)) != kernel.window.stride:
+        x, pad = kernel.window.fit(x, kernel.taps)
+        kernel = replace(kernel, window=replace(kernel.window, stride=stride, pad=pad))
+    window = kernel.window
     if x.shape[0] > 1 and x.shape[1] == kernel.taps[0] == 1 and not any(window.pad[:2]):
         rows = convolution(b, build.reshape(x, (1, x.shape[0], *x.shape[2:])), kernel)
         return build.reshape(rows, (x.shape[0], 1, *rows.shape[2:]))

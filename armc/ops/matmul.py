@@ -17,7 +17,7 @@ from armc.quant import Quant
 from armc.tosa import build
 from armc.tosa.forms import Form
 
-_MAX_SEPARATE, _WORTH_A_TRIAL = 16, 4096
+_WORTH_A_TRIAL = 4096  # elements
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,10 @@ class MatMul(Op):
 
     def lower(self, b: Lowering, node: Node, x: Value, y: Value) -> Value:
         wide = b.target.has_int16 and b.target.has_int16_matmul
-        x, y = (build.reshape(multiplicand(each, wide), (-1, *each.shape[-2:])) for each in (x, y))
+        x, y = (
+            build.reshape(multiplicand(each, source, wide), (-1, *each.shape[-2:]))
+            for each, source in zip((x, y), node.inputs, strict=True)
+        )
         if x.dtype != y.dtype:
             x, y = build.as_int16(x), build.as_int16(y)
 
@@ -41,11 +44,6 @@ class MatMul(Op):
                 return build.scaled(sums, self.factor)
             return build.rescale(sums, sums.quant.scale * self.factor / node.quant.scale, node.quant)
 
-        def one_by_one(x: Value, y: Value) -> Value:
-            return build.concat(
-                [whole(*(build.narrow(each, 0, at, 1) for each in (x, y))) for at in range(x.shape[0])], 0
-            )
-
         def transposed(x: Value, y: Value) -> Value:
             return _swapped(whole(_swapped(y), _swapped(x)))
 
@@ -53,8 +51,6 @@ class MatMul(Op):
         if not b.target.has_int16_matmul and x.size >= _WORTH_A_TRIAL:
             # The U55 holds one int32 product for each element of the left operand.
             forms["matmul of the transposes"] = transposed
-            if 1 < x.shape[0] <= _MAX_SEPARATE:
-                forms["matmul one matrix at a time"] = one_by_one
         return build.reshape(b.choose(forms, x, y, max_slowdown=1.1), node.shape)
 
 

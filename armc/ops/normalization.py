@@ -19,7 +19,7 @@ from armc.ops.tables import Table
 from armc.ops.tracing import active
 
 # Further below the row's maximum than this, the exponential rounds to zero.
-_REACH = {False: 6.25, True: 11.1}
+REACH_IN_8_BITS, REACH_IN_16_BITS = 6.25, 11.1
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Softmax(OnAxis):
 
     def parts(self, x: Node, *, wide: bool) -> tuple[Node, Node]:
         """The exponentials, and the reciprocal of their sum."""
-        below = Sub().on(x, Extreme((self.axis,), largest=True).on(x)).hinted(wide=wide, bounds=(-_REACH[wide], 0))
+        below = Sub().on(x, Extreme((self.axis,), largest=True).on(x)).hinted(wide=wide, bounds=(-REACH_IN_16_BITS, 0))
         powers = Table(torch.exp, "exp").on(below).hinted(wide=wide, bounds=(0, 1))
         total = Sum((self.axis,)).on(powers).hinted(wide=True, bounds=(1, x.shape[self.axis]))
         return powers, Table(torch.reciprocal, "reciprocal").on(total).hinted(wide=True, bounds=(0, 1))

@@ -75,7 +75,7 @@ def _plane(x: Value) -> tuple[int, int]:
 def _sum(b: Lowering, x: Value, out: Quant) -> Value:
     """Sums are exact, and partial sums have 16 bits."""
     outer, count, inner = x.shape
-    if not x.quant.is_narrow or out == INT32:
+    if not x.quant.is_narrow or out.dtype == "int32":
         return build.reduce("REDUCE_SUM", x, 1, out)
     height, width = _plane(x)
 
@@ -111,7 +111,7 @@ def _sum(b: Lowering, x: Value, out: Quant) -> Value:
             forms[f"sum as a convolution, {together}"] = functools.partial(dense, together=together)
     if b.choose.price and inner > 1 and count <= MAX_AREA:
         forms["sum as a depthwise convolution"] = lambda x: window(build.reshape(x, (1, *x.shape)), (1, count), out)
-    if b.choose.price and inner > 1 and outer <= 8 and 1 < height and width <= MAX_AREA:
+    if b.choose.price and inner > 1 and outer <= 8 and height > 1 and 1 < width <= MAX_AREA:
         if height <= MAX_HEIGHT and count <= MAX_AREA:
             picture = (outer, height, width, inner)
             forms["sum as a depthwise convolution, whole"] = lambda x: window(
@@ -144,11 +144,27 @@ class Extreme(Reduction):
         def in_two_steps(x: Value, depth: int) -> Value:
             return rows_last(build.reshape(along(build.reshape(x, (outer, -1, depth))), (outer, depth, 1)))
 
+        def by_halves(x: Value) -> Value:
+            while (size := x.shape[1]) > 1:  # the halves overlap if the size is odd
+                halves = [build.narrow(x, 1, start, size - size // 2) for start in (0, size // 2)]
+                x = build.elementwise("MAXIMUM" if self.largest else "MINIMUM", halves, x.quant)
+            return x
+
         forms: dict[str, Form] = {"extreme": along}
+        if x.dtype == "int32":  # which the U55 cannot reduce
+            return b.choose(forms | {"extreme by halves": by_halves}, x)
         if inner < 8 and outer > 1:
             forms["extreme after a transpose"] = rows_last
         if inner == 1 and len(own) > 2 and own[-1] == count and 1 < own[-2] < outer:
-            forms["extreme after a transpose, by planes"] = lambda x: along(Value("TRANSPOSE", [build.as_produced(x)], x.quant, perm=(*range(len(own) - 2), len(own) - 1, len(own) - 2)), len(own) - 2)
+            forms["extreme after a transpose, by planes"] = lambda x: along(
+                Value(
+                    "TRANSPOSE",
+                    [build.as_produced(x)],
+                    x.quant,
+                    perm=(*range(len(own) - 2), len(own) - 1, len(own) - 2),
+                ),
+                len(own) - 2,
+            )
         if inner == 1:
             for depth in sorted({largest_factor(count, limit) for limit in (8, 16)} - {1, count}):
                 forms[f"extreme in two steps, {depth}"] = functools.partial(in_two_steps, depth=depth)
@@ -168,7 +184,9 @@ class ArgMax(OnAxis):
         if x.dtype == "int32":
             raise Refusal("TOSA's ARGMAX does not take int32", "convert its operand to float")
         outer, count, inner = build.around(x.shape, self.axis)
-        rows = transpose(b, build.reshape(multiplicand(x, b.target.has_int16), (outer, count, inner)), (0, 2, 1))
+        rows = transpose(
+            b, build.reshape(multiplicand(x, node.inputs[0], b.target.has_int16), (outer, count, inner)), (0, 2, 1)
+        )
 
         def direct(x: Value) -> Value:
             return Value("ARGMAX", [x], INT32, axis=3)

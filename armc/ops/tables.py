@@ -1,5 +1,6 @@
 """Functions of one value. However many operators spell one out, it is a single lookup in a table."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +20,7 @@ from armc.tosa import build
 # What TOSA computes in float. On a float target, every other function is written with these.
 _FLOAT_OPERATORS = ("exp", "log", "tanh", "sigmoid", "erf", "sin", "cos", "rsqrt", "reciprocal", "floor", "ceil", "abs")
 _KNOTS = np.arange(-32768, 32769, 128)
-_ZOOM = 32
+ZOOM = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +37,7 @@ class Table(Op):
             return tabulate(b, x, self.function, node.quant, node.inputs[0])
         if self.name not in _FLOAT_OPERATORS:
             raise Refusal(f"TOSA has no float operator for {self.name}")
-        return Value(self.name.upper(), [x], x.quant)
+        return build.unary(self.name.upper(), x, x.quant)
 
 
 def sample(function: Callable[[Tensor], Tensor], points: np.ndarray) -> np.ndarray:
@@ -57,25 +58,32 @@ def tabulate(b: Lowering, x: Value, function: Callable[[Tensor], Tensor], out: Q
         return build.lookup(x, table_codes(function, x.quant, out), out)
     fine = out if out.dtype == "int16" else Quant.covering(*out.bounds, "int16")
     x = build.as_int16(x)  # each code lands on a knot
+    # An int32 operand has as many more bits as the zoomed tables can use.
+    zooms = {"int8": (), "int16": (ZOOM,), "int32": (ZOOM, ZOOM**2)}[source.quant.dtype]
+    grid = x.quant if x.dtype == "int16" else Quant("int16", x.quant.scale * ZOOM**2)
     if not b.target.has_int16:
-        return build.requantize(_gathered(x, function, fine), out)
+        return _gathered(x, grid, function, out)
 
     def exact(codes: np.ndarray) -> np.ndarray:
-        return fine.encode(sample(function, x.quant.decode(codes))).astype(np.int64)
+        return fine.encode(sample(function, grid.decode(codes))).astype(np.int64)
 
-    coarse = _limit_slopes(exact(_KNOTS))
-    result = build.lookup(x, coarse, fine)
-    # 1/x and its kin bend too fast near zero for 512 straight pieces. A second table, zoomed in, adds the rest.
-    near = _KNOTS / _ZOOM
-    missed = exact(near) - np.interp(near, _KNOTS, coarse)
+    tables = {1: _limit_slopes(exact(_KNOTS))}
     low, high = source.bounds or _plausible_range(source)
-    reached = (near * x.quant.scale >= low) & (near * x.quant.scale <= high)
-    tolerance = np.maximum(np.abs(exact(near)) / 256, 2 * out.scale / fine.scale)
-    if source.quant.dtype == "int16" and np.any(np.abs(missed[reached]) > tolerance[reached]):
-        zoomed = build.requantize(x, Quant("int16", x.quant.scale / _ZOOM))
-        rest = build.lookup(zoomed, _limit_slopes(INT16.encode(missed).astype(np.int64)), fine)
-        return build.elementwise("ADD", [result, rest], out)
-    return build.requantize(result, out)
+    for zoom in zooms:
+        # 1/x and its kin bend too fast near zero for 512 straight pieces. A further table, zoomed in, adds the rest.
+        near = _KNOTS / zoom
+        missed = exact(near) - sum(np.interp(near * each, _KNOTS, table) for each, table in tables.items())
+        reached = (near * grid.scale >= low) & (near * grid.scale <= high)
+        tolerance = np.maximum(np.abs(exact(near)) / 256, 2 * out.scale / fine.scale)
+        if np.any(np.abs(missed[reached]) > tolerance[reached]):
+            tables[zoom] = _limit_slopes(INT16.encode(missed).astype(np.int64))
+    parts = [
+        build.lookup(build.requantize(x, Quant("int16", grid.scale / zoom)), table, fine)
+        for zoom, table in tables.items()
+    ]
+    return build.requantize(
+        functools.reduce(lambda total, part: build.elementwise("ADD", [total, part], fine), parts), out
+    )
 
 
 def _plausible_range(node: Node) -> tuple[float, float]:
@@ -92,11 +100,12 @@ def _limit_slopes(codes: np.ndarray) -> np.ndarray:
     return np.maximum(codes, -32767)
 
 
-def _gathered(x: Value, function: Callable[[Tensor], Tensor], out: Quant) -> Value:
-    """An int16 TABLE needs TOSA's int16 extension. Without it, GATHER reads the nearest of 16,385 entries."""
-    table = out.encode(sample(function, x.quant.decode(np.arange(-32768, 32769, 4))))
-    quarter = build.rescale(build.reshape(x, (1, -1)), 0.25, INT32)
-    index = Value("ADD", [quarter, build.scalar(8192, quarter)], INT32)
+def _gathered(x: Value, grid: Quant, function: Callable[[Tensor], Tensor], out: Quant) -> Value:
+    """An int16 TABLE needs TOSA's int16 extension. Without it, GATHER reads the nearest entry of a long table."""
+    step = 4 if x.dtype == "int16" else 1
+    table = out.encode(sample(function, grid.decode(np.arange(-32768, 32768 + step, step))))
+    codes = build.rescale(build.requantize(x, grid), 1 / step, INT32)
+    index = build.reshape(build.elementwise("ADD", [codes, build.scalar(32768 // step, codes)], INT32), (1, -1))
     return build.reshape(Value("GATHER", [build.raw_constant(table.reshape(1, -1, 1), out), index], out), x.shape)
 
 
@@ -159,7 +168,7 @@ def round_(x: Tensor, *, decimals: int = 0) -> Any:
 
 declare(
     "sigmoid tanh gelu silu mish elu selu celu leaky_relu hardsigmoid hardswish softplus log_sigmoid logit hardshrink "
-    "softshrink threshold exp exp2 expm1 log log2 log10 log1p sqrt rsqrt reciprocal erf erfc sin cos tan sinh cosh "
+    "softshrink threshold exp exp2 expm1 log log2 log10 log1p sqrt rsqrt reciprocal erf erfc tan sinh cosh "
     "asinh acosh atanh floor ceil trunc frac sign",
     __name__,
 )

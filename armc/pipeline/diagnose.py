@@ -35,7 +35,10 @@ def range_warnings(network: Network, tests: Samples | None, count: int) -> Itera
     yield from itertools.islice(filter(None, map(_mixed_ranges, nodes)), 3)
     if tests is None:
         return
-    watched, worst = {node for node in nodes if node.statistics and node.statistics.counts is not None and not node.bounds}, {}
+    watched, worst = (
+        {node for node in nodes if node.statistics and node.statistics.counts is not None and not node.bounds},
+        {},
+    )
     watched |= {node for node in nodes if not node.inputs and not node.is_constant}
 
     def watch(node: Node, result: Tensor, _: list[Tensor]) -> Tensor:

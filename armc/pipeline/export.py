@@ -1,10 +1,15 @@
 """Export: the model as a functional ATen graph with static shapes."""
 
+import contextlib
 import dataclasses
+import itertools
+import os
+import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, fx, nn
@@ -116,12 +121,25 @@ def _check_weights(module: nn.Module) -> None:
                 raise ArmcError(f"{name} holds an infinite value")
 
 
+@contextlib.contextmanager
+def _whole_stack_traces() -> Iterator[None]:
+    """torch 2.15 records only frames that are named `forward`, and the user's line may be in a helper."""
+    library = os.path.dirname(torch.__file__) + os.sep
+
+    def own_frames(_: object, stack: traceback.StackSummary) -> traceback.StackSummary:
+        inside = itertools.dropwhile(lambda frame: frame.name != "forward", stack)
+        return traceback.StackSummary.from_list([frame for frame in inside if not frame.filename.startswith(library)])
+
+    with mock.patch.object(fx.proxy.TracerBase, "_filter_traceback_frames", own_frames):
+        yield
+
+
 def _trace(module: nn.Module, model: Model) -> ExportedProgram:
     # Two inputs that are one object would be traced as one.
     args, kwargs = pytree.tree_map_only(Tensor, torch.clone, (model.args, model.kwargs))
     try:
         with user_code("torch.export could not trace the model", model.folder), torch.no_grad():
-            with warnings.catch_warnings(action="ignore"):
+            with warnings.catch_warnings(action="ignore"), _whole_stack_traces():
                 program = torch.export.export(module, args, kwargs, strict=False)
             # Only a strict export sees that a StaticCache's tensors are the module's buffers.
             buffers = {buffer.data_ptr() for buffer in module.buffers()}
@@ -134,7 +152,7 @@ def _trace(module: nn.Module, model: Model) -> ExportedProgram:
             raise
         place = str(error).partition("torch.export could not")[0]
         raise ArmcError(
-            f"{place}the model's control flow depends on a tensor's data, and a .pte has one fixed path.\n"
+            f"{place}the model's control flow, or a shape, depends on a tensor's data; a .pte has one fixed path.\n"
             "Compute both sides and pick with torch.where, or make the choice in the firmware."
         ) from error.__cause__
 

@@ -5,14 +5,12 @@ import functools
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-import torch
-
-from armc import native
 from armc.backends import cortex_m, delegates
 from armc.backends.emitter import Emitter
 from armc.dag import Graph
 from armc.errors import ArmcError, Refusal
 from armc.ops.base import Lowering, Node
+from armc.ops.movement import Pad
 from armc.ops.portable import Portable, kernel_for
 from armc.ops.prequantized import Codes, FromCodes, Regrid
 from armc.ops.views import Reshape
@@ -50,7 +48,9 @@ def lowering_for(options: Options, *, thrifty: bool = True) -> Lowering:
 def place(graph: Graph[Node], options: Options, b: Lowering) -> Placement:
     for node in graph.nodes():
         if isinstance(node.op, Portable) and not kernel_for(node.op.call.func):
-            raise ArmcError(f"{node.origins[0]} cannot be compiled: {node.refusal}, and ExecuTorch has no CPU kernel for it")
+            raise ArmcError(
+                f"{node.origins[0]} cannot be compiled: {node.refusal}, and ExecuTorch has no CPU kernel for it"
+            )
     forced = {node for node in graph.nodes() if node.refusal}
     steps: list[Region | Node] = [node for node in graph.nodes() if node.inputs]
     while options.machine.backend:
@@ -61,11 +61,20 @@ def place(graph: Graph[Node], options: Options, b: Lowering) -> Placement:
             for node, refusal in refused.refusals.items():
                 node.refusal = refusal
     placement = Placement(steps)
-    for node in (step for step in steps if isinstance(step, Node)):
-        if options.core and node not in forced and not (is_view(node) and not _changes_grid(node)):
-            _try_cmsis(placement, node, options.core)
-        if node not in placement.on_cmsis and node not in forced and _can_move_codes(node):
+    on_cpu = [step for step in steps if isinstance(step, Node) and step not in forced]
+    misfits = {}
+    for node in on_cpu:
+        if options.core and (not is_view(node) or _changes_grid(node)):
+            if refusal := _cmsis_refusal(node, options.core):
+                misfits[node] = refusal
+                node.refusal = node.refusal or (None if node.op.moves_data else refusal)
+            else:
+                placement.on_cmsis.add(node)
+    for node in (node for node in on_cpu if node not in placement.on_cmsis):
+        if _can_move_codes(node, placement):
             placement.on_codes.add(node)
+        elif not node.refusal:
+            node.refusal = misfits.get(node)
     return placement
 
 
@@ -107,8 +116,6 @@ def _build(b: Lowering, vela: Vela | None, nodes: list[Node]) -> Region:
     """The back end does not say which operator it rejects. Try each alone, and then ever longer beginnings."""
     if isinstance(whole := _attempt(b, vela, nodes), Region):
         return whole
-    if isinstance(whole.__cause__, native.NativeCrash) and not _works_at_all(b, vela):
-        raise ArmcError(f"Vela does not work on this machine: {whole.__cause__}")
     alone = {node: _attempt(b, vela, [node]) for node in nodes if not isinstance(node.op, Reshape)}
     if refusals := {node: result for node, result in alone.items() if isinstance(result, Refusal)}:
         raise Refused(refusals)
@@ -118,37 +125,29 @@ def _build(b: Lowering, vela: Vela | None, nodes: list[Node]) -> Region:
     raise Refused({nodes[end]: whole})
 
 
-def _works_at_all(b: Lowering, vela: Vela | None) -> bool:
-    from armc.ops.arithmetic import Add
-    from armc.ops.base import Input
-
-    x, y = (Node(Input(name), (), torch.zeros(8)) for name in "xy")
-    return isinstance(_attempt(b, vela, Graph([x, y], [Add().on(x, y)]).outputs), Region)
-
-
-def _try_cmsis(placement: Placement, node: Node, core: Core) -> None:
+def _cmsis_refusal(node: Node, core: Core) -> Refusal | None:
     try:
         cortex_m.substitute(cortex_m.Kernels(Emitter(), core), node, [Tensor("int8", x.shape) for x in node.inputs])
-        placement.on_cmsis.add(node)
     except Refusal as refusal:
-        if not node.refusal and not _can_move_codes(node):
-            node.refusal = refusal
+        return refusal
+    return None
 
 
-def _can_move_codes(node: Node) -> bool:
-    """Worth it where an operand is quantized already, or a constant whose readers all want it so."""
+def _can_move_codes(node: Node, placement: Placement) -> bool:
+    """Worth it where the operands are quantized already, or where every reader wants them so."""
+
+    def is_in_float(node: Node) -> bool:
+        if isinstance(node.op, Reshape):
+            return is_in_float(node.inputs[0])
+        return not node.inputs or (
+            bool(node.refusal) and node not in placement.on_cmsis and node not in placement.on_codes
+        )
+
     carried = node.op.carried(node)
-    if not node.op.moves_data or is_view(node) or not node.is_float or node.quant.dtype != "int8" or not carried:
+    # Padding adds the real value zero, which a portable kernel would take for a code.
+    if not node.op.moves_data or is_view(node) or isinstance(node.op, Pad) or not carried or not node.is_float:
         return False
-    if node.op.evaluate(*(torch.ones_like(x.example) if x in carried else x.example for x in node.inputs)).min() != 1:
-        return False  # it adds values of its own, which would not be on the grid
-    sources = [x for x in carried if not x.is_constant]
-    if any(x.quant != node.quant or _is_in_float(x) for x in sources):
+    if node.quant.dtype != "int8" or any(x.quant != node.quant for x in carried if not x.is_constant):
         return False
-    return bool(sources) or not any(each.refusal for each in node.users)
-
-
-def _is_in_float(node: Node) -> bool:
-    return (
-        _is_in_float(node.inputs[0]) if isinstance(node.op, Reshape) else bool(node.refusal) and not node.op.moves_data
-    )
+    is_wanted = not any(user.refusal and user not in placement.on_cmsis for user in node.users)
+    return is_wanted or not any(map(is_in_float, carried))

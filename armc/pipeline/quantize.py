@@ -43,7 +43,7 @@ def quantize(network: Network, samples: Samples, options: Options) -> dict[Node,
         calibrate(network, samples, ends)
     masks = saturate_masks(graph)
     widths.widen_residual_streams(graph)
-    widths.widen_scores(graph)
+    widths.fit_softmaxes(graph)
     widths.match_operands(graph)
     assign_grids(graph, families if not masks else find_families(graph, network.state_nodes, asked), target, asked)
     refuse_what_fits_no_grid(network, masks, quantized=True)
@@ -61,7 +61,9 @@ def keep_float(network: Network, samples: Samples) -> None:
         node.quant = integer_grid(node.dtype)
 
 
-def calibrate(network: Network, samples: Samples, with_histogram: Collection[Node] = (), by_channel: Collection[Node] = ()) -> None:
+def calibrate(
+    network: Network, samples: Samples, with_histogram: Collection[Node] = (), by_channel: Collection[Node] = ()
+) -> None:
     for node in network.graph.nodes():
         feeds_layer = any(isinstance(user.op, Conv) for user in node.users)
         histogram = node.is_float and node in with_histogram and not node.is_constant

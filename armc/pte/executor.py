@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from armc import native
 from armc.errors import ArmcError, first_line
@@ -98,7 +99,21 @@ def _run_kernel(kernel: str, args: list[Any]) -> None:
     else:
         # Importing these takes seconds, so it waits until a program has such a kernel.
         importlib.import_module("executorch.backends.cortex_m.ops.operators")
-        result.copy_(_call(getattr(getattr(torch.ops, space), name).default, args).reshape(result.shape))
+        reference = getattr(getattr(torch.ops, space), name).default
+        with _IntegerConvolutions():
+            result.copy_(_call(reference, args).reshape(result.shape))
+
+
+class _IntegerConvolutions(TorchDispatchMode):
+    """The references convolve int32, which PyTorch cannot dilate. Doubles hold the same sums exactly."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace == "cortex_m":
+            with self:
+                return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **(kwargs or {}))
+        if func in (torch.ops.aten.convolution.default, torch.ops.aten.conv2d.default) and args[0].dtype == torch.int32:
+            return func(*(x.double() if isinstance(x, torch.Tensor) else x for x in args)).round().int()
+        return func(*args, **(kwargs or {}))
 
 
 def _call(op: Any, args: list[Any]) -> Any:

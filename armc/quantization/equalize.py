@@ -51,7 +51,9 @@ def _commutes(node: Node) -> bool:
         return op.axis != node.rank - 1
     if isinstance(op, Reduction):
         return node.rank - 1 not in op.axes
-    return isinstance(op, (Pool, Nearest, Bilinear)) or (isinstance(op, Reshape) and node.shape[-1:] == node.inputs[0].shape[-1:])
+    return isinstance(op, (Pool, Nearest, Bilinear)) or (
+        isinstance(op, Reshape) and node.shape[-1:] == node.inputs[0].shape[-1:]
+    )
 
 
 def find_links(graph: Graph[Node]) -> list[Link]:
@@ -97,7 +99,9 @@ def equalize(link: Link) -> bool:
     if float(room.log().mean()) < 0.1:
         return False
     plain = noises(torch.ones_like(room))
-    best, factors = min(((noises(room**strength), room**strength) for strength in _STRENGTHS), key=lambda pair: sum(pair[0]))
+    best, factors = min(
+        ((noises(room**strength), room**strength) for strength in _STRENGTHS), key=lambda pair: sum(pair[0])
+    )
     if sum(best) * _MIN_GAIN > sum(plain):
         return False
     producer.op = producer.op.then_affine(factors)

@@ -63,7 +63,9 @@ def _tied_sets(graph: Graph[Node], states: Sequence[tuple[Node, Node]]) -> Itera
     yield from ties.values()
 
 
-def find_families(graph: Graph[Node], states: Sequence[tuple[Node, Node]], fixed: Collection[Node]) -> dict[Node, Family]:
+def find_families(
+    graph: Graph[Node], states: Sequence[tuple[Node, Node]], fixed: Collection[Node]
+) -> dict[Node, Family]:
     """For each float node that does not inherit. The `fixed` ones take no other node's grid."""
     by_end: dict[Node, Family] = {}
     for tied in _tied_sets(graph, states):

@@ -13,15 +13,16 @@ from armc.ops.matmul import MatMul
 from armc.ops.normalization import Softmax
 from armc.ops.portable import Portable
 from armc.ops.prequantized import Regrid
-from armc.ops.reductions import ArgMax, Extreme
-from armc.ops.tables import Table, sample
+from armc.ops.reductions import ArgMax, Extreme, Sum
+from armc.ops.tables import ZOOM, Table, sample
 from armc.quant import BOOL, FLOAT, INT8, INT16, INT32, Quant
 from armc.quantization.families import Family, inherits
-from armc.quantization.ranges import Response, best_range, observed_range
+from armc.quantization.ranges import Response, best_range, observed_range, sloping_part
+from armc.quantization.widths import is_summed_square
 from armc.targets import Target
 
 # One of sixteen bits buys room for samples that are louder than calibration's.
-_INT16_HEADROOM = 2.0
+_INT16_HEADROOM, _TABLE_HEADROOM = 2.0, 1.5
 
 
 def integer_grid(dtype: torch.dtype, truth: Quant = BOOL) -> Quant:
@@ -30,7 +31,9 @@ def integer_grid(dtype: torch.dtype, truth: Quant = BOOL) -> Quant:
     return FLOAT if dtype.is_floating_point else grids.get(dtype, INT32)
 
 
-def assign_grids(graph: Graph[Node], families: Mapping[Node, Family], target: Target, asked: Mapping[Node, str]) -> None:
+def assign_grids(
+    graph: Graph[Node], families: Mapping[Node, Family], target: Target, asked: Mapping[Node, str]
+) -> None:
     """`asked` holds the widths that the user chose for inputs and outputs."""
     chosen: dict[Family, Quant] = {}
 
@@ -46,18 +49,44 @@ def assign_grids(graph: Graph[Node], families: Mapping[Node, Family], target: Ta
 
     for node in graph.nodes():
         node.quant = grid_of(node) if node.is_float else integer_grid(node.dtype, BOOL if target.has_bool else INT8)
+        node.quant = _finer_squares(node) or _finer_sum(node) or node.quant
+
+
+def _finer_sum(node: Node) -> Quant | None:
+    """The variance of a quiet row may be a few of the steps that a loud one needs."""
+    if not isinstance(node.op, Sum) or node.quant.dtype != "int16" or node.bounds or not (sums := node.statistics):
+        return None
+    if not is_summed_square(node.inputs[0]) or not _response([node]) or node.quant.scale * 64 <= sums.range[0]:
+        return None
+    return Quant("int32", node.quant.scale / ZOOM**2)
+
+
+def _finer_squares(node: Node) -> Quant | None:
+    """Beside one outlier, the other squares in a sum may be too small even for 16 bits."""
+    if not is_summed_square(node) or node.quant.dtype != "int16" or not (sums := (total := node.users[0]).statistics):
+        return None
+    count = node.size // total.size
+    if node.quant.scale <= sums.range[0] / total.op.factor / count / 4 or count > 2**14:
+        return None
+    x = node.inputs[0].quant
+    # No sum of `count` of them overflows, and a power of two is what the U55 can fuse.
+    spare_bits = (count - 1).bit_length() if x.dtype == "int16" else 0
+    return Quant("int32", x.scale**2 * node.op.factor * 2**spare_bits)
 
 
 def _pinned(family: Family, dtype: str | None) -> Quant | None:
     """The grid that the model came with."""
     readers = [user for end in family.ends for user in end.users]
+    readers += [user for node in readers if isinstance(node.op, Clamp) and node.is_private for user in node.users]
     pins = [node.op.quant for node in (*family.ends, *readers) if isinstance(node.op, Regrid) and node.op.quant]
     return next((pin for pin in pins if dtype in (None, pin.dtype)), None)
 
 
 def _readers(node: Node) -> list[Node]:
     """Seen through whatever only moves the tensor."""
-    moved = (_readers(user) if user.op.scaling is Scaling.PICK and user.op.moves_data else [user] for user in node.users)
+    moved = (
+        _readers(user) if user.op.scaling is Scaling.PICK and user.op.moves_data else [user] for user in node.users
+    )
     return [reader for readers in moved for reader in readers]
 
 
@@ -81,6 +110,8 @@ def _calibrated(family: Family, dtype: str) -> Quant:
         return _whole_number_grid(ends[0].inputs[0], low, high, dtype)
     limits = _limits(ends, low, high)
     if dtype == "int16":
+        if response := _response(ends):  # the table's 512 pieces are the limit here, and not the codes
+            return Quant.covering(*sloping_part(response, low, high, _TABLE_HEADROOM), dtype)
         return Quant.covering(max(low * _INT16_HEADROOM, limits[0]), min(high * _INT16_HEADROOM, limits[1]), dtype)
     return Quant.covering(*best_range(observed, limits, _response(ends), may_clip=not any(map(_needs_extremes, ends))))
 
@@ -137,4 +168,8 @@ def _whole_number_grid(source: Node, low: float, high: float, dtype: str) -> Qua
     if dtype == "int16":
         return Quant("int16", 2.0 ** math.ceil(math.log2(_INT16_HEADROOM * max(-low, high) / 32767)))
     spare = 255 - (high - low)
-    return Quant("int8", 1, -128 - round(low) + round(spare * -low / (high - low))) if spare >= 0 else Quant.covering(low, high)
+    return (
+        Quant("int8", 1, -128 - round(low) + round(spare * -low / (high - low)))
+        if spare >= 0
+        else Quant.covering(low, high)
+    )

@@ -22,7 +22,11 @@ def observed_range(observed: Sequence[Statistics]) -> tuple[float, float]:
 
 
 def best_range(
-    observed: Sequence[Statistics], limits: tuple[float, float], response: Response | None = None, *, may_clip: bool = True
+    observed: Sequence[Statistics],
+    limits: tuple[float, float],
+    response: Response | None = None,
+    *,
+    may_clip: bool = True,
 ) -> tuple[float, float]:
     """For 255 steps. `response` is the function that alone reads the tensor, if any: the error counts after it."""
     low, high = observed_range(observed)
@@ -72,3 +76,15 @@ def _smoothed(observed: Sequence[Statistics]) -> tuple[np.ndarray, np.ndarray]:
         weights += [np.outer(_SHARES, counts).ravel(), np.full(2, 0.5)]
     order = np.argsort(flat := np.concatenate(points), kind="stable")
     return flat[order], np.concatenate(weights)[order]
+
+
+def sloping_part(response: Response, low: float, high: float, headroom: float) -> tuple[float, float]:
+    """The range with some headroom, but without the ends on which a function no longer changes, to 16 bits."""
+    tolerance = float(np.ptp(response(np.linspace(low, high, 4097)))) * 2**-16
+    low, high = min(low, 0) * headroom, max(high, 0) * headroom
+    points = np.linspace(low, high, 4097)
+    values = response(points)
+    if not np.all(np.isfinite(values)) or not tolerance < np.inf:
+        return low, high
+    first, last = (np.flatnonzero(np.abs(values - end) > tolerance) for end in (values[0], values[-1]))
+    return (float(points[first[0] - 1]), float(points[last[-1] + 1])) if len(first) and len(last) else (low, high)

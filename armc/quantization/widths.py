@@ -7,6 +7,7 @@ from armc.ops.arithmetic import Add, Affine, Clamp, Mul, Sub
 from armc.ops.base import Input, Node, Scaling
 from armc.ops.convolution import Conv
 from armc.ops.matmul import MatMul
+from armc.ops.normalization import REACH_IN_8_BITS
 from armc.ops.reductions import Sum
 from armc.ops.tables import Table
 from armc.ops.views import Reshape
@@ -18,13 +19,18 @@ _FREE_NOISE, _COSTLY_NOISE = 10 ** (-42 / 20), 10 ** (-26 / 20)
 _SCORE_NOISE = 10 ** (-30 / 20)
 
 
+def is_summed_square(node: Node) -> bool:
+    is_square = isinstance(node.op, Mul) and node.inputs[0] is node.inputs[1]
+    return is_square and node.is_float and node.is_private and isinstance(node.users[0].op, Sum)
+
+
 def widen_statistics(graph: Graph[Node]) -> None:
     """A sum of squares and a normalising factor span orders of magnitude, however the user spells them."""
     for node in graph.nodes():
         if not isinstance(node.op, Sum) or not node.is_float:
             continue
         (source,) = node.inputs
-        is_square = isinstance(source.op, Mul) and source.inputs[0] is source.inputs[1]
+        is_square = is_summed_square(source)
         source.wide |= is_square
         steps = [node]
         while steps[-1].is_private and isinstance(steps[-1].users[0].op, (Affine, Clamp, Reshape, Table)):
@@ -76,9 +82,11 @@ def _widen_stream(source: Node, noise: float) -> None:
             stack += node.inputs if isinstance(node.op, (Add, Sub)) else node.op.carried(node)
 
 
-def widen_scores(graph: Graph[Node]) -> None:
+def fit_softmaxes(graph: Graph[Node]) -> None:
     """After calibration. An error in a softmax's operand is a relative error of its result, whatever the range."""
-    for node in graph.nodes():
-        if is_softmax_shift(node) and (seen := node.inputs[0].statistics) and seen.is_finite:
-            if (seen.range[1] - seen.range[0]) / 255 / math.sqrt(12) > _SCORE_NOISE:
-                _widen_stream(node.inputs[0], noise=math.inf)
+    for node in (node for node in graph.nodes() if is_softmax_shift(node) and node.bounds):
+        seen = node.inputs[0].statistics
+        if seen and seen.is_finite and (seen.range[1] - seen.range[0]) / 255 / math.sqrt(12) > _SCORE_NOISE:
+            _widen_stream(node.inputs[0], noise=math.inf)
+        if not any(user.wide for user in node.users):
+            node.bounds = (-REACH_IN_8_BITS, 0)

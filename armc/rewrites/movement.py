@@ -70,9 +70,7 @@ def activation_before_reshape(node: Node) -> Node | None:
 
 def transpose_before_preparation(node: Node) -> Node | None:
     """conv(permute(pad(x)))   becomes   conv(pad(permute(x))), and likewise for a scale and offset"""
-    if not isinstance(node.op, (Permute, Reshape)) or not all(
-        isinstance(user.op, (Conv, Pad, Affine)) for user in node.users
-    ):
+    if not isinstance(node.op, (Permute, Reshape)):
         return None
     (inner,) = node.inputs
     if node.exits or not inner.is_private or not isinstance(inner.op, (Pad, Affine)) or not _reaches_layer(node):
@@ -91,7 +89,7 @@ def transpose_before_preparation(node: Node) -> Node | None:
 
 def _reaches_layer(node: Node) -> bool:
     return bool(node.users) and all(
-        isinstance(user.op, Conv) or (isinstance(user.op, (Pad, Affine)) and _reaches_layer(user))
+        isinstance(user.op, Conv) or (isinstance(user.op, (Pad, Affine, Permute, Reshape)) and _reaches_layer(user))
         for user in node.users
     )
 

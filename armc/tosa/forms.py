@@ -63,8 +63,6 @@ class Chooser:
             return next(iter(trials))
         best, lowest, allowed = None, math.inf, math.inf
         for name, price in zip(trials, self._price_all(list(trials.values())), strict=True):
-            import os
-            if os.environ.get("PR") and any(os.environ["PR"] in n for n in trials): print("   ",name,price,[x.shape for x in operands])
             if isinstance(price, Refusal):
                 refusals.append(price)
             elif (weight := price[0] * price[1] ** SCRATCH_WEIGHT) < lowest * MARGIN and price[0] <= allowed:

@@ -32,8 +32,9 @@ FLOAT_OPERATORS = {
     F.adaptive_max_pool1d F.adaptive_max_pool2d F.adaptive_max_pool3d""",
     4: """F.avg_pool3d F.adaptive_avg_pool3d addmm addmv baddbmm addcmul einsum lerp F.linear F.conv1d F.conv2d F.conv3d F.conv_transpose1d
     F.conv_transpose2d F.conv_transpose3d F.interpolate F.upsample_bilinear F.glu log_softmax logsumexp
-    true_divide addcdiv pow std var std_mean var_mean linalg.vector_norm F.normalize F.cosine_similarity
+    true_divide std var std_mean var_mean linalg.vector_norm F.normalize F.cosine_similarity
     F.batch_norm F.group_norm F.instance_norm F.layer_norm F.rms_norm F.scaled_dot_product_attention""",
+    8: "addcdiv pow",
 }
 INTEGER_OPERATORS = """abs add sub mul neg div floor_divide remainder fmod maximum minimum clamp eq ge gt le lt ne where sum
     cumsum amax amin bitwise_and bitwise_or bitwise_xor bitwise_not bitwise_left_shift bitwise_right_shift cat flip
@@ -90,7 +91,10 @@ def _as_module(row, info, sample):
 
     def function(*inputs):
         given = dict(zip(places, inputs, strict=True))
-        own = [given[at] if at in given else leaf.clone() if isinstance(leaf, torch.Tensor) else leaf for at, leaf in enumerate(leaves)]
+        own = [
+            given[at] if at in given else leaf.clone() if isinstance(leaf, torch.Tensor) else leaf
+            for at, leaf in enumerate(leaves)
+        ]
         args, kwargs = pytree.tree_unflatten(own, structure)
         return op(*args, **kwargs)
 
@@ -114,7 +118,11 @@ def main():
                         result = outcome(module, inputs, target, row.steps)
                     except Exception as error:
                         result = "failed"
-                        print(f"FAILED {row} {index} {target} {[tuple(x.shape) for x in inputs]}: {error}".replace("\n", " "))
+                        print(
+                            f"FAILED {row} {index} {target} {[tuple(x.shape) for x in inputs]}: {error}".replace(
+                                "\n", " "
+                            )
+                        )
                     count[result] += 1
                     own[result] += 1
             print(row, dict(own), flush=True)

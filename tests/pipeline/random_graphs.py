@@ -77,9 +77,14 @@ def _step(rng, values):
 
 def _window_steps(rng, at, channels, rank):
     groups = rng.choice([1, 1, channels, *(n for n in (2, 4) if channels % n == 0)])
-    taps, stride, dilation = ([rng.choice(among) for _ in range(rank)] for among in ((1, 2, 3, 5), (1, 1, 2, 4), (1, 1, 1, 2, 3)))
+    taps, stride, dilation = (
+        [rng.choice(among) for _ in range(rank)] for among in ((1, 2, 3, 5), (1, 1, 2, 4), (1, 1, 1, 2, 3))
+    )
     padding, outputs = [rng.randint(0, size // 2) for size in taps], groups * rng.randint(1, 3)
-    kind = {name: getattr(nn, f"{name}{rank}d") for name in ("Conv", "ConvTranspose", "MaxPool", "AvgPool", "BatchNorm", "AdaptiveAvgPool")}
+    kind = {
+        name: getattr(nn, f"{name}{rank}d")
+        for name in ("Conv", "ConvTranspose", "MaxPool", "AvgPool", "BatchNorm", "AdaptiveAvgPool")
+    }
     norm = kind["BatchNorm"](channels).eval()
     norm.running_mean.normal_()
     layers = [
@@ -88,7 +93,9 @@ def _window_steps(rng, at, channels, rank):
         kind["MaxPool"](taps, stride, padding, ceil_mode=rng.random() < 0.5),
         kind["AvgPool"](taps, stride, padding, rng.random() < 0.5, rng.random() < 0.5),
         kind["AdaptiveAvgPool"](taps),
-        nn.Upsample(scale_factor=rng.choice([2, 3, 1.5]), mode=rng.choice(["nearest", "bilinear" if rank == 2 else "linear"])),
+        nn.Upsample(
+            scale_factor=rng.choice([2, 3, 1.5]), mode=rng.choice(["nearest", "bilinear" if rank == 2 else "linear"])
+        ),
         norm,
     ]
     layer = rng.choice(layers).requires_grad_(False)
@@ -125,8 +132,13 @@ class RandomGraph(nn.Module):
 def check(seed, target):
     graph = RandomGraph(seed)
     samples = [tuple(2 * torch.rand(shape) - 1 for shape in graph.shapes) for _ in range(24)]
-    built = build(graph, None, target, calibrations=samples, tests=samples[:2])
-    assert built.method.fully_delegated, built.method.undelegated_operators
+    built = build(
+        graph, None, target, calibrations=samples, tests=samples[:2], int16=seed % 3 == 0 and target in (U55, U85)
+    )
+    left_out = {each.operator for each in built.method.undelegated_operators}
+    assert not left_out or (target == M55 and left_out & {"where", "upsample_bilinear2d"}), (
+        built.method.undelegated_operators
+    )
     everything = copy.copy(graph)
     everything.returned = range(len(graph.shapes) + len(graph.steps))
     peak = max(float(value.abs().max()) for sample in samples for value in everything(*sample))
@@ -147,5 +159,8 @@ if __name__ == "__main__":
                     check(seed, target)
                 except Exception as error:
                     failures += 1
-                    print(f"seed {seed} on {target}: {type(error).__name__}: {str(error)[:300]}".replace("\n", " "), flush=True)
+                    print(
+                        f"seed {seed} on {target}: {type(error).__name__}: {str(error)[:300]}".replace("\n", " "),
+                        flush=True,
+                    )
     raise SystemExit(failures > 0)

@@ -1,0 +1,99 @@
+"""What is done for accuracy, measured on samples that calibration did not see, and what is said when it is poor."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import armc
+from armc.quantization import equalize, weights
+from armc.quantization.ranges import best_range
+from armc.quantization.statistics import Statistics
+from tests.support import U55, Function, build
+
+IMAGE = (1, 8, 10, 10)
+
+
+def test_equalization_rescues_quiet_channels(monkeypatch):
+    model = nn.Sequential(nn.Conv2d(8, 16, 1, bias=False), nn.ReLU(), nn.Conv2d(16, 16, 3, groups=16, bias=False))
+    loudness = torch.logspace(0, -2, 16).view(-1, 1, 1, 1)
+    model[0].weight.data *= loudness
+    model[2].weight.data /= loudness
+    equalized = build(model, IMAGE)
+    monkeypatch.setattr(equalize, "equalize", lambda link: False)
+    assert "weight equalization" in equalized.method.rewrites
+    assert equalized.snr_db > build(model, IMAGE).snr_db + 10
+
+
+def test_bias_correction_removes_the_mean_of_the_rounding(monkeypatch):
+    layer = nn.Linear(256, 32)
+    layer.bias.data = -10 * layer.weight.data.sum(1)
+
+    def snr():
+        return build(layer, lambda: (10 + torch.randn(8, 256),), int16=True).snr_db
+
+    corrected = snr()
+    monkeypatch.setattr(weights, "_inside", lambda node: 0.0)
+    assert corrected > snr() + 10
+
+
+def _observed(samples):
+    seen = Statistics(histogram=True)
+    for sample in samples:
+        seen.observe(sample)
+    return seen
+
+
+def test_ranges_clip_rare_extremes_and_flat_tails_and_leave_room_for_louder_samples():
+    everything = (-np.inf, np.inf)
+    normal = _observed(torch.randn(8, 100_000))
+    assert 3.5 < best_range([normal], everything)[1] < 4.3 < normal.high
+    assert best_range([normal], everything, may_clip=False)[1] >= normal.high
+    assert best_range([normal], everything, lambda x: np.maximum(x, -1))[0] == pytest.approx(-1, abs=0.15)
+    varied = _observed(torch.rand(4, 1000) * torch.tensor([[1.0], [1.3], [0.8], [1.6]]))
+    assert best_range([varied], everything)[1] > varied.high * 1.05
+
+
+def test_test_samples_never_change_what_is_compiled():
+    model, samples = nn.Conv2d(8, 8, 3), torch.randn(8, *IMAGE[1:])
+    programs = [
+        armc.compile(model, samples[:1], U55, calibration=samples, test_inputs=k * samples, strip=True) for k in (1, 5)
+    ]
+    assert programs[0].data == programs[1].data
+    assert not programs[0].report.warnings
+    leaves, poor = programs[1].report.warnings
+    assert "leave the calibrated range: the input" in leaves and "is poor" in poor
+
+
+def test_scores_beside_boxes_are_warned_of():
+    def head(factor):
+        return Function(
+            lambda boxes, scores, x: torch.cat([boxes(x) * factor, scores(x).sigmoid()], 1),
+            nn.Conv2d(8, 4, 1),
+            nn.Conv2d(8, 6, 1),
+        )
+
+    ruined, fine = (build(head(factor), IMAGE) for factor in (100, 1))
+    assert ruined.snr_db > 30 and not fine.program.report.warnings
+    (warning,) = ruined.program.report.warnings
+    assert "cat (test_accuracy.py:" in warning and "very different ranges" in warning
+
+
+@pytest.mark.parametrize("size", [30, 1000])
+@pytest.mark.parametrize("layer", ["0", "2", "4"])
+def test_explain_error_puts_the_layer_with_an_outlier_first(layer, size):
+    model = nn.Sequential(
+        nn.Conv2d(8, 16, 3),
+        nn.ReLU(),
+        nn.Conv2d(16, 16, 3),
+        nn.ReLU(),
+        nn.Conv2d(16, 16, 3),
+        nn.ReLU(),
+        nn.Conv2d(16, 16, 1),
+    )
+    weight = model.get_submodule(layer).weight.data
+    weight[3, 2, 1, 1] = size * weight.abs().max()
+    plain = build(model, IMAGE, explain_error=True)
+    worst = plain.method.layer_errors[0]
+    assert (worst.module, worst.advice) == (layer, f"--int16-layer {layer}")
+    assert build(model, IMAGE, int16_layer=layer).snr_db > plain.snr_db
