@@ -23,7 +23,9 @@ RANKS = {name: rank for rank, names in enumerate(LAYERS) for name in names.split
 
 
 def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+    module = ast.parse(path.read_text())
+    module.body = [each for each in module.body if not ast.unparse(each).startswith("if TYPE_CHECKING")]
+    for node in ast.walk(module):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):

@@ -51,7 +51,7 @@ def armc_(capfd):
         (HEAD + "net = nn.ReLU()", "defines no ModelUnderTest. Pick one with m.py:NAME, from: net"),
         (HEAD + "ModelUnderTest = nn.ReLU()", "defines no ModelInputs"),
         (HEAD + "ModelUnderTest, ModelInputs = 3, torch.ones(1)", "is a int, not a torch.nn.Module"),
-        (LINEAR + "ModelInputs = torch.ones(2, 5)", "failed on its inputs: RuntimeError: mat1 and mat2 shapes"),
+        (LINEAR + "ModelInputs = torch.ones(2, 5)", "failed on its inputs: RuntimeError: addmm: mat1 and mat2 shapes"),
         (LINEAR + "ModelUnderTest.bias.data[1] = torch.nan", "bias holds NaN in 1 of its 3"),
         (LINEAR + "CalibrationInputs = [(ModelInputs,), (ModelInputs * torch.nan,)]", "CalibrationInputs[1] holds NaN"),
         (LINEAR + "CalibrationInputs = []", "CalibrationInputs holds no samples"),
@@ -283,7 +283,7 @@ def test_an_accident_leaves_the_older_output_and_no_process_or_file(tmp_path, ac
     for pid in [run.pid] if accident == "interrupt" else helpers:
         os.kill(pid, signal.SIGINT if accident == "interrupt" else signal.SIGSEGV)
     err = run.communicate()[1]
-    assert (run.returncode, len(err.splitlines())) == (130 if accident == "interrupt" else 1, 1), err
+    assert (run.returncode, len(err.strip().splitlines())) == (130 if accident == "interrupt" else 1, 1), err
     assert helpers and not any(Path(f"/proc/{pid}").exists() for pid in helpers)
     assert (
         Path("m.pte").read_text() == "older"

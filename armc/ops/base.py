@@ -105,6 +105,7 @@ class Node(Vertex):
         self.tie: Hashable = None  # nodes with the same tie share a grid
         self.refusal: Refusal | None = None  # why it runs on the CPU's portable kernels
         self.statistics: Statistics | None = None
+        self.outlier = 1.0  # how far one channel's largest weight stands above the others'
         self.blamed_on: Node | None = None  # the layer whose outliers made this one's weights coarser
         self.quant = INT8
 

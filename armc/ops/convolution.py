@@ -123,7 +123,9 @@ def multiplicand(x: Value, source: Node, takes_int16: bool) -> Value:
 
 def dense(b: Lowering, x: Value, kernel: Kernel) -> Value:
     """A 1x1 kernel over the last axis. The other axes may be laid out as any picture."""
-    return build.reshape(convolution(b, build.as_rows(x, x.shape[-1]), kernel), (*x.shape[:-1], -1))
+    is_picture = x.rank == 4 and x.shape[0] == 1 < min(x.shape[1:3]) and build.viewed(x) not in b.choose.shared
+    rows = x if is_picture else build.as_rows(x, x.shape[-1])
+    return build.reshape(convolution(b, rows, kernel), (*x.shape[:-1], -1))
 
 
 def _transposed(x: Value, kernel: Kernel) -> Value:

@@ -33,10 +33,12 @@ def convolution(b: Lowering, x: Value, kernel: Kernel) -> Value:
     if kernel.groups > 1 and (kernel.groups, outputs) != (channels, channels):
         return b.choose(_group_forms(b, kernel, channels), x)
 
-    forms: dict[str, Form] = {}
-    # Vela would take minutes over one operation for each output pixel.
-    if max(window.stride) <= MAX_STRIDE or not b.choose.price or _pixels(x, kernel) <= 16:
-        forms["convolution"] = functools.partial(convolve, kernel=kernel)
+    def plain(x: Value) -> Value:
+        if b.choose.price and max(window.stride) > MAX_STRIDE:  # Vela would take minutes to make one for each
+            at_most("the number of pixels at so large a stride", x.shape[0] * math.prod(_output_size(x, kernel)), 16)
+        return convolve(x, kernel)
+
+    forms: dict[str, Form] = {"convolution": plain}
     if not b.choose.price:
         return b.choose(forms, x)
     if max(window.stride) > MAX_STRIDE:
@@ -60,10 +62,6 @@ def convolution(b: Lowering, x: Value, kernel: Kernel) -> Value:
 def _output_size(x: Value, kernel: Kernel) -> tuple[int, int]:
     height, width = (kernel.window.output_size(axis, x.shape[1 + axis], kernel.taps[axis]) for axis in (0, 1))
     return height, width
-
-
-def _pixels(x: Value, kernel: Kernel) -> int:
-    return x.shape[0] * math.prod(_output_size(x, kernel))
 
 
 def _fold(x: Value, kernel: Kernel, axis: int, fold: int) -> tuple[Value, Kernel]:

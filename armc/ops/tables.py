@@ -61,8 +61,6 @@ def tabulate(b: Lowering, x: Value, function: Callable[[Tensor], Tensor], out: Q
     # An int32 operand has as many more bits as the zoomed tables can use.
     zooms = {"int8": (), "int16": (ZOOM,), "int32": (ZOOM, ZOOM**2)}[source.quant.dtype]
     grid = x.quant if x.dtype == "int16" else Quant("int16", x.quant.scale * ZOOM**2)
-    if not b.target.has_int16:
-        return _gathered(x, grid, function, out)
 
     def exact(codes: np.ndarray) -> np.ndarray:
         return fine.encode(sample(function, grid.decode(codes))).astype(np.int64)
@@ -77,8 +75,8 @@ def tabulate(b: Lowering, x: Value, function: Callable[[Tensor], Tensor], out: Q
         tolerance = np.maximum(np.abs(exact(near)) / 256, 2 * out.scale / fine.scale)
         if np.any(np.abs(missed[reached]) > tolerance[reached]):
             tables[zoom] = _limit_slopes(INT16.encode(missed).astype(np.int64))
-    parts = [
-        build.lookup(build.requantize(x, Quant("int16", grid.scale / zoom)), table, fine)
+    lookup = build.lookup if b.target.has_int16 else _gathered
+    parts = [lookup(build.requantize(x, Quant("int16", grid.scale / zoom)), table, fine)
         for zoom, table in tables.items()
     ]
     return build.requantize(
@@ -100,13 +98,19 @@ def _limit_slopes(codes: np.ndarray) -> np.ndarray:
     return np.maximum(codes, -32767)
 
 
-def _gathered(x: Value, grid: Quant, function: Callable[[Tensor], Tensor], out: Quant) -> Value:
-    """An int16 TABLE needs TOSA's int16 extension. Without it, GATHER reads the nearest entry of a long table."""
-    step = 4 if x.dtype == "int16" else 1
-    table = out.encode(sample(function, grid.decode(np.arange(-32768, 32768 + step, step))))
-    codes = build.rescale(build.requantize(x, grid), 1 / step, INT32)
-    index = build.reshape(build.elementwise("ADD", [codes, build.scalar(32768 // step, codes)], INT32), (1, -1))
-    return build.reshape(Value("GATHER", [build.raw_constant(table.reshape(1, -1, 1), out), index], out), x.shape)
+def _gathered(x: Value, table: np.ndarray, out: Quant) -> Value:
+    """An int16 TABLE needs TOSA's int16 extension. This is the same arithmetic without it."""
+
+    def apply(op: str, x: Value, other: Value | int) -> Value:
+        return build.elementwise(op, [x, build.scalar(other, x) if isinstance(other, int) else other], INT32)
+
+    codes = apply("ADD", build.rescale(x, 1, INT32), 32768)
+    index = build.reshape(apply("ARITHMETIC_RIGHT_SHIFT", codes, 7), (1, -1))
+    base, slope = (
+        build.reshape(Value("GATHER", [build.raw_constant(each.reshape(1, -1, 1), INT32), index], INT32), x.shape)
+        for each in (table[:-1] * 128, np.diff(table))
+    )
+    return build.rescale(apply("ADD", base, apply("MUL", slope, apply("BITWISE_AND", codes, 127))), 2**-7, out)
 
 
 def as_table(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:

@@ -23,6 +23,7 @@ from armc.targets import Target
 
 _FEW_STEPS = 12  # a part of a tensor that spans fewer of its codes has lost most of its meaning
 _OVERSHOOT = 0.25  # of the calibrated range
+_OUTLIER = 5
 _EXPLAINED_SAMPLES, _EXPLAINED_LAYERS = 8, 200
 
 
@@ -114,14 +115,14 @@ def layer_errors(
             for error, *pair in zip(errors, wanted, found, strict=True):
                 error.add(*pair)
         noises[origin] = 10 ** (-min((error.snr_db for error in errors), default=0) / 10)
-    ranked = sorted(noises, key=lambda origin: -noises[origin])[:_EXPLAINED_LAYERS]
-    return [
-        LayerError(
-            origin.operator, origin.module, origin.source, round(-10 * math.log10(noises[origin]), 1),
-            round(noises[origin] / sum(noises.values()), 4), _remedy(origin, groups[origin], target),
-        )
-        for origin in ranked
-    ]  # fmt: skip
+    ranked = []
+    for origin, noise in noises.items():
+        outlier = max(node.outlier for node in groups[origin])
+        figures = round(-10 * math.log10(noise), 1), round(noise / sum(noises.values()), 4)
+        place, advice = (origin.operator, origin.module, origin.source), _remedy(origin, groups[origin], target)
+        ranked.append(LayerError(*place, *figures, advice, round(outlier, 1) if outlier >= _OUTLIER else None))
+    # An outlier swells the outputs too, so their overall ratio hides what it does to the rest of its layer.
+    return sorted(ranked, key=lambda each: (each.outlier_ratio is None, each.snr_db))[:_EXPLAINED_LAYERS]
 
 
 def _remedy(origin: Origin, nodes: set[Node], target: Target) -> str:

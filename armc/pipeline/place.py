@@ -150,4 +150,5 @@ def _can_move_codes(node: Node, placement: Placement) -> bool:
     if node.quant.dtype != "int8" or any(x.quant != node.quant for x in carried if not x.is_constant):
         return False
     is_wanted = not any(user.refusal and user not in placement.on_cmsis for user in node.users)
+    is_wanted &= bool(node.users) or not any(x.inputs for x in carried)
     return is_wanted or not any(map(is_in_float, carried))

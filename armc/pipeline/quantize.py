@@ -19,7 +19,7 @@ from armc.quantization.families import find_families
 from armc.quantization.grids import assign_grids, integer_grid
 from armc.quantization.masks import saturate_masks
 from armc.quantization.statistics import Channels, Statistics
-from armc.quantization.weights import with_rounded_weights
+from armc.quantization.weights import outlier_ratio, with_rounded_weights
 
 # RESCALE takes 30 bits, and the sum of two such numbers must fit them.
 MAX_INTEGER = 2**28
@@ -31,6 +31,8 @@ def quantize(network: Network, samples: Samples, options: Options) -> dict[Node,
     pin_pixel_inputs(network, samples)
     asked = mark_stored_tensors(network)
     for node in graph.nodes():
+        if options.explain_error and isinstance(node.op, Conv):
+            node.outlier = outlier_ratio(node.op)
         if options.int16 or any(matching_pattern(origin.module, options.int16_layer) for origin in node.origins):
             for each in (node, *node.inputs):
                 each.wide = True

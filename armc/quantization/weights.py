@@ -38,3 +38,11 @@ def _inside(node: Node) -> torch.Tensor | float:
         reads = taps + torch.arange(node.shape[1 + axis]) * window.stride[axis] - window.pad[2 * axis]
         shares.append(((reads >= 0) & (reads < node.inputs[0].shape[1 + axis])).float().mean(1))
     return torch.outer(*shares)[..., None]
+
+
+def outlier_ratio(layer: Conv) -> float:
+    """Of the largest weight to the largest in the other channels. A wide layer may have a few such channels."""
+    sizes = layer.weight.abs().flatten(1)
+    peaks = (sizes.amax(1) if len(sizes) > 1 else sizes[0]).sort(descending=True).values
+    others = float(peaks[min(1 + len(peaks) // 32, len(peaks) - 1)])
+    return float(peaks[0]) / others if others else 1.0

@@ -101,12 +101,12 @@ def _details(method: MethodReport) -> Iterator[_Markup]:
         yield _section("Cycles per layer", _table(("layer", "operator", "NPU cycles", ""), costs))
         yield _section("Memory over time", _tag("p", "Scratch in use while each layer runs."), _memory_chart(timed))
     errors = [
-        (e.module or e.operator, e.source, f"{e.snr_db:.1f} dB", e.advice, _bar(e.share)) for e in method.layer_errors
+        (e.module or e.operator, e.source, words.outlier(e), f"{e.snr_db:.1f} dB", e.advice, _bar(e.share)) for e in method.layer_errors
     ]
     hint = _tag("p", "Compile with --explain-error to measure it.")
     yield _section(
         "Error per layer",
-        _table(("layer", "line", "quantized alone", "try", "share of the noise"), errors) if errors else hint,
+        _table(("layer", "line", "", "quantized alone", "try", "share of the noise"), errors) if errors else hint,
     )
     if method.accuracy:
         outputs = (

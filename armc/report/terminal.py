@@ -217,6 +217,8 @@ def _accuracy(method: MethodReport, bar: str) -> Lines:
         yield _bars(
             [(each.module or each.operator, each.source, _decibels(each.snr_db), each.share) for each in worst], bar
         )
+        for each in (each for each in worst if each.outlier_ratio):
+            yield _line((each.module or each.operator, "bold yellow"), f" comes first: {words.outlier(each)}.")
         if advice := next((each.advice for each in worst if each.advice), ""):
             yield _line(("try  ", "dim"), (advice, "bold"))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from armc.report.model import Port, Report
+from armc.report.model import LayerError, Port, Report
 
 MEMORIES = {"flash": "flash", "sram": "SRAM", "dram": "DRAM"}
 
@@ -43,6 +43,10 @@ def encoding(port: Port) -> str:
         if values
     ]
     return ", ".join(parts)
+
+
+def outlier(layer: LayerError) -> str:
+    return f"one of its weights is {layer.outlier_ratio:,.0f} times the others" if layer.outlier_ratio else ""
 
 
 def unit(report: Report) -> str:

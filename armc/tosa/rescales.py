@@ -34,7 +34,7 @@ def legalize(graph: Graph[Node]) -> None:
 
 def widen_to_int32(node: Node) -> Node | None:
     """op(int8, int8) -> int8   becomes   rescale(op(rescale(int8), rescale(int8)))"""
-    if node.op not in INT32_ONLY or not any(x.quant.is_narrow for x in (node, *node.inputs)):
+    if node.op not in INT32_ONLY or _is_plain_arithmetic(node):
         return None
     operands = list(node.inputs)
     if node.op in ("MAXIMUM", "MINIMUM"):
@@ -55,6 +55,15 @@ def widen_to_int32(node: Node) -> Node | None:
         return Node(node.op, wide, node.quant)
     result = Node(node.op, wide, Quant("int32", result_unit), **node.attrs)
     return requantize(result, node.quant)
+
+
+def _is_plain_arithmetic(node: Node) -> bool:
+    """Whether the operator on the codes as they are gives the codes of the result."""
+    if any(x.quant.is_narrow for x in (node, *node.inputs)):
+        return False
+    scales = [x.quant.scale for x in node.inputs]
+    scales = [math.prod(scales)] if node.op == "MUL" else scales
+    return all(math.isclose(scale, scales[0] if node.op in COMPARISONS else node.quant.scale, rel_tol=1e-7) for scale in scales)
 
 
 def _common_unit(operands: list[Node]) -> float:

@@ -18,7 +18,7 @@ ROWS = [
     (lambda: torch.matmul, [(2, 5, 8), (2, 8, 6)], "quantized_batch_matmul"),
     (lambda: nn.MaxPool2d(3, 2, 1, ceil_mode=True), IMAGE, "quantized_max_pool2d_nhwc"),
     (lambda: nn.AvgPool2d(2, ceil_mode=True), IMAGE, "quantized_avg_pool2d_nhwc"),
-    (lambda: lambda x: x.mean((2, 3)), (4, 8, 3, 3), "quantized_depthwise_conv2d_nhwc"),
+    (lambda: lambda x: x.mean((1, 2)), (4, 3, 3, 8), "quantized_depthwise_conv2d_nhwc"),
     (lambda: lambda x: x.amin(1), IMAGE, "quantized_max_pool2d_nhwc"),
     (lambda: lambda x, y: x + 3 * y, [IMAGE] * 2, "quantized_add"),
     (lambda: torch.sub, [IMAGE, (1, 8, 1, 10)], "quantized_add"),

@@ -96,4 +96,21 @@ def test_explain_error_puts_the_layer_with_an_outlier_first(layer, size):
     plain = build(model, IMAGE, explain_error=True)
     worst = plain.method.layer_errors[0]
     assert (worst.module, worst.advice) == (layer, f"--int16-layer {layer}")
-    assert build(model, IMAGE, int16_layer=layer).snr_db > plain.snr_db
+    assert worst.outlier_ratio == pytest.approx(size, rel=0.1)
+
+
+def test_explain_error_finds_the_harmful_layer_and_its_flag_helps():
+    class Offset(nn.Module):
+        def forward(self, x, y):
+            return x + 50 * y
+
+    parts = nn.Linear(16, 16), Offset(), nn.Linear(16, 16)
+    model = Function(lambda first, offset, last, x: last(offset(first(x), x.roll(1, 0)) - 50 * x.roll(1, 0)), *parts)
+
+    def built(**options):
+        torch.manual_seed(0)
+        return build(model, (8, 16), **options)
+
+    plain = built(explain_error=True)
+    assert plain.method.layer_errors[0].advice == "--int16-layer parts.1"
+    assert built(int16_layer="parts.1").snr_db > plain.snr_db + 2

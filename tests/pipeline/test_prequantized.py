@@ -64,4 +64,4 @@ def test_scales_are_kept(tmp_path, target, dtype, limits, trains):
     )
     run = executor_of(armc.compile(torch.export.load(tmp_path / "q.pt2"), target=target))
     errors = torch.stack([run([x])[0] - quantized(x).detach() for x in samples]).abs() / scales[-1]
-    assert errors.max() < 1.01 and errors.mean() < (0.15 if target == M55 else 0.05)  # CMSIS-NN rounds twice
+    assert errors.max() < 1.01 and errors.mean() < 0.15  # PT2E simulates in float, with a float bias

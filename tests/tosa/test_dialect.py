@@ -141,3 +141,10 @@ def test_the_reference_models_bad_status_is_an_error():
     tosa = serialize(Graph([values, indices], [Node("GATHER", [values, indices], INT8)])).data
     with pytest.raises(native.NativeError, match="UNPREDICTABLE|crashed"):
         native.call("reference", tosa, [np.zeros((1, 4, 2), np.int8), np.array([[9]], np.int32)])
+
+
+def test_int32_operands_on_another_scale_get_a_rescale_too():
+    (x,) = placeholders(Quant("int32", 0.5))
+    graph = Graph([x], [build.reduce("REDUCE_SUM", x, 3, Quant("int32", 2))])
+    insert_rescales(graph)
+    assert operators(graph) == ["REDUCE_SUM", "RESCALE"] and factors(graph) == [0.25]

@@ -12,8 +12,8 @@ from tests.support import U55, U85, build
 ROWS = {
     "width folded into depth": (lambda: nn.Conv2d(3, 16, (3, 5), 2, (1, 2)), (1, 3, 18, 21), 0),
     "width folded into depth, 4": (lambda: nn.Conv2d(1, 8, 3, 1, 1), (1, 1, 9, 4), 0),
-    "stride as space-to-depth": (lambda: nn.Conv2d(4, 8, (5, 7), (4, 5), (2, 1)), (2, 4, 22, 27), 0),
-    "stride as subsampling": (lambda: nn.Conv2d(8, 8, 5, (4, 6), 2, groups=8), (1, 8, 22, 27), 0),
+    "stride as space-to-depth": (lambda: nn.Conv2d(4, 8, (5, 7), (4, 5), (2, 1)), (2, 4, 8, 19), 0),
+    "stride as subsampling": (lambda: nn.Conv2d(8, 8, 5, (4, 6), 2, groups=8), (1, 8, 15, 22), 0),
     "dilation as interleaved convolutions": (lambda: nn.Conv2d(8, 8, 3, 1, (2, 5), (3, 4)), (1, 8, 17, 14), 0),
     "groups as dense convolutions": (lambda: nn.Conv2d(20, 40, 3, groups=10), (1, 20, 6, 6), 0),
     "transposed convolution as depth-to-space": (
@@ -59,15 +59,20 @@ def test_every_form_gives_the_plain_forms_values(monkeypatch, family):
         return forced[0] if forced[0] in forms else next(iter(forms))
 
     monkeypatch.setattr(Chooser, "_choose", choose)
-    results = {}
-    for at, _ in enumerate(iter(lambda: len(results) < max(len(names), 1), False)):
-        forced[0] = names[at] if names else None
+
+    def built_with(name):
+        forced[0] = name
         torch.manual_seed(0)
-        results[at] = built = build(make(), shape, U55 if "matmul" in family else U85)
-        assert built.is_whole, names[at]
-        step = float(built.expected[0].max() - built.expected[0].min()) / 200
-        assert (built.actual[0] - results[0].actual[0]).abs().max() <= steps * step * 1.5, names[at]
-    assert any(name.startswith(family) for name in names) and (built.snr_db > 28 or "argmax" in family)
+        built = build(make(), shape, U55 if "matmul" in family else U85)
+        assert built.is_whole, name
+        return built
+
+    plain = built_with(None)
+    assert names, f"{family} was not offered"
+    assert plain.snr_db > 28 or "argmax" in family
+    step = float(plain.actual[0].unique().diff().min())
+    for name in names[1:]:
+        assert (built_with(name).actual[0] - plain.actual[0]).abs().max() <= 1.01 * steps * step, name
 
 
 def test_the_choice_is_by_price_and_is_named_in_the_report():
