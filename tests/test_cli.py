@@ -238,8 +238,7 @@ def test_ops_lists_each_targets_limits(armc_):
     u55, u85, m55 = (" ".join(armc_("ops", "-t", name)[1].split()) for name in (U55, "ETHOS-U85-256", "cortex-m55"))
     assert (
         "conv2d" in u55
-        and "constant indices only" in u55
-        and "constant indices only" not in u85
+        and "booleans only" in u55 and "booleans only" not in u85
         and "quantized_add" in m55
     )
 

@@ -41,11 +41,16 @@ class Binary(Op):
         return build.elementwise(self.tosa, [x, y], node.quant)
 
 
-class Add(Binary):
+class _Additive(Binary):
+    def resolution(self, *steps: float) -> float:
+        return max(steps) / 256
+
+
+class Add(_Additive):
     tosa, function = "ADD", torch.add
 
 
-class Sub(Binary):
+class Sub(_Additive):
     tosa, function = "SUB", torch.sub
 
 
@@ -64,6 +69,9 @@ class Mul(Binary):
 
     def evaluate(self, x: Tensor, y: Tensor) -> Tensor:
         return x * y if self.factor == 1 else x * y * self.factor
+
+    def resolution(self, *steps: float) -> float:
+        return math.prod(steps) * self.factor
 
     def lower(self, b: Lowering, node: Node, x: Value, y: Value) -> Value:
         return super().lower(b, node, build.scaled(x, self.factor), y)
@@ -106,6 +114,9 @@ class Affine(Op):
         scale, offset = (each.reshape(()) if self.axis is None else each for each in (self.scale, self.offset))
         x = x if bool((scale == 1).all()) else x * scale
         return x + offset if bool(offset.any()) else x
+
+    def resolution(self, *steps: float) -> float:
+        return steps[0] * float(self.scale.abs().max()) / 256
 
     def permuted(self, perm: Shape) -> Self:
         return (

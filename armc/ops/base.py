@@ -70,6 +70,10 @@ class Op:
         """The primitives that stand for this one on a target with no kernel for it."""
         return None
 
+    def resolution(self, *steps: float) -> float:
+        """The least change of the result, for operands that change in these steps. No finer grid is of any use."""
+        return 0.0
+
     def carried(self, node: Node) -> Sequence[Node]:
         """The operands whose values reach the result as they are: not masks or indices."""
         return {Scaling.OWN: (), Scaling.JOIN: node.inputs}.get(self.scaling, node.inputs[:1])

@@ -42,6 +42,9 @@ class Conv(Op):
         result = F.conv2d(x, weight, self.bias, self.window.stride, padding, self.window.dilation, self.groups)
         return result.permute(0, 2, 3, 1)
 
+    def resolution(self, *steps: float) -> float:
+        return steps[0] * max(map(abs, map(float, torch.aminmax(self.weight)))) / 127
+
     def kernel(self, x: Quant, out: Quant) -> Kernel:
         scales = None if self.scales is None else self.scales.numpy()
         kernel = rounded(self.weight.numpy(), self.bias.numpy(), x, out, scales)

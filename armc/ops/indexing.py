@@ -11,6 +11,8 @@ from torch import Tensor
 
 from armc.errors import Refusal, at_most
 from armc.ops.base import Lowering, Node, Op, Scaling, Traced, Value
+from armc.ops.convolution import along, dense
+from armc.ops.kernels import Kernel
 from armc.ops.logic import compare, select
 from armc.ops.movement import slice_, take
 from armc.ops.registry import converts, declare
@@ -21,6 +23,7 @@ from armc.targets import Target
 from armc.tosa import build
 
 aten = torch.ops.aten
+MAX_PRODUCT_WORK = 2**18
 
 
 @dataclass(frozen=True)
@@ -35,10 +38,22 @@ class Gather(Op):
         return values.gather(1, indices.long().unsqueeze(2).expand(-1, -1, values.shape[2]))
 
     def lower(self, b: Lowering, node: Node, values: Value, indices: Value) -> Value:
-        if not b.target.has_gather:
+        if b.target.has_gather:
+            return _on_numbers("GATHER", values, _within(indices, values.shape[1]))
+        # With no GATHER, a row of zeros and a one picks a row out of a product. That reads the whole table.
+        (batch, rows, depth), count = values.shape, indices.shape[1]
+        is_table = values.op == "CONST" and batch == 1
+        work = max(values.size * (1 + count // 64), 8 * count * rows) if is_table else values.size * count
+        if values.dtype != "int8" or work > MAX_PRODUCT_WORK:
+            cost = f"about {work:,} cycles, over the limit of {MAX_PRODUCT_WORK:,}" if values.dtype == "int8" else "int8 values"
             advice = "look the rows up in the firmware and pass them in, or use an Ethos-U85"
-            raise Refusal(f"{b.target.name} cannot read at computed indices: it has no GATHER", advice)
-        return _on_numbers("GATHER", values, _within(indices, values.shape[1]))
+            raise Refusal(f"{b.target.name} has no GATHER, and a product in its place needs {cost}", advice)
+        ramp = build.constant(np.arange(rows).reshape(1, 1, rows), INT32)
+        one_hot = compare(b, "EQUAL", build.reshape(_within(indices, rows), (batch, count, 1)), ramp)
+        if is_table:
+            weight = values.attrs["values"][0].T.reshape(depth, 1, 1, rows)
+            return build.relabel(dense(b, one_hot, Kernel.exact(weight, 1, INT8)), values.quant)
+        return build.requantize(Value("MATMUL", [one_hot, values], Quant("int32", values.quant.scale)), values.quant)
 
 
 @dataclass(frozen=True)
@@ -96,7 +111,7 @@ def _on_numbers(op: str, values: Value, *rest: Value) -> Value:
 
 
 def _read_limits(target: Target) -> str:
-    return "" if target.has_gather else "constant indices only"
+    return "" if target.has_gather else f"computed indices only into int8 tables of up to {MAX_PRODUCT_WORK // 1024} KiB"
 
 
 def _rows(x: Tensor, dim: int) -> Tensor:
@@ -113,8 +128,6 @@ def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
             return take(x, dim, index.flatten().tolist())
         except Refusal:
             if x.is_floating_point() and x.shape[dim] * index.numel() <= 2**20:
-                from armc.ops.convolution import along
-
                 return along(x, dim, torch.eye(x.shape[dim])[index.flatten()])
     rows = x.movedim(dim, 0)
     picked = Gather()(rows.reshape(1, len(rows), -1), index.reshape(1, -1))
@@ -128,6 +141,8 @@ def embedding(table: Tensor, indices: Tensor, *_: Any, **__: Any) -> Tensor:
 
 @converts("gather", _read_limits)
 def gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
+    if not isinstance(x, Traced) and x.unique().numel() == 1:  # such as a text encoder's token types
+        return x.flatten()[0].expand(index.shape)
     shape, x, index = index.shape, torch.atleast_1d(x), torch.atleast_1d(index)
     dim = dim % x.dim()
     for axis in set(range(x.dim())) - {dim}:

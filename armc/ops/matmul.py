@@ -29,6 +29,9 @@ class MatMul(Op):
     def evaluate(self, x: Tensor, y: Tensor) -> Tensor:
         return x @ y if self.factor == 1 else x @ y * self.factor
 
+    def resolution(self, *steps: float) -> float:
+        return math.prod(steps) * self.factor
+
     def lower(self, b: Lowering, node: Node, x: Value, y: Value) -> Value:
         wide = b.target.has_int16 and b.target.has_int16_matmul
         x, y = (

@@ -58,6 +58,9 @@ class Sum(Reduction):
         total = x.sum(self.axes, keepdim=True)
         return total if self.factor == 1 else total * self.factor
 
+    def resolution(self, *steps: float) -> float:
+        return steps[0] * self.factor
+
     def reduce(self, b: Lowering, x: Value, out: Quant) -> Value:
         return _sum(b, build.scaled(x, self.factor), out)
 

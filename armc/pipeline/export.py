@@ -48,7 +48,7 @@ class Reference:
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         supply = (tensor.clone() for tensor in tensors)
         args, kwargs = pytree.tree_map_only(Tensor, lambda _: next(supply), (self.model.args, self.model.kwargs))
-        with user_code("the model failed on its inputs", self.model.folder), torch.no_grad():
+        with user_code("the model failed on its inputs", self.model.folder), torch.no_grad(), _plain_transformers():
             result = self.module(*args, **kwargs)
         _register_containers(result)
         leaves = (
@@ -134,12 +134,22 @@ def _whole_stack_traces() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _plain_transformers() -> Iterator[None]:
+    """nn.Transformer's shortcuts zero the padded rows, and read the mask's values, which a trace cannot."""
+    with (
+        mock.patch.object(torch.backends.mha, "_is_fastpath_enabled", False),
+        mock.patch.object(nn.modules.transformer, "_detect_is_causal_mask", lambda _, hint=None, *__: hint is True),
+    ):
+        yield
+
+
 def _trace(module: nn.Module, model: Model) -> ExportedProgram:
     # Two inputs that are one object would be traced as one.
     args, kwargs = pytree.tree_map_only(Tensor, torch.clone, (model.args, model.kwargs))
     try:
         with user_code("torch.export could not trace the model", model.folder), torch.no_grad():
-            with warnings.catch_warnings(action="ignore"), _whole_stack_traces():
+            with warnings.catch_warnings(action="ignore"), _whole_stack_traces(), _plain_transformers():
                 program = torch.export.export(module, args, kwargs, strict=False)
             # Only a strict export sees that a StaticCache's tensors are the module's buffers.
             buffers = {buffer.data_ptr() for buffer in module.buffers()}

@@ -188,7 +188,7 @@ class _Host(Emitter):
     def _trace(self, node: Node, operands: Sequence[Tensor]) -> Tensor:
         """A primitive's float form is torch code, so tracing it gives its portable kernels."""
         examples = [
-            x.example if dtype_name(x.dtype) == t.dtype else torch.zeros(t.shape, dtype=torch.int8)
+            x.example if dtype_name(x.dtype) == t.dtype else torch.zeros(t.shape, dtype=getattr(torch, t.dtype))
             for x, t in zip(node.inputs, operands, strict=True)
         ]
         tensors = {Node(Input(""), (), example): tensor for example, tensor in zip(examples, operands, strict=True)}

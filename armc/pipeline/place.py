@@ -147,7 +147,7 @@ def _can_move_codes(node: Node, placement: Placement) -> bool:
     # Padding adds the real value zero, which a portable kernel would take for a code.
     if not node.op.moves_data or is_view(node) or isinstance(node.op, Pad) or not carried or not node.is_float:
         return False
-    if node.quant.dtype != "int8" or any(x.quant != node.quant for x in carried if not x.is_constant):
+    if not node.quant.is_narrow or any(x.quant != node.quant for x in carried if not x.is_constant):
         return False
     is_wanted = not any(user.refusal and user not in placement.on_cmsis for user in node.users)
     is_wanted &= bool(node.users) or not any(x.inputs for x in carried)

@@ -18,13 +18,13 @@ class Family:
     guests: list[Node] = field(default_factory=list)  # joined in from grids of their own
 
 
-def inherits(node: Node) -> bool:
+def _inherits(node: Node) -> bool:
     """Whether a node is on its operand's grid whatever else is chosen."""
     return node.op.scaling in (Scaling.PICK, Scaling.BLEND)
 
 
-def _root(node: Node) -> Node:
-    while inherits(node):
+def root(node: Node) -> Node:
+    while _inherits(node):
         node = node.inputs[0]
     return node
 
@@ -54,11 +54,11 @@ def _kept_values(read: Node, write: Node) -> list[Node]:
 def _tied_sets(graph: Graph[Node], states: Sequence[tuple[Node, Node]]) -> Iterable[Iterable[Node]]:
     for read, write in states:
         if read.is_float:
-            source = _root(write.inputs[0])
-            yield map(_root, [*_kept_values(read, write), *[source] * bool(source.inputs and not source.has_hints)])
+            source = root(write.inputs[0])
+            yield map(root, [*_kept_values(read, write), *[source] * bool(source.inputs and not source.has_hints)])
     ties = defaultdict[Hashable, list[Node]](list)
     for node in graph.nodes():
-        if node.tie and node.inputs and not inherits(node):
+        if node.tie and node.inputs and not _inherits(node):
             ties[node.tie].append(node)
     yield from ties.values()
 
@@ -78,10 +78,10 @@ def find_families(
         end_of[node] = end_of[heir] if heir else node
     families: dict[Node, Family] = {}
     for node in nodes:
-        if not inherits(node):
+        if not _inherits(node):
             families[node] = by_end.setdefault(end_of[node], Family([end_of[node]]))
-        family = families[_root(node)]
+        family = families[root(node)]
         family.members.append(node)
         if node.op.scaling is Scaling.JOIN and len(family.ends) == 1:
-            family.guests += [x for x in node.op.carried(node) if families[_root(x)] is not family]
+            family.guests += [x for x in node.op.carried(node) if families[root(x)] is not family]
     return families

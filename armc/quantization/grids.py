@@ -16,7 +16,8 @@ from armc.ops.prequantized import Regrid
 from armc.ops.reductions import ArgMax, Extreme, Sum
 from armc.ops.tables import ZOOM, Table, sample
 from armc.quant import BOOL, FLOAT, INT8, INT16, INT32, Quant
-from armc.quantization.families import Family, inherits
+from armc.quantization.families import Family, root
+from dataclasses import replace
 from armc.quantization.ranges import Response, best_range, observed_range, sloping_part
 from armc.quantization.widths import is_summed_square
 from armc.targets import Target
@@ -38,17 +39,24 @@ def assign_grids(
     chosen: dict[Family, Quant] = {}
 
     def grid_of(node: Node) -> Quant:
-        while inherits(node):
-            node = node.inputs[0]
-        if (family := families[node]) not in chosen:
-            dtype = next((asked[end] for end in family.ends if end in asked), None)
-            quant = _pinned(family, dtype) or _calibrated(family, dtype or _width(family, target))
-            chosen[family] = quant  # a guest's family may have a guest from this one
-            chosen[family] = _kept(family, quant, [grid_of(x) for x in family.guests]) or quant
-        return chosen[family]
+        if not node.is_float:
+            return integer_grid(node.dtype, BOOL if target.has_bool else INT8)
+        return chosen[families[root(node)]]
 
+    for family in dict.fromkeys(families.values()):
+        dtype = next((asked[end] for end in family.ends if end in asked), None)
+        chosen[family] = _pinned(family, dtype) or _calibrated(family, dtype or _width(family, target))
+    for node, family in families.items():
+        if _pinned(family, None) or any(end.bounds for end in family.ends):
+            continue
+        # Calibration may see nothing but float noise, as in the mean of a normalised tensor. A grid for that
+        # would overflow the rescale as soon as the operands are rounded.
+        if (finest := node.op.resolution(*(grid_of(x).scale for x in node.inputs)) / 4) > chosen[family].scale:
+            chosen[family] = replace(chosen[family], scale=float(np.float32(finest)))
+        if node.op.scaling is Scaling.JOIN:
+            chosen[family] = _kept(family, chosen[family], list(map(grid_of, family.guests))) or chosen[family]
     for node in graph.nodes():
-        node.quant = grid_of(node) if node.is_float else integer_grid(node.dtype, BOOL if target.has_bool else INT8)
+        node.quant = grid_of(node)
         node.quant = _finer_squares(node) or _finer_sum(node) or node.quant
 
 
@@ -118,7 +126,7 @@ def _calibrated(family: Family, dtype: str) -> Quant:
 
 def _kept(family: Family, own: Quant, guests: Sequence[Quant]) -> Quant | None:
     """Values that join from one other grid stay on it, which spares them a second rounding."""
-    if len(set(guests)) != 1 or _pinned(family, None) or any(end.bounds for end in family.ends):
+    if len(set(guests)) != 1:
         return None
     grid, seen = guests[0], [x.statistics.range for x in (*family.ends, *family.guests) if x.statistics]
     (low, high), (floor, ceiling) = seen[0], np.array([grid.bounds, *seen[1:]]).T

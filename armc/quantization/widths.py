@@ -6,6 +6,7 @@ from armc.dag import Graph
 from armc.ops.arithmetic import Add, Affine, Clamp, Mul, Sub
 from armc.ops.base import Input, Node, Scaling
 from armc.ops.convolution import Conv
+from armc.ops.indexing import Gather
 from armc.ops.matmul import MatMul
 from armc.ops.normalization import REACH_IN_8_BITS
 from armc.ops.reductions import Sum
@@ -50,8 +51,13 @@ def match_operands(graph: Graph[Node]) -> None:
     for node in graph.nodes():
         if isinstance(node.op, (Add, Sub, Mul)) and node.is_float and any(_is_wide(x) for x in node.inputs):
             for x in node.inputs:
-                if x.is_constant or (x.is_private and not isinstance(x.op, (Input, Table))):
+                if x.is_constant or (x.is_private and not isinstance(x.op, (Input, Table)) and not _is_looked_up(x)):
                     x.wide = True
+
+
+def _is_looked_up(node: Node) -> bool:
+    """An embedding table in 16 bits would double the flash."""
+    return isinstance(node.op, Gather) or (node.op.scaling is Scaling.PICK and _is_looked_up(node.inputs[0]))
 
 
 def _is_wide(node: Node) -> bool:
@@ -77,7 +83,7 @@ def _widen_stream(source: Node, noise: float) -> None:
     while stack:
         node = stack.pop()
         is_read_by_layer = any(isinstance(user.op, (Conv, MatMul)) for user in node.users)
-        if not node.wide and node.is_float and noise > (_COSTLY_NOISE if is_read_by_layer else _FREE_NOISE):
+        if not node.wide and node.is_float and not _is_looked_up(node) and noise > (_COSTLY_NOISE if is_read_by_layer else _FREE_NOISE):
             node.wide = True
             stack += node.inputs if isinstance(node.op, (Add, Sub)) else node.op.carried(node)
 

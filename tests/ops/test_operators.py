@@ -244,6 +244,9 @@ CASES = [
         [(5, 2, 32), (7, 2, 32)],
         db=26,
     ),
+    Case("nn.Transformer", lambda: Function(lambda m, x, keep: m(x[0], x[0], m.generate_square_subsequent_mask(12), src_key_padding_mask=~keep.view(1, 12).expand(2, 12)), nn.Transformer(8, 2, 1, 1, 16, batch_first=True)), padded_sequence, db=22),
+    Case("layer scale of 1e-6", lambda: Function(lambda n, m, x: n(x + 1e-6 * m(n(x))), nn.LayerNorm(32), nn.Linear(32, 32)), TOKENS),
+    Case("norm of a norm", lambda: chain(nn.LayerNorm(32), nn.LayerNorm(32)), TOKENS),
     Case("layer norm", lambda: nn.LayerNorm(32), TOKENS),
     Case(
         "layer norm of a quiet token",
@@ -298,17 +301,13 @@ def test_argmax_of_a_long_axis(target):
     assert built.is_whole and torch.equal(built.actual[0], built.expected[0])
 
 
-def test_embedding_is_a_gather_on_the_u85_and_an_int8_table_on_the_u55():
-    def sample():
-        return (torch.randint(500, (1, 6)),)
-
-    u55, u85 = (
-        build(chain(nn.Embedding(500, 32), nn.Linear(32, 8)), sample, target, calibrations=64) for target in NPUS
-    )
-    assert u85.is_whole and u85.operators["GATHER"] == 1
-    assert [each.operator for each in u55.method.undelegated_operators] == ["embedding"]
-    assert len(u55.method.delegates) == 1 and len(u55.program.data) < 500 * 32 * 2
-    assert min(u55.snr_db, u85.snr_db) > 30
+@pytest.mark.parametrize(("target", "rows", "left_out"), [(U85, 9000, []), (U55, 500, []), (U55, 9000, ["embedding"])])
+def test_embedding_is_an_int8_table_wherever_it_runs(target, rows, left_out):
+    model = chain(nn.Embedding(rows, 32), nn.Linear(32, 8))
+    built = build(model, lambda: (torch.randint(rows, (1, 6)),), target, calibrations=64)
+    assert [each.operator for each in built.method.undelegated_operators] == left_out
+    assert len(built.method.delegates) == 1 and built.operators["GATHER"] == (target == U85)
+    assert len(built.program.data) < 1.1 * rows * 32 + 8000 and built.snr_db > 30
 
 
 def test_a_mask_that_calibration_never_used_still_masks():

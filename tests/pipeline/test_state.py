@@ -170,6 +170,6 @@ def test_llama_decode_step_with_a_static_cache(target):
     method = armc.compile(
         step, steps()[0], target, calibration_sequences=[steps(), steps()], test_inputs=steps()
     ).report.main
-    assert [each.operator for each in method.undelegated_operators] == ["embedding"] * (target == U55)
+    assert method.fully_delegated
     assert len(method.delegates) == 1 and method.accuracy.snr_db > 22
     assert [port.dtype for port in method.state].count("int8") == 2
