@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import importlib
 import io
 import os
 import signal
@@ -152,7 +153,9 @@ def compile_command(
         progress("load")
         gc.disable()  # importing torch makes a great many objects, and no garbage
         from armc.loading.model import load_model
-        from armc.pipeline import driver  # noqa: F401
+
+        for needed_later in ("armc.pipeline.driver", "torch.export._trace"):
+            importlib.import_module(needed_later)
 
         loaded = load_model(source.path, source.name, inputs)
         if calibration:
@@ -170,7 +173,8 @@ def compile_command(
         written[bundle_path] = program.bundle()
         vectors = program.test_vectors
         notes.append(
-            f"{bundle_path} has {len(vectors.cases)} test cases; run it with ET_ATOL={vectors.tolerance:.3g} and ET_RTOL=0"
+            f"{bundle_path} has {words.plural(len(vectors.cases), 'test case')}; "
+            f"run it with ET_ATOL={vectors.tolerance:.3g} and ET_RTOL=0"
         )
     return views.show(program.report, program.data, output, written, notes)
 

@@ -5,10 +5,11 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from typing import TextIO
+from typing import Literal, TextIO
 
 from rich.console import Console
-from rich.status import Status
+from rich.live import Live
+from rich.spinner import Spinner
 from rich.text import Text
 
 from armc.report.words import printable
@@ -29,7 +30,7 @@ _STEPS = {
 
 def console_for(stream: TextIO) -> Console:
     is_terminal = stream.isatty()
-    colours = "auto" if is_terminal and not os.environ.get("NO_COLOR") else None
+    colours: Literal["auto"] | None = "auto" if is_terminal and not os.environ.get("NO_COLOR") else None
     width = None if is_terminal or "COLUMNS" in os.environ else 80
     return Console(
         file=stream,
@@ -39,7 +40,7 @@ def console_for(stream: TextIO) -> Console:
         markup=False,
         emoji=False,
         highlight=False,
-    )  # type: ignore[arg-type]
+    )
 
 
 def say(kind: str, message: str, stream: TextIO | None = None) -> None:
@@ -53,37 +54,42 @@ class Progress:
 
     def __init__(self, screen: TextIO, *, animated: bool) -> None:
         self.console, self.start = console_for(screen), time.monotonic()
-        self.status = Status("", console=self.console) if animated else None
+        self.spinner = Spinner("dots") if animated else None
+
+    def display(self) -> contextlib.AbstractContextManager[object]:
+        if not self.spinner:
+            return contextlib.nullcontext()
+        return Live(self.spinner, console=self.console, transient=True, redirect_stdout=False, redirect_stderr=False)
 
     def __call__(self, step: str) -> None:
-        if self.status:
-            self.status.update(Text(f"{_STEPS[step]}...", "dim"))
+        if self.spinner:
+            self.spinner.update(text=Text(f"{_STEPS[step]}...", "dim"))
         else:
             self.console.print(f"[{time.monotonic() - self.start:5.1f} s] {_STEPS[step]}")
+
+
+def _flush() -> None:
+    for stream in filter(None, (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)):
+        stream.flush()
 
 
 @contextlib.contextmanager
 def working(*, verbose: bool) -> Iterator[Progress]:
     """Whatever libraries and the model print goes nowhere, or with -v to standard error: never into the report."""
-    for stream in (sys.stdout, sys.stderr):
-        stream.flush()
+    _flush()
     saved = {number: os.dup(number) for number in (1, 2)}
     screen = os.fdopen(os.dup(2), "w", buffering=1, errors="replace")
     progress = Progress(screen, animated=screen.isatty() and not verbose)
     if verbose:
         os.environ["ARMC_VERBOSE"] = "1"
     try:
-        with screen, open(os.devnull, "w") as void, progress.status or contextlib.nullcontext():
-            sink = screen if verbose else void
+        with screen, open(os.devnull, "w") as void, progress.display():
             for number in saved:
-                os.dup2(sink.fileno(), number)
-            sys.stdout, sys.stderr, streams = sys.__stdout__, sys.__stderr__, (sys.stdout, sys.stderr)
+                os.dup2((screen if verbose else void).fileno(), number)
             try:
                 yield progress
             finally:
-                for stream in (sys.stdout, sys.stderr):
-                    stream.flush()
-                sys.stdout, sys.stderr = streams
+                _flush()
     finally:
         for number, copy in saved.items():
             os.dup2(copy, number)

@@ -20,6 +20,10 @@ class Refusal(Exception):
         self.reason, self.advice = reason, advice
 
 
+class Untraceable(Exception):
+    """An operator has no primitive, no kernel and no decomposition."""
+
+
 class InternalError(ArmcError):
     """A stage broke its own invariant."""
 

@@ -21,7 +21,7 @@ def _on_own_grid(x):
 def outcome(module, inputs, target, steps, exported=None):
     """ "delegated", "on the CPU" or "refused". Anything else is an AssertionError or a crash.
 
-    The inputs are int8, and PyTorch gets the very values that the program does, so only the operator's own error counts.
+    The inputs are int8, and PyTorch gets the values that the program does, so only the operator's own error counts.
     """
     is_float = "FP" in target
     inputs = tuple(_on_own_grid(x) if x.is_floating_point() and x.numel() and not is_float else x for x in inputs)

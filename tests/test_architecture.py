@@ -52,6 +52,6 @@ def test_imports_point_one_way(path):
     ],
 )
 def test_these_commands_import_no_torch(arguments):
-    code = f"import sys; from armc.cli import status_of; status = status_of({arguments}); sys.exit(10 if 'torch' in sys.modules else status)"
+    code = f"import sys, armc.cli; sys.exit(armc.cli.status_of({arguments}) + 10 * ('torch' in sys.modules))"
     done = subprocess.run([sys.executable, "-c", code], cwd=PACKAGE.parent, capture_output=True)
     assert done.returncode == (2 if "compile" in arguments else 0)

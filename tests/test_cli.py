@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 import armc
 from armc.cli import status_of
@@ -140,8 +141,8 @@ def test_an_unwritable_output_or_a_full_disk(armc_, monkeypatch):
 
 def test_every_kind_of_model_file_gives_the_same_program(armc_):
     Path("layers.py").write_text(
-        HEAD
-        + "class Net(nn.Sequential):\n def __init__(self):\n  torch.manual_seed(1)\n  super().__init__(nn.Linear(4, 3), nn.ReLU())"
+        HEAD + "class Net(nn.Sequential):\n def __init__(self):\n  torch.manual_seed(1)\n"
+        "  super().__init__(nn.Linear(4, 3), nn.ReLU())"
     )
     Path("m.py").write_text(
         "import torch\nfrom layers import Net\ndef make(): return Net()\nnet = Net()\nprint('noise')"
@@ -163,6 +164,16 @@ def test_every_kind_of_model_file_gives_the_same_program(armc_):
     assert len(programs) == 1
     assert "state dict" in armc_("compile", "weights.pt", *INT, "--inputs", "2x4")[2]
     assert armc_("compile", "m.pt2", "-t", U55)[0] == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_a_program_saved_in_training_mode_or_half_precision(armc_, dtype):
+    model = nn.Sequential(nn.Conv2d(2, 8, 3), nn.BatchNorm2d(8), nn.Dropout(), nn.ReLU()).to(dtype)
+    torch.export.save(torch.export.export(model.train(), (torch.randn(2, 2, 6, 6).to(dtype),)), "m.pt2")
+    assert armc_("compile", "m.pt2", *INT)[0] == 0
+    method = armc.read_report("m.pte").main
+    assert method.fully_delegated and not method.state and method.accuracy.snr_db > 30
+    assert [layer.operator for layer in method.layers if layer.npu_cycles] == ["conv2d"]
 
 
 def test_gates_and_what_changed(armc_):
@@ -236,11 +247,7 @@ def test_run(armc_, flags):
 
 def test_ops_lists_each_targets_limits(armc_):
     u55, u85, m55 = (" ".join(armc_("ops", "-t", name)[1].split()) for name in (U55, "ETHOS-U85-256", "cortex-m55"))
-    assert (
-        "conv2d" in u55
-        and "booleans only" in u55 and "booleans only" not in u85
-        and "quantized_add" in m55
-    )
+    assert "conv2d" in u55 and "booleans only" in u55 and "booleans only" not in u85 and "quantized_add" in m55
 
 
 def test_two_compiles_at_once_from_two_folders_give_the_same_bytes(tmp_path):
@@ -267,8 +274,8 @@ def test_two_compiles_at_once_from_two_folders_give_the_same_bytes(tmp_path):
 def test_an_accident_leaves_the_older_output_and_no_process_or_file(tmp_path, accident):
     Path("tmp").mkdir()
     Path("m.py").write_text(
-        HEAD
-        + "ModelUnderTest = nn.Conv2d(64, 64, 3)\nModelInputs = torch.randn(1, 64, 64, 64)\nTestInputs = [ModelInputs] * 200"
+        HEAD + "ModelUnderTest = nn.Conv2d(64, 64, 3)\nModelInputs = torch.randn(1, 64, 64, 64)\n"
+        "TestInputs = [ModelInputs] * 200"
     )
     Path("m.pte").write_text("older")
     command = [*ARMC, "compile", "m.py", *INT, "--verify-samples", "200"]

@@ -172,10 +172,16 @@ def _convolve(k: Kernels, x: Codes, kernel: Kernel) -> Codes:
     x, padding = _symmetric(k, x, window.pad, x.quant.zero_point, keep=x.shape[1] > 1 or kernel.taps[0] > 1)
     bias, multipliers, shifts = _requantization(x, kernel)
     weight, offsets = kernel.weight.astype(np.int8), [-x.quant.zero_point, out.zero_point]
-    geometry = {
-        "input_nhwc": list(x.shape), "filter_nhwc": list(weight.shape), "output_nhwc": list(shape), "padding_hw": padding,
-        "stride_hw": list(window.stride), "dilation_hw": list(window.dilation), "input_offset": offsets[0], "output_offset": offsets[1],
-    }  # fmt: skip
+    geometry: dict[str, Any] = {
+        "input_nhwc": list(x.shape),
+        "filter_nhwc": list(weight.shape),
+        "output_nhwc": list(shape),
+        "padding_hw": padding,
+        "stride_hw": list(window.stride),
+        "dilation_hw": list(window.dilation),
+        "input_offset": offsets[0],
+        "output_offset": offsets[1],
+    }
     head = [bias, list(window.stride), padding, list(window.dilation)]
     tail = [*offsets, multipliers, shifts, *_NO_CLAMP]
     if 1 < kernel.groups == x.shape[3] and x.shape[0] == 1:
@@ -227,10 +233,16 @@ def _conv_transpose(k: Kernels, node: Node, x: Codes) -> Codes:
         x = _padded(k, x, 1 + axis, 0, -(-(crops[2 * axis] - crops[2 * axis + 1]) // stride[axis]), x.quant.zero_point)
     sizes = [(x.shape[1 + axis] - 1) * stride[axis] + kernel.taps[axis] - 2 * padding[axis] for axis in (0, 1)]
     shape, offsets = [x.shape[0], *sizes, outputs], [-x.quant.zero_point, node.quant.zero_point]
-    geometry = {
-        "input_nhwc": list(x.shape), "filter_nhwc": list(kernel.weight.shape), "padding_hw": padding, "stride_hw": stride,
-        "dilation_hw": [1, 1], "padding_offsets_hw": [0, 0], "input_offset": offsets[0], "output_offset": offsets[1],
-    }  # fmt: skip
+    geometry: dict[str, Any] = {
+        "input_nhwc": list(x.shape),
+        "filter_nhwc": list(kernel.weight.shape),
+        "padding_hw": padding,
+        "stride_hw": stride,
+        "dilation_hw": [1, 1],
+        "padding_offsets_hw": [0, 0],
+        "input_offset": offsets[0],
+        "output_offset": offsets[1],
+    }
     second = k.scratch("transpose_conv_reverse_conv", **geometry)
     rows = ((x.shape[2] - 1) * stride[1] + max(kernel.taps[1], stride[1])) * max(kernel.taps[0], stride[0])
     first = k.scratch("transpose_conv", 0 if second.nbytes else 4 * rows * outputs, output_nhwc=shape, **geometry)

@@ -34,6 +34,14 @@ class Model:
     folder: Path | None = None  # source lines are given relative to it
     has_real_examples: bool = True
 
+    @property
+    def leaves(self) -> list[Any]:
+        return pytree.tree_leaves((self.args, self.kwargs))
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [leaf for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
+
     @staticmethod
     def of(module: Any, inputs: Any, **rest: Any) -> "Model":
         if not isinstance(module, (nn.Module, ExportedProgram)):

@@ -5,9 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch.utils._pytree import tree_leaves
-
 from armc.errors import ArmcError
 from armc.loading.model import Model, user_code
 from armc.loading.samples import Samples, Slot, gather
@@ -35,7 +32,7 @@ def read_sample_sets(
             for index, sequence in enumerate(() if given is None else given() if callable(given) else given):
                 yield sequence, f"CalibrationSequences[{index}]"
 
-    examples = tuple(leaf for leaf in tree_leaves((model.args, model.kwargs)) if isinstance(leaf, torch.Tensor))
+    examples = tuple(model.tensors)
     has_none = model.calibration is None and model.calibration_sequences is None
     calibration = read([([examples], "ModelInputs")] if has_none else sequences())
     if not len(calibration):

@@ -30,7 +30,7 @@ class Slot:
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
-    format: Format = Format()  # noqa: RUF009
+    format: Format = Format()
     is_state: bool = False
     is_mask: bool = False  # its example holds minus infinity, so its samples may too
 

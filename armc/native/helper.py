@@ -42,6 +42,9 @@ def reference(tosa: bytes, inputs: list[Any]) -> list[Any]:
     return [np.array(output) for output in outputs]
 
 
+JOBS: dict[str, Any] = {"vela": vela, "reference": reference}
+
+
 def serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # armc stops its helpers itself
     answers = os.fdopen(os.dup(1), "wb")
@@ -54,7 +57,7 @@ def serve() -> None:
         except EOFError:
             return
         try:
-            answer = ("", {"vela": vela, "reference": reference}[job](*arguments))
+            answer = ("", JOBS[job](*arguments))
         except Exception as error:
             answer = (str(error) or type(error).__name__, None)
         pickle.dump(answer, answers)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from armc.errors import Refusal
-from armc.ops.base import Lowering, Node, Op, Scaling, Shape, Traced, Value
+from armc.ops.base import Lowering, Node, Op, Scaling, Shape, Traced, Value, wide
 from armc.ops.kernels import convolve, rounded
 from armc.ops.registry import converts, declare
 from armc.ops.tables import Table, tabulate
@@ -379,8 +379,6 @@ def power(base: Operand, exponent: Operand) -> Any:
         raise Refusal("its base is negative and its exponent is no whole constant")
     if not active().quantized:
         return Pow()(x, y)
-    from armc.ops.base import wide
-
     return torch.exp(wide(y * wide(torch.log(x.clamp(min=1e-6)))))
 
 

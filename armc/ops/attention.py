@@ -32,9 +32,7 @@ def attention(
     if mask.dtype == torch.bool:
         sees, mask = mask.any(-1, keepdim=True), torch.where(mask, 0.0, lowest)
     else:
-        sees, mask = (
-            None if isinstance(mask, Traced) else (mask > -math.inf).any(-1, keepdim=True),
-            mask.clamp(min=lowest),
-        )
+        sees = torch.tensor(True) if isinstance(mask, Traced) else (mask > -math.inf).any(-1, keepdim=True)
+        mask = mask.clamp(min=lowest)
     result = torch.dropout((scores + mask).softmax(-1), dropout_p, True) @ value
-    return result if sees is None or (not isinstance(sees, Traced) and bool(sees.all())) else result * sees
+    return result if not isinstance(sees, Traced) and bool(sees.all()) else result * sees

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -54,12 +55,12 @@ class Op:
     pointwise: ClassVar[bool] = False
     moves_data: ClassVar[bool] = False
 
-    def evaluate(self, *args: Tensor) -> Tensor:
+    def evaluate(self, *args: Any, **_: Any) -> Tensor:
         """The float result. Traced, this is also the operator's form on the CPU."""
         raise NotImplementedError
 
-    def lower(self, b: Lowering, node: Node, *args: Value) -> Value:
-        """The TOSA nodes that give `node` on its grid. Raises Refusal if the target cannot."""
+    def lower(self, *args: Any, **_: Any) -> Value:
+        """From a Lowering, the node and its operands' values: the node's value on its grid, or else a Refusal."""
         raise NotImplementedError
 
     def permuted(self, perm: Shape) -> Self | None:
@@ -115,7 +116,7 @@ class Node(Vertex):
 
     @property
     def kind(self) -> Hashable:
-        return type(self.op)
+        return type(self.op).__name__
 
     @property
     def shape(self) -> Shape:
@@ -158,6 +159,9 @@ def constant(tensor: Tensor) -> Node:
     return Node(Constant(), (), tensor.float() if tensor.is_floating_point() else tensor)
 
 
+TRACER: ContextVar[Any] = ContextVar("tracer")  # set by `tracing.Tracer`
+
+
 class Traced(Tensor):
     """Stands for a node while torch code runs. Plain tensors are constants, so what depends on them alone folds."""
 
@@ -179,9 +183,7 @@ class Traced(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):  # type: ignore[no-untyped-def]
-        from armc.ops.tracing import active
-
-        return active().dispatch(func, args, kwargs or {})
+        return TRACER.get().dispatch(func, args, kwargs or {})
 
 
 def node_of(tensor: Tensor) -> Node:

@@ -26,7 +26,7 @@ class Conv(Op):
     weight: Tensor  # [out, height, width, in / groups]
     bias: Tensor
     scales: Tensor | None = None  # set once the weights lie on their grid, and may no longer be changed
-    window: Window = Window()  # noqa: RUF009
+    window: Window = Window()
     groups: int = 1
 
     @property

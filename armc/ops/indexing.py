@@ -9,14 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from armc.errors import Refusal, at_most
+from armc.errors import Refusal, Untraceable, at_most
 from armc.ops.base import Lowering, Node, Op, Scaling, Traced, Value
 from armc.ops.convolution import along, dense
 from armc.ops.kernels import Kernel
 from armc.ops.logic import compare, select
 from armc.ops.movement import slice_, take
 from armc.ops.registry import converts, declare
-from armc.ops.tracing import Untraceable
 from armc.ops.views import blank
 from armc.quant import INT8, INT32, Quant
 from armc.targets import Target
@@ -45,7 +44,11 @@ class Gather(Op):
         is_table = values.op == "CONST" and batch == 1
         work = max(values.size * (1 + count // 64), 8 * count * rows) if is_table else values.size * count
         if values.dtype != "int8" or work > MAX_PRODUCT_WORK:
-            cost = f"about {work:,} cycles, over the limit of {MAX_PRODUCT_WORK:,}" if values.dtype == "int8" else "int8 values"
+            cost = (
+                f"about {work:,} cycles, over the limit of {MAX_PRODUCT_WORK:,}"
+                if values.dtype == "int8"
+                else "int8 values"
+            )
             advice = "look the rows up in the firmware and pass them in, or use an Ethos-U85"
             raise Refusal(f"{b.target.name} has no GATHER, and a product in its place needs {cost}", advice)
         ramp = build.constant(np.arange(rows).reshape(1, 1, rows), INT32)
@@ -58,7 +61,7 @@ class Gather(Op):
 
 @dataclass(frozen=True)
 class Scatter(Op):
-    """Values [batch, rows, depth] with the rows at indices [1, count] replaced. A negative index counts from the end."""
+    """Values [batch, rows, depth] with the rows at indices [1, count] replaced. Negative ones count from the end."""
 
     scaling, moves_data = Scaling.JOIN, True
 
@@ -111,7 +114,9 @@ def _on_numbers(op: str, values: Value, *rest: Value) -> Value:
 
 
 def _read_limits(target: Target) -> str:
-    return "" if target.has_gather else f"computed indices only into int8 tables of up to {MAX_PRODUCT_WORK // 1024} KiB"
+    return (
+        "" if target.has_gather else f"computed indices only into int8 tables of up to {MAX_PRODUCT_WORK // 1024} KiB"
+    )
 
 
 def _rows(x: Tensor, dim: int) -> Tensor:

@@ -49,7 +49,7 @@ class Kernel:
     scales: np.ndarray
     bias: np.ndarray
     out: Quant
-    window: Window = Window()  # noqa: RUF009
+    window: Window = Window()
     groups: int = 1
 
     @staticmethod

@@ -77,13 +77,13 @@ def log_softmax(x: Tensor, dim: int, _: Any = None) -> Tensor:
 
 
 @converts("logsumexp")
-def logsumexp(x: Tensor, dims: Sequence[int], keepdim: bool = False) -> Tensor:
+def logsumexp(x: Tensor, dims: list[int], keepdim: bool = False) -> Tensor:
     top = x.float().amax(dims, keepdim=True)
     result = wide(wide(wide(x - top).exp()).sum(dims, keepdim=True).log()) + top
     return result if keepdim else result.squeeze(dims)
 
 
-def _standardized(x: Tensor, dims: Sequence[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
+def _standardized(x: Tensor, dims: list[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
     """The result, the mean and the reciprocal of the deviation."""
     _needs_int16()
     mean = x.mean(dims, keepdim=True)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from armc.errors import Refusal
 from armc.ops.base import Lowering, Node, Op, Scaling, Shape, Value
-from armc.ops.convolution import along
+from armc.ops.convolution import Conv, along
 from armc.ops.convolution_forms import MAX_STRIDE
 from armc.ops.kernels import Window
 from armc.ops.movement import slice_, take
@@ -176,7 +176,6 @@ def _avg_pool(
     if not (divisor_override or counts_padding or (padded and max(axis.taps for axis in axes) > 8)):
         return _pooled(x, axes, lambda x, taps, window: AvgPool(taps, window)(x), torch.mean)
     if rank < 3 and (divisor_override or (counts_padding and all(axis.after <= axis.pad for axis in axes))):
-        from armc.ops.convolution import Conv
 
         def total(x: Tensor, taps: Shape, window: Window) -> Tensor:
             weight = torch.full((x.shape[3], *taps, 1), 1 / math.prod(taps))
@@ -205,8 +204,8 @@ def _adaptive(x: Tensor, sizes: Sequence[int], *, largest: bool) -> Tensor:
     for dim, whole, size in zip(range(-rank, 0), wholes, sizes, strict=True):
         spans = [(n * whole // size, -(-(n + 1) * whole // size)) for n in range(size)]
         if largest:
-            taps = range(max(stop - start for start, stop in spans))
-            x = functools.reduce(torch.maximum, (take(x, dim, [min(a + n, b - 1) for a, b in spans]) for n in taps))
+            offsets = range(max(stop - start for start, stop in spans))
+            x = functools.reduce(torch.maximum, (take(x, dim, [min(a + n, b - 1) for a, b in spans]) for n in offsets))
         elif whole != size:
             x = along(x, dim, torch.tensor([[(a <= at < b) / (b - a) for at in range(whole)] for a, b in spans]))
     return x

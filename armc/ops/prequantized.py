@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from armc.errors import Untraceable
 from armc.ops.arithmetic import Clamp
 from armc.ops.base import Lowering, Node, Op, Scaling, Traced, Value, node_of, tensor_of
 from armc.ops.registry import converts
-from armc.ops.tracing import Untraceable, active
+from armc.ops.tracing import active
 from armc.quant import Quant
 from armc.tosa import build
 

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from armc.errors import Untraceable
 from armc.ops.base import Traced, tied
 from armc.ops.registry import converts
-from armc.ops.tracing import Untraceable
 
 # One product projects this many steps' inputs, so their weights are read once for all of them.
 # All the steps at once would be a little faster still, but the scratch would grow with the sequence.

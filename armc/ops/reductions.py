@@ -83,7 +83,7 @@ def _sum(b: Lowering, x: Value, out: Quant) -> Value:
     height, width = _plane(x)
 
     def partial(count: int) -> Quant:
-        return Quant.covering(*(count * end for end in x.quant.bounds), "int16")
+        return Quant.covering(count * x.quant.bounds[0], count * x.quant.bounds[1], "int16")
 
     def in_parts(x: Value) -> Value:
         part = factor if (factor := largest_factor(count, 512)) >= 64 else 256
@@ -171,10 +171,8 @@ class Extreme(Reduction):
         if inner == 1:
             for depth in sorted({largest_factor(count, limit) for limit in (8, 16)} - {1, count}):
                 forms[f"extreme in two steps, {depth}"] = functools.partial(in_two_steps, depth=depth)
-        elif _plane(x)[0] > 1:
-            forms["extreme in two steps"] = lambda x, plane=_plane(x): along(
-                along(build.reshape(x, (outer, *plane, inner))), 2
-            )
+        elif (plane := _plane(x))[0] > 1:
+            forms["extreme in two steps"] = lambda x: along(along(build.reshape(x, (outer, *plane, inner))), 2)
         return b.choose(forms, x)
 
 

@@ -12,8 +12,7 @@ from torch._ops import OpOverload
 
 from armc.errors import Refusal
 from armc.ops.base import Lowering, Node, Op, Traced, Value
-from armc.ops.registry import CONVERSIONS, converts, declare
-from armc.ops.tracing import active
+from armc.ops.registry import CONVERSIONS, declare
 from armc.quant import INT16, INT32, Quant
 from armc.tosa import build
 
@@ -76,8 +75,8 @@ def tabulate(b: Lowering, x: Value, function: Callable[[Tensor], Tensor], out: Q
         if np.any(np.abs(missed[reached]) > tolerance[reached]):
             tables[zoom] = _limit_slopes(INT16.encode(missed).astype(np.int64))
     lookup = build.lookup if b.target.has_int16 else _gathered
-    parts = [lookup(build.requantize(x, Quant("int16", grid.scale / zoom)), table, fine)
-        for zoom, table in tables.items()
+    parts = [
+        lookup(build.requantize(x, Quant("int16", grid.scale / zoom)), table, fine) for zoom, table in tables.items()
     ]
     return build.requantize(
         functools.reduce(lambda total, part: build.elementwise("ADD", [total, part], fine), parts), out
@@ -113,7 +112,7 @@ def _gathered(x: Value, table: np.ndarray, out: Quant) -> Value:
     return build.rescale(apply("ADD", base, apply("MUL", slope, apply("BITWISE_AND", codes, 127))), 2**-7, out)
 
 
-def as_table(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+def as_table(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], *, quantized: bool) -> Tensor | None:
     """Any pointwise operator from one float tensor, and scalars, to floats."""
     name = func.overloadpacket.__name__
     tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
@@ -134,17 +133,20 @@ def as_table(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     probe = function(torch.ones(1, dtype=x.dtype))
     if not isinstance(probe, Tensor) or not probe.is_floating_point():
         return None
-    if not active().quantized and name not in _FLOAT_OPERATORS:
-        return _IN_FLOAT[name](x.float(), *args[1:]) if name in _IN_FLOAT and place == 0 else None
+    if not quantized and name not in _FLOAT_OPERATORS:
+        return _IN_FLOAT[name](x.float(), **kwargs) if name in _IN_FLOAT and place == 0 else None
     return Table(function, name)(x.float())
 
 
-def _round(x: Tensor) -> Tensor:
+def _round(x: Tensor, decimals: int = 0) -> Tensor:
+    """Halves go to the even neighbour."""
+    x = x * 10.0**decimals
     up = torch.floor(x + 0.5)
-    return torch.where(up - x == 0.5, 2 * torch.floor(up / 2), up)
+    return torch.where(up - x == 0.5, 2 * torch.floor(up / 2), up) / 10.0**decimals
 
 
 _IN_FLOAT: dict[str, Callable[..., Tensor]] = {
+    "round": _round,
     "sqrt": lambda x: torch.rsqrt(x).reciprocal(),
     "exp2": lambda x: torch.exp(x * np.log(2)),
     "expm1": lambda x: torch.exp(x) - 1,
@@ -163,17 +165,10 @@ _IN_FLOAT: dict[str, Callable[..., Tensor]] = {
 }
 
 
-@converts("round")
-def round_(x: Tensor, *, decimals: int = 0) -> Any:
-    if not x.is_floating_point():
-        return x.clone()
-    return NotImplemented if active().quantized else _round(x * 10.0**decimals) / 10.0**decimals
-
-
 declare(
     "sigmoid tanh gelu silu mish elu selu celu leaky_relu hardsigmoid hardswish softplus log_sigmoid logit hardshrink "
     "softshrink threshold exp exp2 expm1 log log2 log10 log1p sqrt rsqrt reciprocal erf erfc tan sinh cosh "
-    "asinh acosh atanh floor ceil trunc frac sign",
+    "asinh acosh atanh floor ceil round trunc frac sign",
     __name__,
 )
 declare("asin acos atan erfinv", __name__, lambda target: "quantized only" * target.has_float)

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -12,18 +11,17 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
 from armc.dag import ordered
-from armc.errors import Refusal
-from armc.ops.base import Traced, node_of
+from armc.errors import Refusal, Untraceable
+from armc.ops.base import TRACER, Traced, node_of
 from armc.ops.portable import Portable, kernel_for, portable
 from armc.ops.registry import CONVERSIONS
+from armc.ops.tables import as_table
 from armc.targets import Target
 
-_active: ContextVar["Tracer"] = ContextVar("tracer")
-active = _active.get
 
-
-class Untraceable(Exception):
-    """An operator has no primitive, no kernel and no decomposition."""
+def active() -> "Tracer":
+    tracer: Tracer = TRACER.get()
+    return tracer
 
 
 def functional_form(func: OpOverload) -> OpOverload | None:
@@ -48,12 +46,12 @@ class Tracer:
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
-        token = _active.set(self)
+        token = TRACER.set(self)
         try:
             with torch.inference_mode():  # composite operators then arrive whole
                 yield
         finally:
-            _active.reset(token)
+            TRACER.reset(token)
 
     def dispatch(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func._schema.is_mutable:
@@ -67,7 +65,7 @@ class Tracer:
                     base.aliases.append(view)
         return result
 
-    def _write(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    def _write(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """In-place steps inside PyTorch's decompositions. The model's own are gone by now."""
         written, plain = args[0], functional_form(func)
         result = plain(*args, **kwargs) if plain and isinstance(written, Traced) else None
@@ -76,11 +74,9 @@ class Tracer:
         written.node = node_of(result.to(written.dtype))
         for alias in written.aliases:
             alias.is_stale = alias is not written
-        return written  # type: ignore[no-any-return]
+        return written
 
     def _convert(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        from armc.ops.tables import as_table
-
         name, refusal = func.overloadpacket.__name__, self.refusal
         conversion = CONVERSIONS.get(name) if func.namespace in ("aten", "quantized_decomposed") else None
         if conversion and conversion.function and (not refusal or conversion.family in _NO_KERNEL_NEEDED):
@@ -89,7 +85,7 @@ class Tracer:
                     return result
             except Refusal as found:
                 refusal = found
-        if not refusal and (result := as_table(func, args, kwargs)) is not None:
+        if not refusal and (result := as_table(func, args, kwargs, quantized=self.quantized)) is not None:
             return result
         if torch.Tag.dynamic_output_shape in func.tags and not _has_fixed_shape(name, args):
             raise Untraceable(f"the shape of {name}'s result depends on the data, and a .pte needs static shapes")

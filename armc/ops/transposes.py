@@ -60,7 +60,7 @@ def transpose(b: Lowering, x: Value, perm: Sequence[int]) -> Value:
         )
     if merged in ((1, 0), (0, 2, 1), (1, 0, 2), (0, 2, 1, 3)):
         first = int(merged[0] == 0)
-        forms |= _swap_forms(math.prod(shape[:first]), *shape[first : first + 2], math.prod(shape[first + 2 :]), x)
+        forms |= _swap_forms(math.prod(shape[:first]), shape[first], shape[first + 1], math.prod(shape[first + 2 :]), x)
     else:
         forms["transpose in steps"] = lambda x: _in_steps(b, x, merged)
     result = b.choose(forms, build.reshape(x, shape))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from armc.errors import Untraceable
 from armc.ops.base import Lowering, Node, Op, Scaling, Shape, Value, node_of, tensor_of
 from armc.ops.registry import converts, declare
 from armc.tosa import build
@@ -45,8 +46,6 @@ def identity(x: Tensor, *_: Any, **__: Any) -> Tensor:
 @converts("dropout feature_dropout alpha_dropout feature_alpha_dropout", "in eval mode, where it does nothing")
 def dropout(x: Tensor, p: float, train: bool) -> Tensor:
     if train and p:
-        from armc.ops.tracing import Untraceable
-
         raise Untraceable("dropout is active, so the model is random: pass training=self.training, and use eval()")
     return identity(x)
 

@@ -12,10 +12,10 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from armc.dag import Graph, Origin, ordered
-from armc.errors import ArmcError, Refusal, UsageError, did_you_mean, first_line
+from armc.errors import ArmcError, Refusal, Untraceable, UsageError, did_you_mean, first_line
 from armc.loading.sources import frames_of, user_line
 from armc.ops.base import Input, Node, Traced, node_of
-from armc.ops.tracing import Tracer, Untraceable, functional_form
+from armc.ops.tracing import Tracer, functional_form
 from armc.options import Options
 from armc.pipeline.export import MAX_TENSOR_ELEMENTS, Exported
 from armc.pipeline.network import Network, Port, State
@@ -46,7 +46,7 @@ def decompose(exported: Exported, options: Options, *, quantized: bool, warn: Ca
         for spec in signature.output_specs
         if spec.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
     }
-    stored, leaves = {**program.state_dict, **program.constants}, iter(exported.leaves)
+    stored, leaves = {**program.state_dict, **program.constants}, iter(exported.model.leaves)
     inputs: dict[str, Node] = {}
     states: dict[str, Node] = {}
     interpreter = _Interpreter(tracer, exported, options.cpu_layer)
@@ -120,7 +120,8 @@ class _Interpreter:
         self.count = 0
 
     def run(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Any:
-        values, supply = {}, iter(arguments)
+        values: dict[fx.Node, Any] = {}
+        supply = iter(arguments)
         for node in module.graph.nodes:
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda each: values[each])
             if node.op == "placeholder":
@@ -167,7 +168,7 @@ class _Interpreter:
     def origin(self, node: fx.Node) -> Origin:
         paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
         module = paths[-1].removeprefix("L['self']").removeprefix(".") if paths else ""
-        name = getattr(node.target, "overloadpacket", node.target).__name__
+        name = getattr(getattr(node.target, "overloadpacket", node.target), "__name__", "")
         self.modules.add(module)
         self.count += 1
         source = user_line(frames_of(node.meta.get("stack_trace") or ""), self.folder)

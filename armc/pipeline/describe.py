@@ -61,13 +61,12 @@ def _units(placement: Placement, options: Options) -> dict[Node, str]:
 def _delegate(region: Region) -> Delegate:
     assert region.compiled
     delegate, vela = region.compiled.delegate, region.compiled.vela
-    return Delegate(
-        delegate.backend,
-        len(delegate.blob),
-        *((vela.scratch, vela.fast_scratch, vela.cycles) if vela else (None, None, None)),
-        hashlib.sha256(delegate.blob).hexdigest(),
-        hashlib.sha256(region.tosa.data).hexdigest(),
-    )
+    hashes = [hashlib.sha256(data).hexdigest() for data in (delegate.blob, region.tosa.data)]
+    described = Delegate(delegate.backend, len(delegate.blob), sha256=hashes[0], tosa_sha256=hashes[1])
+    if vela:
+        described.scratch_bytes, described.fast_scratch_bytes = vela.scratch, vela.fast_scratch
+        described.npu_cycles = vela.cycles
+    return described
 
 
 def _port(edge: model.Port | model.State, node: Node) -> Port:
@@ -98,8 +97,8 @@ def _layers(network: Network, placement: Placement, units: dict[Node, str]) -> l
         if region.compiled and (vela := region.compiled.vela):
             operators = {row["id"]: int(row["ext_key"]) for row in vela.tables.get("source", [])}
             for row in vela.tables.get("perf", []):
-                node = region.tosa.operators[operators.get(row["source_id"], -1)]
-                origin = next((each for each in (node.origins if node else ()) if each in places), _EDGE)
+                value = region.tosa.operators[operators.get(row["source_id"], -1)]
+                origin = next((each for each in (value.origins if value else ()) if each in places), _EDGE)
                 if places.setdefault(origin, len(layers)) == len(layers):
                     layers.append(Layer(origin.operator, "", "", "npu", []))
                 layer = layers[places[origin]]

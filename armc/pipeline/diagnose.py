@@ -36,10 +36,8 @@ def range_warnings(network: Network, tests: Samples | None, count: int) -> Itera
     yield from itertools.islice(filter(None, map(_mixed_ranges, nodes)), 3)
     if tests is None:
         return
-    watched, worst = (
-        {node for node in nodes if node.statistics and node.statistics.counts is not None and not node.bounds},
-        {},
-    )
+    watched = {node for node in nodes if node.statistics and node.statistics.counts is not None and not node.bounds}
+    worst: dict[Node, tuple[float, float]] = {}
     watched |= {node for node in nodes if not node.inputs and not node.is_constant}
 
     def watch(node: Node, result: Tensor, _: list[Tensor]) -> Tensor:
@@ -73,8 +71,8 @@ def _mixed_ranges(node: Node) -> str | None:
     (_, *small), (_, *large) = min(spans), max(spans)
     return (
         f"{_where(node)} joins parts of very different ranges, {small[0]:.3g} to {small[1]:.3g} and {large[0]:.3g} to "
-        f"{large[1]:.3g}. The smaller keeps {max(round(steps), 1)} of the {node.quant.dtype} steps, so it is ruined even "
-        "if the overall error looks fine. Return the parts as separate outputs, or scale them alike."
+        f"{large[1]:.3g}. The smaller keeps {max(round(steps), 1)} of the {node.quant.dtype} steps, so it is ruined "
+        "even if the overall error looks fine. Return the parts as separate outputs, or scale them alike."
     )
 
 

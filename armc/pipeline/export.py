@@ -27,23 +27,20 @@ MAX_TENSOR_ELEMENTS = 2**28
 @dataclass
 class Exported:
     program: ExportedProgram
-    module: nn.Module  # armc's own copy, never run: `Reference` runs copies of it
+    module: nn.Module  # never run itself: `Reference` runs copies of it
     model: Model
 
     @property
-    def leaves(self) -> list[Any]:
-        return pytree.tree_leaves((self.model.args, self.model.kwargs))
-
-    @property
     def is_quantized(self) -> bool:
-        return any(getattr(node.target, "namespace", "") == "quantized_decomposed" for node in self.program.graph.nodes)
+        targets = (node.target for node in self.program.graph.nodes)
+        return any(getattr(target, "namespace", "") == "quantized_decomposed" for target in targets)
 
 
 class Reference:
     """The user's float model on flat lists of tensors, with state of its own."""
 
-    def __init__(self, exported: Exported) -> None:
-        self.model, self.module = exported.model, working_copy(exported.module)
+    def __init__(self, module: nn.Module, model: Model) -> None:
+        self.model, self.module = model, working_copy(module)
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         supply = (tensor.clone() for tensor in tensors)
@@ -70,43 +67,52 @@ def _register_containers(value: Any) -> None:
 def export(model: Model) -> Exported:
     _register_containers((model.args, model.kwargs))
     _check_inputs(model)
-    if isinstance(model.module, ExportedProgram) and _is_plain(model.module, model):
-        exported = Exported(model.module, model.module.module(check_guards=False), model)
-        _check_weights(exported.module)
+    module = model.module.module(check_guards=False) if isinstance(model.module, ExportedProgram) else model.module
+    _check_weights(module)
+    was_training = isinstance(model.module, ExportedProgram) and _leave_training_mode(module)
+    if isinstance(model.module, ExportedProgram) and _is_plain(model.module, model) and not was_training:
+        program = model.module
     else:
-        original = (
-            model.module.module(check_guards=False) if isinstance(model.module, ExportedProgram) else model.module
-        )
-        _check_weights(original)
-        exported = Exported(None, working_copy(original), model)  # type: ignore[arg-type]
         # A run in plain PyTorch gives clearer errors than a trace, and shows what the model returns.
-        Reference(exported)([leaf for leaf in exported.leaves if isinstance(leaf, Tensor)])
-        exported.program = _trace(working_copy(exported.module), model)
-    if _needs_functionalizing(exported.program):
+        Reference(module, model)(model.tensors)
+        program = _trace(working_copy(module), model)
+    if _needs_functionalizing(program):
         with user_code("the model's in-place operations could not be traced", model.folder), torch.no_grad():
-            exported.program = exported.program.run_decompositions({})
-    return exported
+            program = program.run_decompositions({})
+    return Exported(program, module, model)
+
+
+def _leave_training_mode(module: Any) -> bool:
+    """A saved program has no eval(), so its dropout and batch norm are switched off in the graph."""
+    changed = False
+    for node in list(module.graph.nodes):
+        name = getattr(node.target, "_opname", "")
+        flag = 2 if name.rstrip("_").endswith("dropout") else 5 if name == "batch_norm" and node.args[3] else None
+        if flag and node.args[flag]:
+            node.update_arg(flag, False)
+            changed = True
+        is_counter = name == "add_" and "num_batches_tracked" in str(node.args[0])
+        if (is_counter and not node.users) or name == "_assert_tensor_metadata":  # which half precision would trip
+            module.graph.erase_node(node)
+    module.recompile()
+    return changed
 
 
 def _is_plain(program: ExportedProgram, model: Model) -> bool:
     """Whether a saved program can be used as it is: in float32, and for these very shapes."""
-    placeholders = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
-    tensors = [value for value in placeholders.values() if isinstance(value, Tensor)]
-    inputs = [
-        placeholders[name]
-        for name in program.graph_signature.user_inputs
-        if isinstance(placeholders.get(str(name)), Tensor)
-    ]  # type: ignore[index]
-    given = [leaf for leaf in pytree.tree_leaves((model.args, model.kwargs)) if isinstance(leaf, Tensor)]
-    same_shapes = [str(x.shape) for x in inputs] == [str(x.shape) for x in given]
-    return same_shapes and all(x.dtype not in (torch.float16, torch.bfloat16) for x in tensors)
+    values = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
+    inputs = (values.get(str(name)) for name in program.graph_signature.user_inputs)
+    same_shapes = [str(x.shape) for x in inputs if isinstance(x, Tensor)] == [str(x.shape) for x in model.tensors]
+    return same_shapes and all(
+        getattr(x, "dtype", None) not in (torch.float16, torch.bfloat16) for x in values.values()
+    )
 
 
 def _check_inputs(model: Model) -> None:
-    for leaf in pytree.tree_leaves((model.args, model.kwargs)):
-        if isinstance(leaf, Tensor) and not 0 < leaf.numel() <= MAX_TENSOR_ELEMENTS:
+    for leaf in model.tensors:
+        if not 0 < leaf.numel() <= MAX_TENSOR_ELEMENTS:
             raise ArmcError(f"an example input has {leaf.numel():,} elements; armc takes 1 to {MAX_TENSOR_ELEMENTS:,}")
-        if isinstance(leaf, Tensor) and leaf.is_complex():
+        if leaf.is_complex():
             raise ArmcError("an example input is complex: pass its real and imaginary parts as floats")
 
 

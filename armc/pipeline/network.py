@@ -18,7 +18,7 @@ class Port:
     """An input or output of the program, and how it relates to the model's own tensor."""
 
     name: str
-    format: Format = Format()  # noqa: RUF009
+    format: Format = Format()
     slot: Slot | None = None
     quant: Quant | None = None  # set where firmware exchanges codes
 

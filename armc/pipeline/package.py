@@ -9,11 +9,11 @@ import torch
 from armc.backends import cortex_m
 from armc.backends.emitter import Emitter, constant, dtype_name
 from armc.dag import ordered
-from armc.errors import ArmcError, Refusal
+from armc.errors import ArmcError, Refusal, Untraceable
 from armc.ops.base import Input, Node, Traced, node_of
 from armc.ops.portable import Call, Portable
 from armc.ops.prequantized import Codes, FromCodes, Regrid
-from armc.ops.tracing import Tracer, Untraceable
+from armc.ops.tracing import Tracer
 from armc.ops.views import Reshape
 from armc.options import Options
 from armc.pipeline.lower import Region, port_dtype
@@ -182,7 +182,8 @@ class _Host(Emitter):
                     f"{', '.join(map(str, node.origins[:1]))} gives {unknown[0]}, which armc does not support"
                 )
             self.calls[call] = [Tensor(dtype_name(dtype), shape) for dtype, shape in call.results]
-            self.portable(call.func, *call.arguments(tuple(operands)), self.calls[call])
+            args, kwargs = call.arguments(tuple(operands))
+            self.portable(call.func, args, kwargs, self.calls[call])
         return self.calls[call][node.op.result]
 
     def _trace(self, node: Node, operands: Sequence[Tensor]) -> Tensor:

@@ -65,9 +65,9 @@ def place(graph: Graph[Node], options: Options, b: Lowering) -> Placement:
     misfits = {}
     for node in on_cpu:
         if options.core and (not is_view(node) or _changes_grid(node)):
-            if refusal := _cmsis_refusal(node, options.core):
-                misfits[node] = refusal
-                node.refusal = node.refusal or (None if node.op.moves_data else refusal)
+            if misfit := _cmsis_refusal(node, options.core):
+                misfits[node] = misfit
+                node.refusal = node.refusal or (None if node.op.moves_data else misfit)
             else:
                 placement.on_cmsis.add(node)
     for node in (node for node in on_cpu if node not in placement.on_cmsis):

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 from torch import Tensor
 
 from armc import native
@@ -44,6 +45,8 @@ class Error:
         self.signal += float(expected.nan_to_num(0, 0, 0).square().sum())
         self.noise += float(difference.square().sum())
         self.largest = max(self.largest, float(difference.max()) if difference.numel() else 0)
+        if math.prod(expected.shape[2:]) == 1 < expected.dim():
+            expected, actual = expected.flatten(1), actual.flatten(1)
         if expected.dim() in (1, 2) and expected.shape[-1] > 1:
             self.rows += expected.numel() // expected.shape[-1]
             self.agreeing += int((expected.argmax(-1) == actual.argmax(-1)).sum())
@@ -71,11 +74,14 @@ def affordable_samples(network: Network) -> int:
 
 def float_results(exported: Exported, network: Network, samples: Samples | Sequence[Sample]) -> Iterator[list[Tensor]]:
     """What the user's own module gives for each sample, laid out as the program's outputs."""
-    examples = [leaf for leaf in exported.leaves if isinstance(leaf, Tensor)]
+    examples = exported.model.tensors
     starts = {0, *getattr(samples, "starts", ())}
     for index, sample in enumerate(samples):
         if index in starts:
-            reference, carried = Reference(exported), {at: examples[at] for at in network.loops.values()}
+            reference, carried = (
+                Reference(exported.module, exported.model),
+                {at: examples[at] for at in network.loops.values()},
+            )
         supply = iter(sample)
         results = reference([carried[at] if at in carried else next(supply) for at in range(len(examples))])
         carried = {at: results[output] for output, at in network.loops.items()}
@@ -103,7 +109,8 @@ def _run(method: Method, tosa: Sequence[bytes], network: Network, samples: Sampl
 def verify(
     method: Method, tosa: Sequence[bytes], exported: Exported, network: Network, samples: SampleSets, count: int
 ) -> tuple[Accuracy, TestVectors]:
-    tests, errors, cases = samples.tests, [Error() for _ in network.outputs], []
+    tests, errors = samples.tests, [Error() for _ in network.outputs]
+    cases: list[tuple[list[np.ndarray], list[np.ndarray]]] = []
     kept = min(KEPT_CASES, *(tests.starts - {0} if network.states else ()), count)  # a board cannot reset between cases
     calls = zip(_run(method, tosa, network, tests, count), float_results(exported, network, tests), strict=False)
     for (inputs, outputs), expected in calls:

@@ -52,7 +52,7 @@ def write(methods: Sequence[Method]) -> bytes:
         raise ArmcError("the program would be over 2 GiB, the most that a .pte can hold")
     second = aligned(len(constants.data), _SEGMENT_ALIGNMENT)
     segments = [(0, len(constants.data)), *[(second, len(mutable.data))] * bool(mutable.data)]
-    program = (
+    program: tuple[Any, ...] = (
         Number("I", 0),
         plans,
         [],

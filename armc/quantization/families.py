@@ -43,7 +43,7 @@ def _kept_values(read: Node, write: Node) -> list[Node]:
     for node in ordered([write]):
         if any(x in reached for x in node.op.carried(node)):
             reached.add(node)
-    path, stack = {}, [write]
+    path, stack = dict[Node, None](), [write]
     while stack:
         if (node := stack.pop()) not in path:
             path[node] = None

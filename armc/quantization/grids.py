@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -17,7 +18,6 @@ from armc.ops.reductions import ArgMax, Extreme, Sum
 from armc.ops.tables import ZOOM, Table, sample
 from armc.quant import BOOL, FLOAT, INT8, INT16, INT32, Quant
 from armc.quantization.families import Family, root
-from dataclasses import replace
 from armc.quantization.ranges import Response, best_range, observed_range, sloping_part
 from armc.quantization.widths import is_summed_square
 from armc.targets import Target

@@ -64,7 +64,7 @@ class Statistics:
     def observe(self, tensor: Tensor) -> None:
         if not tensor.numel() or tensor.is_complex():
             return
-        in_memory = tensor.permute(sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis)))
+        in_memory = tensor.permute(sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis]))
         low, high = map(float, torch.aminmax(in_memory))
         self.samples += 1
         if math.isnan(low):

@@ -83,7 +83,12 @@ def _widen_stream(source: Node, noise: float) -> None:
     while stack:
         node = stack.pop()
         is_read_by_layer = any(isinstance(user.op, (Conv, MatMul)) for user in node.users)
-        if not node.wide and node.is_float and not _is_looked_up(node) and noise > (_COSTLY_NOISE if is_read_by_layer else _FREE_NOISE):
+        if (
+            not node.wide
+            and node.is_float
+            and not _is_looked_up(node)
+            and noise > (_COSTLY_NOISE if is_read_by_layer else _FREE_NOISE)
+        ):
             node.wide = True
             stack += node.inputs if isinstance(node.op, (Add, Sub)) else node.op.carried(node)
 

@@ -1,7 +1,7 @@
 """The program as a header for C and C++, with all that the firmware has to know of it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from armc.errors import UsageError
 from armc.pte import reader
@@ -76,7 +76,7 @@ def _port(prefix: str, port: Port, tensor: Tensor) -> Iterator[str]:
     yield from _defines(prefix, {"MEAN": port.mean, "STD": port.std})
 
 
-def _defines(prefix: str, values: dict[str, object] | dict[str, int | None]) -> Iterator[str]:
+def _defines(prefix: str, values: Mapping[str, object]) -> Iterator[str]:
     return (f"#define {prefix}_{key} {_literal(value)}" for key, value in values.items() if value is not None)
 
 

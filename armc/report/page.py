@@ -37,7 +37,7 @@ def _bar(share: float) -> _Markup:
 
 def html_page(report: Report, name: str) -> str:
     system = report.system
-    facts = [report.target, report.precision, system and f"{system.system_config}, {system.memory_mode}"]
+    facts = [report.target, report.precision, f"{system.system_config}, {system.memory_mode}" if system else None]
     body = [_tag("h1", name), _tag("p", " \u00b7 ".join(filter(None, facts)))]
     for method in report.methods:
         body += [_summary(report, method), *(_verdicts(report) if method is report.main else ()), *_details(method)]
@@ -57,12 +57,30 @@ def _summary(report: Report, method: MethodReport) -> _Markup:
     snr = method.accuracy.snr_db if method.accuracy else None
     return _tag(
         "div",
-        card(f"Is it all on {words.unit(report)}?", whole, words.plural(len(method.delegates), "delegate"), method.fully_delegated),
-        card("Does it fit?", f"SRAM {words.size(memory.sram_bytes)}", f"flash {words.size(memory.flash_bytes)}, DRAM {words.size(memory.dram_bytes)}"),
-        card("How fast?", "unknown" if milliseconds is None else f"{milliseconds:.3g} ms", f"{cycles:,} NPU cycles, by Vela's estimate" if cycles else ""),
-        card("Is it still right?", "unknown" if snr is None else f"{snr:.1f} dB", "on the host, against the float model", None if snr is None else snr >= POOR_DB),
+        card(
+            f"Is it all on {words.unit(report)}?",
+            whole,
+            words.plural(len(method.delegates), "delegate"),
+            method.fully_delegated,
+        ),
+        card(
+            "Does it fit?",
+            f"SRAM {words.size(memory.sram_bytes)}",
+            f"flash {words.size(memory.flash_bytes)}, DRAM {words.size(memory.dram_bytes)}",
+        ),
+        card(
+            "How fast?",
+            "unknown" if milliseconds is None else f"{milliseconds:.3g} ms",
+            f"{cycles:,} NPU cycles, by Vela's estimate" if cycles else "",
+        ),
+        card(
+            "Is it still right?",
+            "unknown" if snr is None else f"{snr:.1f} dB",
+            "on the host, against the float model",
+            None if snr is None else snr >= POOR_DB,
+        ),
         class_="cards",
-    )  # fmt: skip
+    )
 
 
 def _verdicts(report: Report) -> Iterator[_Markup]:
@@ -101,7 +119,8 @@ def _details(method: MethodReport) -> Iterator[_Markup]:
         yield _section("Cycles per layer", _table(("layer", "operator", "NPU cycles", ""), costs))
         yield _section("Memory over time", _tag("p", "Scratch in use while each layer runs."), _memory_chart(timed))
     errors = [
-        (e.module or e.operator, e.source, words.outlier(e), f"{e.snr_db:.1f} dB", e.advice, _bar(e.share)) for e in method.layer_errors
+        (e.module or e.operator, e.source, words.outlier(e), f"{e.snr_db:.1f} dB", e.advice, _bar(e.share))
+        for e in method.layer_errors
     ]
     hint = _tag("p", "Compile with --explain-error to measure it.")
     yield _section(

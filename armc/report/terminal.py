@@ -15,9 +15,15 @@ from armc.report.model import POOR_DB, Change, Comparison, MethodReport, Report
 
 _LAYERS, _UNDELEGATED, _BAR = 5, 12, 16
 _FIGURES = {
-    "delegates": "delegates", "cpu_operators": "CPU operators", "npu_cycles": "NPU cycles", "sram_bytes": "SRAM bytes",
-    "dram_bytes": "DRAM bytes", "flash_bytes": "flash bytes", "program_bytes": "program bytes", "snr_db": "signal to noise, dB",
-}  # fmt: skip
+    "delegates": "delegates",
+    "cpu_operators": "CPU operators",
+    "npu_cycles": "NPU cycles",
+    "sram_bytes": "SRAM bytes",
+    "dram_bytes": "DRAM bytes",
+    "flash_bytes": "flash bytes",
+    "program_bytes": "program bytes",
+    "snr_db": "signal to noise, dB",
+}
 
 Lines = Iterator[RenderableType]
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 _SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
-_hints = functools.cache(typing.get_type_hints)
+_hints: Any = functools.cache(typing.get_type_hints)
 
 
 def dumps(value: Any, indent: int | None = None) -> str:

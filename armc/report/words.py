@@ -54,10 +54,5 @@ def unit(report: Report) -> str:
     backends = {each.backend for each in report.main.delegates}
     if "EthosUBackend" in backends or (report.target or "").startswith("ethos"):
         return "the NPU"
-    return (
-        "the delegate"
-        if backends
-        or not (report.core_family or report.main.cpu_operators)
-        or (report.target and not report.core_family)
-        else "CMSIS-NN kernels"
-    )
+    has_kernels = any(name.startswith("cortex_m::") for name in report.main.cpu_operators)
+    return "CMSIS-NN kernels" if not backends and (report.core_family or has_kernels) else "the delegate"

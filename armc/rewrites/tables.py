@@ -33,7 +33,7 @@ def one_table_for_a_chain(node: Node) -> Node | None:
 
 
 def _steps(node: Node, depth: int) -> tuple[list[Node], set[Node]]:
-    steps, roots = [], set()
+    steps, roots = list[Node](), set[Node]()
     for operand in dict.fromkeys(x for x in node.inputs if not x.is_constant):
         if depth and operand.is_private and len(_sources(operand) or ()) == 1:
             inner, reads = _steps(operand, depth - 1)

@@ -63,7 +63,9 @@ def _is_plain_arithmetic(node: Node) -> bool:
         return False
     scales = [x.quant.scale for x in node.inputs]
     scales = [math.prod(scales)] if node.op == "MUL" else scales
-    return all(math.isclose(scale, scales[0] if node.op in COMPARISONS else node.quant.scale, rel_tol=1e-7) for scale in scales)
+    return all(
+        math.isclose(scale, scales[0] if node.op in COMPARISONS else node.quant.scale, rel_tol=1e-7) for scale in scales
+    )
 
 
 def _common_unit(operands: list[Node]) -> float:

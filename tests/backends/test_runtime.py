@@ -54,12 +54,33 @@ def test_vgf_programs_give_their_verified_results_call_after_call(tmp_path):
 
 def test_portable_kernels_get_the_arguments_that_they_expect(tmp_path):
     layers = [
-        nn.Conv2d(4, 4, 3, 1, 1), nn.BatchNorm2d(4), nn.ReLU6(), nn.MaxPool2d(2), nn.Upsample(scale_factor=2), nn.GroupNorm(2, 4),
-        nn.AvgPool2d(3, 1, 1), nn.ConvTranspose2d(4, 4, 2, 2), nn.GELU(), nn.AdaptiveAvgPool2d(4), nn.Flatten(2), nn.Conv1d(4, 4, 1),
-        nn.LayerNorm(16), nn.Softmax(-1), nn.SiLU(), nn.TransformerEncoderLayer(16, 2, 16), nn.ConstantPad1d(1, 0.5),
-        Function(lambda x: torch.cat([part.flip(1) * 2 for part in x.split(6, -1)], -1)[:, torch.tensor([2, 0])].clamp(min=-1).mean(1)),
-        nn.Linear(18, 5), nn.LogSoftmax(-1),
-    ]  # fmt: skip
+        nn.Conv2d(4, 4, 3, 1, 1),
+        nn.BatchNorm2d(4),
+        nn.ReLU6(),
+        nn.MaxPool2d(2),
+        nn.Upsample(scale_factor=2),
+        nn.GroupNorm(2, 4),
+        nn.AvgPool2d(3, 1, 1),
+        nn.ConvTranspose2d(4, 4, 2, 2),
+        nn.GELU(),
+        nn.AdaptiveAvgPool2d(4),
+        nn.Flatten(2),
+        nn.Conv1d(4, 4, 1),
+        nn.LayerNorm(16),
+        nn.Softmax(-1),
+        nn.SiLU(),
+        nn.TransformerEncoderLayer(16, 2, 16),
+        nn.ConstantPad1d(1, 0.5),
+        Function(
+            lambda x: (
+                torch.cat([part.flip(1) * 2 for part in x.split(6, -1)], -1)[:, torch.tensor([2, 0])]
+                .clamp(min=-1)
+                .mean(1)
+            )
+        ),
+        nn.Linear(18, 5),
+        nn.LogSoftmax(-1),
+    ]
     model, calls = nn.Sequential(*layers).eval(), [(torch.randn(1, 4, 8, 8),) for _ in range(2)]
     program = armc.compile(model, calls[0], TOSA_FP, cpu_layer="*")
     assert not program.report.main.delegates

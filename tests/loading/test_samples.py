@@ -126,7 +126,7 @@ def test_pickled_code_is_not_run(tmp_path):
     torch.save([Touch()], tmp_path / "x.pt")
     (tmp_path / "y.pt").write_bytes(pickle.dumps(Touch(), protocol=2))
     for name in ("x.pt", "y.pt"):
-        with pytest.raises(armc.ArmcError, match="pickled|damaged"):
+        with pytest.raises(armc.ArmcError, match=r"pickled|damaged"):
             compiled(tmp_path / name)
     assert not (tmp_path / "ran").exists()
 

@@ -30,13 +30,15 @@ FLOAT_OPERATORS = {
     2: """add sub rsub mul mean sum cumsum dot mv mm bmm matmul outer inner tensordot F.avg_pool1d F.avg_pool2d
     F.adaptive_avg_pool1d F.adaptive_avg_pool2d F.prelu softmax F.max_pool1d F.max_pool2d F.max_pool3d
     F.adaptive_max_pool1d F.adaptive_max_pool2d F.adaptive_max_pool3d""",
-    4: """F.avg_pool3d F.adaptive_avg_pool3d addmm addmv baddbmm addcmul einsum lerp F.linear F.conv1d F.conv2d F.conv3d F.conv_transpose1d
+    4: """F.avg_pool3d F.adaptive_avg_pool3d addmm addmv baddbmm addcmul einsum lerp F.linear F.conv1d F.conv2d
+    F.conv3d F.conv_transpose1d
     F.conv_transpose2d F.conv_transpose3d F.interpolate F.upsample_bilinear F.glu log_softmax logsumexp
     true_divide std var std_mean var_mean linalg.vector_norm F.normalize F.cosine_similarity
     F.batch_norm F.group_norm F.instance_norm F.layer_norm F.rms_norm F.scaled_dot_product_attention""",
     8: "addcdiv pow",
 }
-INTEGER_OPERATORS = """abs add sub mul neg div floor_divide remainder fmod maximum minimum clamp eq ge gt le lt ne where sum
+INTEGER_OPERATORS = """abs add sub mul neg div floor_divide remainder fmod maximum minimum clamp eq ge gt le lt ne
+    where sum
     cumsum amax amin bitwise_and bitwise_or bitwise_xor bitwise_not bitwise_left_shift bitwise_right_shift cat flip
     permute gather index_put float bool F.one_hot"""
 BOOLEAN_OPERATORS = "logical_and logical_or logical_xor logical_not all any where cat flip permute expand sum float eq"

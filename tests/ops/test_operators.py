@@ -89,7 +89,7 @@ CASES = [
     Case("3-D", lambda: nn.Conv3d(4, 6, 3, (2, 1, 1), 1, groups=2), (1, 4, 5, 6, 7)),
     Case(
         "tiny weights, large bias",
-        lambda: Function(lambda x, w=torch.randn(4, 32) * 1e-9: F.linear(x, w, torch.arange(4.0))),
+        lambda: Function(lambda m, x: F.linear(x, m.weight * 1e-9, torch.arange(4.0)), nn.Linear(32, 4)),
         TOKENS,
     ),
     Case(
@@ -244,8 +244,22 @@ CASES = [
         [(5, 2, 32), (7, 2, 32)],
         db=26,
     ),
-    Case("nn.Transformer", lambda: Function(lambda m, x, keep: m(x[0], x[0], m.generate_square_subsequent_mask(12), src_key_padding_mask=~keep.view(1, 12).expand(2, 12)), nn.Transformer(8, 2, 1, 1, 16, batch_first=True)), padded_sequence, db=22),
-    Case("layer scale of 1e-6", lambda: Function(lambda n, m, x: n(x + 1e-6 * m(n(x))), nn.LayerNorm(32), nn.Linear(32, 32)), TOKENS),
+    Case(
+        "nn.Transformer",
+        lambda: Function(
+            lambda m, x, keep: m(
+                x[0], x[0], m.generate_square_subsequent_mask(12), src_key_padding_mask=~keep.view(1, 12).expand(2, 12)
+            ),
+            nn.Transformer(8, 2, 1, 1, 16, batch_first=True),
+        ),
+        padded_sequence,
+        db=22,
+    ),
+    Case(
+        "layer scale of 1e-6",
+        lambda: Function(lambda n, m, x: n(x + 1e-6 * m(n(x))), nn.LayerNorm(32), nn.Linear(32, 32)),
+        TOKENS,
+    ),
     Case("norm of a norm", lambda: chain(nn.LayerNorm(32), nn.LayerNorm(32)), TOKENS),
     Case("layer norm", lambda: nn.LayerNorm(32), TOKENS),
     Case(

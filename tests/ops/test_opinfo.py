@@ -17,7 +17,7 @@ def test_a_seeded_sample_is_right_or_refused(row):
 
 def test_every_listed_operator_exists():
     import torch
-    import torch.ao.quantization.fx._decomposed  # noqa: F401
+    import torch.ao.quantization.fx._decomposed
 
     assert [
         name

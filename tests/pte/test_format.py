@@ -1,5 +1,6 @@
 """The writer and the reader, each against ExecuTorch's own."""
 
+import itertools
 import random
 import zlib
 
@@ -132,4 +133,4 @@ def test_tensors_that_are_live_together_never_overlap(program):
     for instruction in method.instructions:
         planned = {(x.storage.offset, x.nbytes) for x in (*instruction.tensors, *method.state) if x.storage.arena}
         spans = sorted(planned)
-        assert all(start + size <= following for (start, size), (following, _) in zip(spans, spans[1:], strict=False))
+        assert all(start + size <= following for (start, size), (following, _) in itertools.pairwise(spans))

@@ -98,7 +98,8 @@ def test_two_headers_compile_into_one_program(nasty, tmp_path, compiler):
     (tmp_path / "main.c").write_text(
         '#include <stdio.h>\n#include "a.h"\n#include "b.h"\n#include "a.h"\n'
         "int main(void) { int shape[] = KWS_INPUT0_SHAPE; RANK_INPUT0_TYPE x = RANK_INPUT0_ZERO_POINT;\n"
-        'fprintf(stderr, "%s|%s|%d|%d|%d|%.6g|%d|%d", RANK_OUTPUT0_NAME, KWS_TARGET, (int)((uintptr_t)kws % 16), shape[1], x,'
+        'fprintf(stderr, "%s|%s|%d|%d|%d|%.6g|%d|%d", RANK_OUTPUT0_NAME, KWS_TARGET,'
+        " (int)((uintptr_t)kws % 16), shape[1], x,"
         " RANK_INPUT0_SCALE, KWS_ARENA_SIZE + KWS_SCRATCH_SIZE, (int8_t)kws_state1_reset[0]);\n"
         "return fwrite(kws, 1, KWS_PTE_SIZE, stdout) != sizeof kws; }\n"
     )
@@ -106,10 +107,8 @@ def test_two_headers_compile_into_one_program(nasty, tmp_path, compiler):
     done = subprocess.run(tmp_path / "a.out", capture_output=True, check=True)
     port, method = nasty.report.main.inputs[0], stream.report.main
     assert done.stdout == stream.data
-    assert (
-        done.stderr.decode()
-        == f"{NASTY}|{U55}|0|6|{port.zero_point}|{port.scale:.6g}|{method.memory.sram_bytes}|{method.state[1].zero_point}"
-    )
+    figures = 0, 6, port.zero_point, f"{port.scale:.6g}", method.memory.sram_bytes, method.state[1].zero_point
+    assert done.stderr.decode().split("|") == [NASTY, U55, *map(str, figures)]
 
 
 @pytest.mark.parametrize("version", range(1, record.VERSION + 1))

@@ -139,7 +139,7 @@ def test_fixed_point(factor, expected):
 def test_the_reference_models_bad_status_is_an_error():
     values, indices = build.placeholder((1, 4, 2), INT8), build.placeholder((1, 1), INT32)
     tosa = serialize(Graph([values, indices], [Node("GATHER", [values, indices], INT8)])).data
-    with pytest.raises(native.NativeError, match="UNPREDICTABLE|crashed"):
+    with pytest.raises(native.NativeError, match=r"UNPREDICTABLE|crashed"):
         native.call("reference", tosa, [np.zeros((1, 4, 2), np.int8), np.array([[9]], np.int32)])
 
 

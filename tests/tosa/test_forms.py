@@ -42,7 +42,11 @@ ROWS = {
     "sum in two steps": (lambda: lambda x: x.mean((1, 2)), (1, 6, 7, 16), 1),
     "sum as a convolution": (lambda: lambda x: x.sum(1), (16, 12, 2), 1),
     "bilinear as two matrices": (lambda: lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"), (1, 4, 5, 6), 2),
-    "scale and offset as a depthwise convolution": (lambda: lambda x, k=torch.randn(3, 1): x * k + 1, (2, 3, 16), 1),
+    "scale and offset as a depthwise convolution": (
+        lambda: lambda x: x * torch.tensor([[0.5], [-1], [2]]) + 1,
+        (2, 3, 16),
+        1,
+    ),
     "argmax from the maximum": (lambda: lambda x: x.argmax(1), (4, 9), 0),
 }
 

@@ -1,0 +1,129 @@
+"""Sets armc beside ExecuTorch's Arm backend, and prints the tables of docs/benchmarks.md.
+
+Both programs are measured the same way: Vela compiles each one's TOSA again, and the .pte runs on the host.
+"""
+
+import argparse
+import os
+import runpy
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from armc import native
+from armc.backends.delegates import is_compiled_from
+from armc.pipeline.verify import Error
+from armc.pte import reader
+from armc.pte.executor import Executor
+from armc.report.reading import report_of
+from armc.targets import find_target
+from armc.targets.vela import configure
+from benchmarks.models import MODELS
+
+HERE = Path(__file__).parent
+TARGETS = ("ethos-u55-128", "ethos-u85-256")
+
+
+@dataclass
+class Figures:
+    seconds: float
+    mebibytes: float
+    cycles: int = 0
+    scratch: int = 0
+    snr_db: float = 0
+    cpu_operators: int = 0
+
+
+def compile_with(compiler, target, folder):
+    """The wall time, and the peak memory of the largest process."""
+    model, output = HERE / "models.py", folder / "model.pte"
+    commands = {
+        "armc": [
+            "-m",
+            "armc",
+            "compile",
+            model,
+            "-t",
+            target,
+            "--int",
+            "--no-verify",
+            "-o",
+            output,
+            "--intermediates",
+            folder,
+        ],
+        "peer": [HERE / "peer.py", model, target, output, folder],
+    }
+    with (folder / "log.txt").open("w") as log:
+        start = time.perf_counter()
+        _, status, usage = os.wait4(
+            subprocess.Popen([sys.executable, *commands[compiler]], stdout=log, stderr=log).pid, 0
+        )
+    if status:
+        raise SystemExit(f"{compiler} failed:\n{(folder / 'log.txt').read_text()[-2000:]}")
+    return Figures(time.perf_counter() - start, usage.ru_maxrss / 1024)
+
+
+def measure(compiler, target, model):
+    with tempfile.TemporaryDirectory() as name, native.helpers():
+        figures, data = compile_with(compiler, target, Path(name)), Path(name, "model.pte").read_bytes()
+        report, method = report_of(data), reader.read(data)[0]
+        graphs = [path.read_bytes() for path in Path(name).rglob("*.tosa")]
+        tosa = {each: next(x for x in graphs if is_compiled_from(each, report.system, x)) for each in method.delegates}
+        run, error = Executor(method, tosa.__getitem__), Error()
+        for inputs in model["TestInputs"]:
+            error.add(model["ModelUnderTest"](*inputs), run(inputs)[0])
+        figures.cycles = sum(configure(find_target(target)).compile(graph).cycles for graph in tosa.values())
+    figures.scratch = max(each.scratch_bytes for each in report.main.delegates)
+    figures.snr_db, figures.cpu_operators = error.snr_db, sum(report.main.cpu_operators.values())
+    return figures
+
+
+def print_comparison(target, names):
+    columns = {"cycles": ",", "scratch": ",", "snr_db": ".1f", "seconds": ".1f", "mebibytes": ".0f"}
+    print(f"\n| {target} | cycles | scratch, B | signal to noise, dB | wall time, s | peak memory, MiB |")
+    print("|---|" + "---:|" * 5)
+    pairs = []
+    for name in names:
+        os.environ["BENCHMARK_MODEL"] = name
+        model = runpy.run_path(str(HERE / "models.py"))
+        ours, theirs = (measure(compiler, target, model) for compiler in ("armc", "peer"))
+        cells = [f"{getattr(ours, key):{form}} / {getattr(theirs, key):{form}}" for key, form in columns.items()]
+        split = f" (CPU operators: {ours.cpu_operators} / {theirs.cpu_operators})" * bool(
+            ours.cpu_operators or theirs.cpu_operators
+        )
+        print(f"| {name}{split} | {' | '.join(cells)} |", flush=True)
+        pairs += [] if split else [(ours, theirs)]
+    if pairs:
+        means = {
+            key: f"{statistics.geometric_mean(getattr(b, key) / getattr(a, key) for a, b in pairs):.2f}x"
+            for key in columns.keys() - {"snr_db"}
+        }
+        means["snr_db"] = f"{statistics.fmean(a.snr_db - b.snr_db for a, b in pairs):+.1f}"
+        print(f"| **armc's gain** | {' | '.join(f'**{means[key]}**' for key in columns)} |")
+
+
+def print_scaling():
+    print("\n| residual blocks | wall time, s | peak memory, MiB |\n|---:|---:|---:|")
+    for blocks in (2, 20, 200):
+        os.environ["BENCHMARK_MODEL"] = str(blocks)
+        with tempfile.TemporaryDirectory() as name:
+            figures = compile_with("armc", TARGETS[0], Path(name))
+        print(f"| {blocks} | {figures.seconds:.1f} | {figures.mebibytes:.0f} |", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--model", action="append", choices=MODELS)
+    parser.add_argument("--target", action="append")
+    args = parser.parse_args()
+    torch.set_grad_enabled(False)
+    for target in args.target or TARGETS:
+        print_comparison(target, args.model or MODELS)
+    print_scaling()
