@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 import click
 from rich.table import Table
+from rich.text import Text
 
 from armc import api, files, native
 from armc.console import console_for, say, working
@@ -242,11 +243,14 @@ def ops_command(target: str, verbose: bool) -> int:
     with working(verbose=verbose):
         from armc.catalog import operator_rows
 
-    titles = ("kernel", "serves", "") if machine.core else ("family", "operators", "limits")
-    return _print_table(titles, operator_rows(machine))
+    rows = [
+        (first, Text.assemble(names, (f"\n  ({limits})" if limits else "", "dim")))
+        for first, names, limits in operator_rows(machine)
+    ]
+    return _print_table(("kernel", "serves") if machine.core else ("family", "operators (and their limits)"), rows)
 
 
-def _print_table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> int:
+def _print_table(titles: Sequence[str], rows: Sequence[Sequence[str | Text]]) -> int:
     table = Table(box=None, pad_edge=False, header_style="bold")
     for at, title in enumerate(titles):
         table.add_column(title, overflow="fold", style="cyan" if at == 0 else None)
@@ -325,6 +329,7 @@ def status_of(arguments: Sequence[str] | None = None) -> int:
 
 def run() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")  # on a busy machine, torch's waiting threads starve the working one
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")

@@ -43,10 +43,12 @@ def console_for(stream: TextIO) -> Console:
     )
 
 
-def say(kind: str, message: str, stream: TextIO | None = None) -> None:
+def say(kind: str, message: str) -> None:
     style = {"error": "bold red", "gate failed": "bold red", "warning": "bold yellow"}.get(kind, "dim")
     lines = "\n  ".join(map(printable, message.split("\n")))
-    console_for(stream or sys.stderr).print(Text.assemble((f"{kind}: ", style), lines), soft_wrap=True)
+    console = console_for(sys.stderr)
+    # In a log, a message stays on one line, for grep.
+    console.print(Text.assemble((f"{kind}: ", style), lines), soft_wrap=not console.is_terminal)
 
 
 class Progress:

@@ -22,7 +22,7 @@ class SmallCnn(nn.Module):
 
 
 def picture():
-    return torch.randn(1, 3, 1, 1) + 0.5 * torch.randn(1, 3, 32, 32)
+    return 2 * torch.rand(1, 3, 1, 1) + torch.rand(1, 3, 32, 32) - 1.5
 
 
 ModelUnderTest = SmallCnn().eval()

@@ -1,10 +1,12 @@
 import errno
 import json
+import logging
 import os
 import shutil
 import signal
 import subprocess
 import sys
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import numpy as np
@@ -35,7 +37,11 @@ def _in_scratch_folder(tmp_path, monkeypatch):
 def armc_(capfd):
     def run(*arguments):
         capfd.readouterr()
-        status = status_of(list(map(str, arguments)))
+        # armc silences descriptors 1 and 2. pytest's own streams, and torch's log on them, go around those.
+        with redirect_stdout(sys.__stdout__), redirect_stderr(sys.__stderr__):
+            logging.disable(logging.WARNING)
+            status = status_of(list(map(str, arguments)))
+            logging.disable(logging.NOTSET)
         out, err = capfd.readouterr()
         return status, out, "".join(line for line in err.splitlines(True) if " s] " not in line)
 
@@ -267,6 +273,20 @@ def test_two_compiles_at_once_from_two_folders_give_the_same_bytes(tmp_path):
         assert run.returncode == 0 and "\x1b" not in out + err and all(" s] " in line for line in err.splitlines())
     assert Path("1.pte").read_bytes() == Path("2.pte").read_bytes()
     assert str(tmp_path) not in armc.read_report("1.pte").to_json()
+
+
+def test_calibration_ignores_the_callers_thread_count():  # float sums, and so the bytes, depend on it
+    counts, before = set(), torch.get_num_threads()
+
+    def samples():
+        counts.add(torch.get_num_threads())
+        yield torch.ones(1, 4)
+
+    for threads in (3, 5, before):
+        torch.set_num_threads(threads)
+        armc.compile(nn.Linear(4, 2), (torch.ones(1, 4),), U55, calibration=samples(), verify=False)
+        assert torch.get_num_threads() == threads
+    assert counts == {1}
 
 
 @pytest.mark.skipif(not Path("/proc").exists(), reason="finds processes through /proc")

@@ -20,6 +20,7 @@ from armc.ops.views import blank
 from armc.quant import INT8, INT32, Quant
 from armc.targets import Target
 from armc.tosa import build
+from armc.tosa.forms import Form
 
 aten = torch.ops.aten
 MAX_PRODUCT_WORK = 2**18
@@ -51,8 +52,7 @@ class Gather(Op):
             )
             advice = "look the rows up in the firmware and pass them in, or use an Ethos-U85"
             raise Refusal(f"{b.target.name} has no GATHER, and a product in its place needs {cost}", advice)
-        ramp = build.constant(np.arange(rows).reshape(1, 1, rows), INT32)
-        one_hot = compare(b, "EQUAL", build.reshape(_within(indices, rows), (batch, count, 1)), ramp)
+        one_hot = _one_hot(b, build.reshape(_within(indices, rows), (batch, count, 1)), rows)
         if is_table:
             weight = values.attrs["values"][0].T.reshape(depth, 1, 1, rows)
             return build.relabel(dense(b, one_hot, Kernel.exact(weight, 1, INT8)), values.quant)
@@ -104,6 +104,20 @@ def _within(indices: Value, rows: int) -> Value:
         return indices
     raised = Value("MAXIMUM", [indices, build.scalar(0, indices)], INT32)
     return Value("MINIMUM", [raised, build.scalar(rows - 1, indices)], INT32)
+
+
+def _one_hot(b: Lowering, indices: Value, rows: int) -> Value:
+    ramp = np.arange(rows)
+
+    def by_convolution(x: Value) -> Value:  # Vela stores a whole int32 tensor when both operands broadcast
+        kernel = Kernel(np.ones((rows, 1, 1, 1)), np.ones(rows), -ramp, INT8)
+        distances = dense(b, build.requantize(x, Quant("int16")), kernel)
+        return build.lookup(distances, np.arange(-128, 128) == 0, INT8)
+
+    forms: dict[str, Form] = {"comparison": lambda x: compare(b, "EQUAL", x, build.constant(ramp[None, None], INT32))}
+    if rows <= 2**15:
+        forms["one-hot rows as a convolution"] = by_convolution
+    return b.choose(forms, indices)
 
 
 def _on_numbers(op: str, values: Value, *rest: Value) -> Value:

@@ -26,7 +26,7 @@ class KeptOnCpu(Refusal):
     pattern: str
 
     def __post_init__(self) -> None:
-        super().__init__(f"--cpu-layer {self.pattern} keeps it on the CPU, in float")
+        super().__init__(f"--cpu-layer {self.pattern} keeps it on the CPU, in float", "try --int16-layer in its place")
 
 
 def matching_pattern(module: str, patterns: Iterable[str]) -> str | None:

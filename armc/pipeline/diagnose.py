@@ -28,7 +28,8 @@ _EXPLAINED_SAMPLES, _EXPLAINED_LAYERS = 8, 200
 
 
 def _where(node: Node) -> str:
-    return str(node.origins[0]) if node.origins else f"the input {getattr(node.op, 'name', '')}"
+    name = getattr(node.op, "name", "input")
+    return str(node.origins[0]) if node.origins else "the input" if name == "input" else f"the input {name}"
 
 
 def range_warnings(network: Network, tests: Samples | None, count: int) -> Iterator[str]:
@@ -78,9 +79,10 @@ def _mixed_ranges(node: Node) -> str | None:
 
 def accuracy_warnings(accuracy: Accuracy, options: Options) -> Iterator[str]:
     remedies = ["more samples for calibration"]
-    remedies += ["--int16"] * (options.machine.has_int16 and not options.int16) + ["--explain-error"] * (
-        not options.explain_error
-    )
+    if options.machine.has_int16 and not options.int16:
+        remedies.append("--int16")
+    if not options.explain_error:
+        remedies.append("--explain-error")
     advice = f"Try {', or '.join(remedies)}"
     for output in accuracy.outputs:
         if output.snr_db < POOR_DB:
@@ -96,7 +98,7 @@ def layer_errors(
         if node.is_float and not node.refusal and node.op.scaling is not Scaling.PICK and not node.is_constant:
             rounds = node.op.scaling is not Scaling.JOIN or any(x.quant != node.quant for x in node.op.carried(node))
             if rounds:
-                origin = node.origins[0] if node.origins else Origin(0, f"input {getattr(node.op, 'name', '')}")
+                origin = node.origins[0] if node.origins else Origin(0, _where(node))
                 groups[Origin(0, origin.operator, origin.module, origin.source)].add(node)
     samples = list(itertools.islice(tests, min(max(count, 2), _EXPLAINED_SAMPLES * (4 if network.states else 1))))
     expected = list(network.run(samples))

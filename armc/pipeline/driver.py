@@ -33,6 +33,8 @@ from armc.report.reading import report_of, system_of
 from armc.tosa import dialect
 from armc.version import VERSION
 
+_PRODUCTS_FOR_TWO_THREADS = 100_000_000
+
 
 class Result(NamedTuple):
     data: bytes
@@ -47,9 +49,14 @@ def compile_model(model: Model, options: Options, note: Callable[[str], None] = 
         find_converter()
     with native.helpers(), contextlib.ExitStack() as stack, torch.no_grad(), torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)  # a DataLoader that shuffles then does so the same way each time
+        # Float sums depend on the number of threads, so the model sets it and not the machine.
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
         run = _Run(options, stack, note)
         stack.callback(run.write_intermediates)
         exported, network, samples = run.in_float(model)
+        if sum(map(verify.products, network.graph.nodes())) > _PRODUCTS_FOR_TWO_THREADS:
+            torch.set_num_threads(2)
         layer_errors = run.quantized_graph(network, samples)
         return run.program(exported, network, samples, layer_errors)
 

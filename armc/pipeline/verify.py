@@ -57,19 +57,18 @@ class Error:
         return round(min(max(ratio, -EXACT_DB), EXACT_DB), 2)
 
 
+def products(node: Node) -> int:
+    if isinstance(node.op, Conv):
+        return node.size * node.op.weight[0].numel()
+    return node.size * node.inputs[0].shape[-1] if isinstance(node.op, MatMul) else 0
+
+
 def affordable_samples(network: Network) -> int:
     def work(node: Node) -> int:
-        depth = (
-            node.op.weight[0].numel()
-            if isinstance(node.op, Conv)
-            else node.inputs[0].shape[-1]
-            if isinstance(node.op, MatMul)
-            else 0
-        )
         weights = node.op.weight.numel() if isinstance(node.op, Conv) else 0
-        return node.size * (depth + 30) + 20 * weights + 100_000
+        return products(node) + 30 * node.size + 20 * weights + 100_000
 
-    return max(1, min(MAX_SAMPLES, WORK // sum(work(node) for node in network.graph.nodes())))
+    return max(1, min(MAX_SAMPLES, WORK // sum(map(work, network.graph.nodes()))))
 
 
 def float_results(exported: Exported, network: Network, samples: Samples | Sequence[Sample]) -> Iterator[list[Tensor]]:

@@ -169,9 +169,9 @@ def _graph(layers: Sequence[Layer]) -> _Markup:
             left, top = corners[source]
             if rows[source] == row - 1:
                 path = f"M{left + _BOX_WIDTH / 2} {top + _BOX_HEIGHT} L{x + _BOX_WIDTH / 2} {y}"
-            else:  # around the layers in between
-                start, end = top + _BOX_HEIGHT / 2, y + _BOX_HEIGHT / 2
-                path = f"M{left} {start} C{left - 44} {start} {x - 44} {end} {x} {end}"
+            else:  # through the gaps between the layers
+                lane, start, end = left - _GAP / 2 + 3 * (source % 3 - 1), top + _BOX_HEIGHT / 2, y - _GAP / 2
+                path = f"M{left} {start} H{lane} V{end} H{x + 16} V{y}"
             edges.append(_tag("path", d=path, class_="edge"))
         label = f"{layer.operator}  {layer.module or layer.source}"
         box = _tag("rect", x=x, y=y, width=_BOX_WIDTH, height=_BOX_HEIGHT, rx=5, class_=layer.runs_on)

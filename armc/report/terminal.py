@@ -77,11 +77,14 @@ def _line(*parts: str | tuple[str, str], indent: int = 2) -> RenderableType:
 def _table(rows: Sequence[Sequence[Any]], right: Sequence[int] = (), wraps: int = -1) -> RenderableType:
     """Only the column `wraps` gives way when the terminal is narrow."""
     table = Table.grid(padding=(0, 2))
-    for column in range(count := len(rows[0])):
-        fixed = column != wraps % count and max(len(_text(row[column])) for row in rows) <= 28
+    widths = {
+        at: width for at, cells in enumerate(zip(*rows, strict=True)) if (width := max(len(_text(x)) for x in cells))
+    }
+    for column, width in widths.items():
+        fixed = column != wraps % len(rows[0]) and width <= 28
         table.add_column(justify="right" if column in right else "left", no_wrap=fixed, overflow="fold")
     for row in rows:
-        table.add_row(*map(_text, row))
+        table.add_row(*(_text(row[column]) for column in widths))
     return Padding(table, (0, 0, 0, 2), expand=False)
 
 
