@@ -10,7 +10,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,33 +40,17 @@ class Figures:
 
 
 def compile_with(compiler, target, folder):
-    """The wall time, and the peak memory of the largest process."""
     model, output = HERE / "models.py", folder / "model.pte"
+    flags = ["-t", target, "--int", "--no-verify", "-o", output, "--intermediates", folder]
     commands = {
-        "armc": [
-            "-m",
-            "armc",
-            "compile",
-            model,
-            "-t",
-            target,
-            "--int",
-            "--no-verify",
-            "-o",
-            output,
-            "--intermediates",
-            folder,
-        ],
+        "armc": ["-m", "armc", "compile", model, *flags],
         "peer": [HERE / "peer.py", model, target, output, folder],
     }
-    with (folder / "log.txt").open("w") as log:
-        start = time.perf_counter()
-        _, status, usage = os.wait4(
-            subprocess.Popen([sys.executable, *commands[compiler]], stdout=log, stderr=log).pid, 0
-        )
-    if status:
-        raise SystemExit(f"{compiler} failed:\n{(folder / 'log.txt').read_text()[-2000:]}")
-    return Figures(time.perf_counter() - start, usage.ru_maxrss / 1024)
+    command = [sys.executable, HERE / "timed.py", sys.executable, *commands[compiler]]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise SystemExit(f"{compiler} failed:\n{done.stderr[-2000:]}")
+    return Figures(*map(float, done.stdout.split()))
 
 
 def measure(compiler, target, model):
