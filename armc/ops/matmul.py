@@ -18,6 +18,7 @@ from armc.tosa import build
 from armc.tosa.forms import Form
 
 _WORTH_A_TRIAL = 4096  # elements
+_MOST_PARTS = 7
 
 
 @dataclass(frozen=True)
@@ -50,11 +51,18 @@ class MatMul(Op):
         def transposed(x: Value, y: Value) -> Value:
             return _swapped(whole(_swapped(y), _swapped(x)))
 
+        def in_parts(x: Value, y: Value) -> Value:
+            size = build.largest_factor(x.shape[0], x.shape[0] // 2)
+            starts = range(0, x.shape[0], size)
+            return build.concat([whole(build.narrow(x, 0, at, size), build.narrow(y, 0, at, size)) for at in starts], 0)
+
         forms: dict[str, Form] = {"matmul": whole}
         if not b.target.has_int16_matmul and x.size >= _WORTH_A_TRIAL:
-            # The U55 holds one int32 product for each element of the left operand.
+            # The U55 holds one int32 product for each element of the left operand, and that usually sets the peak.
             forms["matmul of the transposes"] = transposed
-        return build.reshape(b.choose(forms, x, y, max_slowdown=1.1), node.shape)
+            if x.shape[0] > 1 and x.shape[0] // build.largest_factor(x.shape[0], x.shape[0] // 2) <= _MOST_PARTS:
+                forms["matmul in parts"] = in_parts
+        return build.reshape(b.choose(forms, x, y, max_slowdown=1.1, scratch_weight=0.5), node.shape)
 
 
 def _swapped(x: Value) -> Value:

@@ -11,10 +11,6 @@ from armc.errors import Untraceable
 from armc.ops.base import Traced, tied
 from armc.ops.registry import converts
 
-# One product projects this many steps' inputs, so their weights are read once for all of them.
-# All the steps at once would be a little faster still, but the scratch would grow with the sequence.
-STEPS_AT_ONCE = 4
-
 State = tuple[Tensor, ...]
 Share = Callable[[str, Tensor], Tensor]  # gives a tensor the grid that the same tensor has in the other steps
 Cell = Callable[[Tensor, State, Tensor, Tensor | None, Share], State]
@@ -54,6 +50,15 @@ def _is_set(state: Tensor) -> bool:
     return isinstance(state, Traced) or bool(state.any())
 
 
+def _in_blocks(steps: Tensor, hidden_weight: Tensor) -> list[Tensor]:
+    """One product projects a block of steps, and reads the input weights once for all of them.
+
+    Longer blocks would be a little faster still, but their gates would outgrow the layer's whole output in scratch.
+    """
+    gates, width = hidden_weight.shape
+    return list(steps.split(min(max(len(steps) * width // gates, 2), 4)))
+
+
 def _layer(
     cell: Cell, blocks: list[Tensor], state: State, weights: Sequence[Tensor], has_biases: bool, backwards: bool
 ) -> tuple[list[Tensor], State]:
@@ -86,7 +91,7 @@ def _register(name: str, cell: Cell) -> None:
         initial = list(initial) if isinstance(initial, Sequence) else [initial]
         directions, finals = 1 + bidirectional, []
         each = len(weights) // (depth * directions)
-        blocks = list((x.transpose(0, 1) if batch_first else x).split(STEPS_AT_ONCE))
+        blocks = _in_blocks(x.transpose(0, 1) if batch_first else x, weights[1])
         for first in range(0, depth * directions, directions):
             blocks = [torch.dropout(block, dropout, training and first > 0) for block in blocks]
             sides = []

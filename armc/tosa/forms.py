@@ -32,8 +32,14 @@ class Chooser:
         self.shared: set[Node] = set()  # tensors with other readers, which makes a reshape of them a copy
         self._prices: dict[Hashable, Price | Refusal] = {}
 
-    def __call__(self, forms: Mapping[str, Form], *operands: Node, max_slowdown: float = math.inf) -> Node:
-        name = self._choose(forms, operands, max_slowdown) if len(forms) > 1 else next(iter(forms))
+    def __call__(
+        self,
+        forms: Mapping[str, Form],
+        *operands: Node,
+        max_slowdown: float = math.inf,
+        scratch_weight: float = SCRATCH_WEIGHT,
+    ) -> Node:
+        name = self._choose(forms, operands, max_slowdown, scratch_weight) if len(forms) > 1 else next(iter(forms))
         if name != next(iter(forms)):
             self.used.append(name.partition(",")[0])
         return forms[name](*operands)
@@ -48,7 +54,9 @@ class Chooser:
         legalize(graph)
         return graph
 
-    def _choose(self, forms: Mapping[str, Form], operands: Sequence[Node], max_slowdown: float) -> str:
+    def _choose(
+        self, forms: Mapping[str, Form], operands: Sequence[Node], max_slowdown: float, scratch_weight: float
+    ) -> str:
         trials: dict[str, Graph[Node]] = {}
         refusals, used = [], list(self.used)
         for name, form in forms.items():
@@ -65,7 +73,7 @@ class Chooser:
         for name, price in zip(trials, self._price_all(list(trials.values())), strict=True):
             if isinstance(price, Refusal):
                 refusals.append(price)
-            elif (weight := price[0] * price[1] ** SCRATCH_WEIGHT) < lowest * MARGIN and price[0] <= allowed:
+            elif (weight := price[0] * price[1] ** scratch_weight) < lowest * MARGIN and price[0] <= allowed:
                 allowed = allowed if best else price[0] * max_slowdown if self.thrifty else -1
                 best, lowest = name, weight
         if best is None:

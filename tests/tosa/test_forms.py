@@ -31,6 +31,7 @@ ROWS = {
     "max pool by rows and then columns": (lambda: nn.MaxPool2d(5, 1, 2), (1, 16, 9, 8), 0),
     "extreme in two steps": (lambda: lambda x: x.amin(-1), (3, 5, 48), 0),
     "matmul of the transposes": (lambda: torch.matmul, [(2, 48, 48), (2, 48, 8)], 0),
+    "matmul in parts": (lambda: torch.matmul, [(6, 32, 32), (6, 32, 8)], 0),
     "wide layers in slices of channels": (
         lambda: nn.Sequential(
             nn.Conv2d(16, 96, 1), nn.SiLU(), nn.Conv2d(96, 96, 3, 2, 1, groups=96), nn.Conv2d(96, 8, 1)
@@ -56,9 +57,9 @@ def test_every_form_gives_the_plain_forms_values(monkeypatch, family):
     make, shape, steps = ROWS[family]
     names, forced, original = [], [None], Chooser._choose
 
-    def choose(self, forms, operands, max_slowdown):
+    def choose(self, forms, *rest):
         if not any(name.startswith(family) for name in forms):
-            return original(self, forms, operands, max_slowdown)
+            return original(self, forms, *rest)
         names.extend(name for name in forms if name not in names)
         return forced[0] if forced[0] in forms else next(iter(forms))
 
