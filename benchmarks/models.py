@@ -97,4 +97,4 @@ if chosen := os.environ.get("BENCHMARK_MODEL"):
     ModelUnderTest.eval()
     ModelInputs = (sample(),)
     CalibrationInputs = [(sample(),) for _ in range(16)]
-    TestInputs = [(sample(),) for _ in range(4)]
+    TestInputs = [(sample(),) for _ in range(16)]
