@@ -19,6 +19,7 @@ from armc.options import Options
 from armc.pipeline.network import Network
 from armc.pipeline.verify import Error
 from armc.report.model import POOR_DB, Accuracy, LayerError
+from armc.report.words import plural
 from armc.targets import Target
 
 _FEW_STEPS = 12  # a part of a tensor that spans fewer of its codes has lost most of its meaning
@@ -55,9 +56,9 @@ def range_warnings(network: Network, tests: Samples | None, count: int) -> Itera
     if node := next((node for node in nodes if node in worst), None):
         assert node.statistics
         low, high = node.statistics.range
-        others = f", as do {len(worst) - 1} later tensors" * (len(worst) > 1)
+        others = f", and {plural(len(worst) - 1, 'later tensor')} too" * (len(worst) > 1)
         yield (
-            f"test samples leave the calibrated range: {_where(node)} reaches {worst[node][1]:.3g}, and calibration "
+            f"test samples leave the calibrated range: {_where(node)} reaches {worst[node][1]:.3g}, where calibration "
             f"saw {low:.3g} to {high:.3g}{others}. Such values are clipped: calibrate on samples like them."
         )
 
@@ -121,8 +122,15 @@ def layer_errors(
         figures = round(-10 * math.log10(noise), 1), round(noise / sum(noises.values()), 4)
         place, advice = (origin.operator, origin.module, origin.source), _remedy(origin, groups[origin], target)
         ranked.append(LayerError(*place, *figures, advice, round(outlier, 1) if outlier >= _OUTLIER else None))
-    # An outlier swells the outputs too, so their overall ratio hides what it does to the rest of its layer.
-    return sorted(ranked, key=lambda each: (each.outlier_ratio is None, each.snr_db))[:_EXPLAINED_LAYERS]
+    suspect = _lone_outlier(ranked)
+    return sorted(ranked, key=lambda each: (each is not suspect, each.snr_db))[:_EXPLAINED_LAYERS]
+
+
+def _lone_outlier(layers: list[LayerError]) -> LayerError | None:
+    """An outlier swells the outputs too, so their ratio hides its harm. But many trained layers have a harmless one."""
+    ratios = sorted((each.outlier_ratio or 0 for each in layers), reverse=True)
+    runner_up = ratios[1] if len(ratios) > 1 else 0
+    return next((each for each in layers if (each.outlier_ratio or 0) > 2 * runner_up), None)
 
 
 def _remedy(origin: Origin, nodes: set[Node], target: Target) -> str:

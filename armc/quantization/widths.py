@@ -17,7 +17,7 @@ from armc.quantization.masks import is_softmax_shift
 # Noise, relative to a normalised row, past which 16 bits are used. Adding them up costs no cycles; a layer that
 # reads them takes twice as long.
 _FREE_NOISE, _COSTLY_NOISE = 10 ** (-42 / 20), 10 ** (-26 / 20)
-_SCORE_NOISE = 10 ** (-30 / 20)
+_SCORE_NOISE, _GAIN_NOISE = 10 ** (-30 / 20), 10 ** (-36 / 20)
 
 
 def is_summed_square(node: Node) -> bool:
@@ -75,6 +75,15 @@ def widen_residual_streams(graph: Graph[Node]) -> None:
                 if source.statistics and factor.statistics and source.statistics.is_finite:
                     low, high = source.statistics.range
                     _widen_stream(source, noise=(high - low) / 255 / math.sqrt(12) * factor.statistics.range[1])
+                node.wide |= _is_coarse_before_gain(node)
+
+
+def _is_coarse_before_gain(normalised: Node) -> bool:
+    """Trained norms have a few loud channels, which their gain turns down again."""
+    if not normalised.is_private or not isinstance(normalised.users[0].op, Affine) or not normalised.statistics:
+        return False
+    low, high = normalised.statistics.range
+    return (high - low) / 255 / math.sqrt(12) > _GAIN_NOISE
 
 
 def _widen_stream(source: Node, noise: float) -> None:

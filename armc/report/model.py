@@ -82,7 +82,7 @@ class LayerError:
     snr_db: float
     share: float  # of all the layers' noise
     advice: str
-    outlier_ratio: float | None = None  # set where a weight is many times the others; such layers come first
+    outlier_ratio: float | None = None  # set where a weight is many times the others
 
 
 @dataclass

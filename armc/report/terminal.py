@@ -13,7 +13,7 @@ from rich.text import Text
 from armc.report import words
 from armc.report.model import POOR_DB, Change, Comparison, MethodReport, Report
 
-_LAYERS, _UNDELEGATED, _BAR = 5, 12, 16
+_LAYERS, _UNDELEGATED, _BAR = 5, 12, 10
 _FIGURES = {
     "delegates": "delegates",
     "cpu_operators": "CPU operators",
@@ -60,9 +60,9 @@ def render(report: Report, name: str, console: Console) -> str:
     return "".join(line.replace("\u00a0", " ").rstrip(" ") + "\n" for line in capture.get().splitlines())
 
 
-def _text(*parts: str | tuple[str, str]) -> Text:
+def _text(*parts: str | tuple[str, str] | Text) -> Text:
     pairs = [(part, "") if isinstance(part, str) else part for part in parts]
-    return Text.assemble(*((words.printable(text), style) for text, style in pairs))
+    return Text.assemble(*(x if isinstance(x, Text) else (words.printable(x[0]), x[1]) for x in pairs))
 
 
 def _heading(question: str, answer: str, good: bool | None = None) -> Lines:
@@ -155,15 +155,14 @@ def _bars(rows: Sequence[tuple[str, str, str, float]], bar: str) -> RenderableTy
     longest = max(row[3] for row in rows) or 1
     cells = [
         (
-            name,
-            (kind, "dim"),
             figure,
             (f"{share:.0%}", "dim"),
             (bar * max(round(_BAR * min(share / longest, 1)), 1), "cyan"),
+            _text(name, "  ", (kind, "dim")),
         )
         for name, kind, figure, share in rows
     ]
-    return _table(cells, right=[2, 3], wraps=0)
+    return _table(cells, right=[0, 1])
 
 
 def _speed(report: Report, method: MethodReport, bar: str) -> Lines:
@@ -227,8 +226,11 @@ def _accuracy(method: MethodReport, bar: str) -> Lines:
             [(each.module or each.operator, each.source, _decibels(each.snr_db), each.share) for each in worst], bar
         )
         for each in (each for each in worst if each.outlier_ratio):
-            yield _line((each.module or each.operator, "bold yellow"), f" comes first: {words.outlier(each)}.")
-        if advice := next((each.advice for each in worst if each.advice), ""):
+            yield _line((each.module or each.operator, "bold yellow"), f": {words.outlier(each)}.")
+        # An outlier may come first whatever its figure, and then the worst figure deserves its flag too.
+        advised = [each for each in worst if each.advice]
+        leaders = advised[:1] + sorted(advised, key=lambda each: each.snr_db)[:1]
+        for advice in dict.fromkeys(each.advice for each in leaders):
             yield _line(("try  ", "dim"), (advice, "bold"))
 
 

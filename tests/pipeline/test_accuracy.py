@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import armc
-from armc.quantization import equalize, weights
+from armc.quantization import equalize, weights, widths
 from armc.quantization.ranges import best_range
 from armc.quantization.statistics import Statistics
 from tests.support import U55, Function, build
@@ -114,3 +114,25 @@ def test_explain_error_finds_the_harmful_layer_and_its_flag_helps():
     plain = built(explain_error=True)
     assert plain.method.layer_errors[0].advice == "--int16-layer parts.1"
     assert built(int16_layer="parts.1").snr_db > plain.snr_db + 2
+
+
+def test_harmless_outliers_in_several_layers_do_not_hide_the_harmful_layer():
+    class Offset(nn.Module):
+        def forward(self, x, y):
+            return x + 500 * y
+
+    first, last = nn.Linear(16, 16), nn.Linear(16, 16)
+    first.weight.data[3, 2], last.weight.data[5, 1] = 1.5, 2
+    model = Function(lambda a, offset, b, x: b(offset(a(x), x.roll(1, 0)) - 500 * x.roll(1, 0)), first, Offset(), last)
+    errors = build(model, (8, 16), explain_error=True).method.layer_errors
+    assert {each.module for each in errors if each.outlier_ratio} == {"parts.0", "parts.2"}
+    assert errors[0].module == "parts.1"
+
+
+def test_a_norm_keeps_16_bits_until_its_gain_has_turned_a_loud_channel_down(monkeypatch):
+    layer, norm = nn.Linear(16, 256), nn.LayerNorm(256)
+    layer.weight.data[0] *= 30
+    norm.weight.data[0] = 0.02
+    widened = build(nn.Sequential(layer, norm), (8, 16))
+    monkeypatch.setattr(widths, "_GAIN_NOISE", np.inf)
+    assert widened.is_whole and widened.snr_db > build(nn.Sequential(layer, norm), (8, 16)).snr_db + 6
