@@ -202,8 +202,11 @@ class Cast(Op):
 
     def lower(self, b: Lowering, node: Node, x: Value) -> Value:
         source = node.inputs[0]
-        if source.is_float:
-            raise Refusal("it truncates floats to integers, which quantized values are too coarse for", "stay in float")
+        if source.is_float and not source.is_whole:
+            raise Refusal(
+                "it truncates floats to integers, which quantized values are too coarse for",
+                "call round(), floor() or trunc() first, or stay in float",
+            )
         if self.dtype in NARROW_INTEGERS and source.dtype != torch.bool:
             raise Refusal(f"a cast to {self.dtype} wraps around, and the NPU saturates", "cast to int32")
         return build.requantize(x, node.quant)
@@ -382,6 +385,16 @@ def power(base: Operand, exponent: Operand) -> Any:
     return torch.exp(wide(y * wide(torch.log(x.clamp(min=1e-6)))))
 
 
+@converts("hypot")
+def hypot(x: Tensor, y: Tensor) -> Tensor:
+    return (x * x + y * y).sqrt()
+
+
+@converts("logaddexp")
+def logaddexp(x: Tensor, y: Tensor) -> Tensor:
+    return torch.maximum(x, y) + (-(x - y).abs()).exp().log1p()
+
+
 @converts("abs")
 def absolute(x: Tensor) -> Any:
     return NotImplemented if x.is_floating_point() else torch.maximum(x, -x)
@@ -432,7 +445,7 @@ def prelu(x: Tensor, slope: Tensor) -> Tensor:
     return torch.maximum(x, slope * x)
 
 
-@converts("_to_copy", "between booleans and numbers, and from integers to floats")
+@converts("_to_copy", "from floats to integers only after `round`, `floor`, `ceil` or `trunc`")
 def to_copy(x: Tensor, *, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
     dtype = torch.float32 if dtype and dtype.is_floating_point else dtype
     if dtype in (None, x.dtype):

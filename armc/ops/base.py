@@ -106,6 +106,7 @@ class Node(Vertex):
         super().__init__(inputs)
         self.op, self.example = op, example
         self.wide = False  # int8 is too coarse for it
+        self.is_whole = False  # it is a float that holds whole numbers alone
         self.bounds: tuple[float, float] | None = None  # a range that needs no calibration
         self.tie: Hashable = None  # nodes with the same tie share a grid
         self.refusal: Refusal | None = None  # why it runs on the CPU's portable kernels

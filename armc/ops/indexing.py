@@ -158,6 +158,29 @@ def embedding(table: Tensor, indices: Tensor, *_: Any, **__: Any) -> Tensor:
     return index_select(table, 0, indices.flatten()).reshape(*indices.shape, table.shape[1])
 
 
+@converts("embedding_bag", "bags of one size")
+def embedding_bag(
+    table: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    _: bool = False,
+    mode: int = 0,
+    __: bool = False,
+    weights: Tensor | None = None,
+    has_end: bool = False,
+    padding: int | None = None,
+) -> Any:
+    bags = len(offsets) - has_end
+    if (
+        isinstance(offsets, Traced)
+        or padding is not None
+        or not torch.equal(offsets * bags, torch.arange(len(offsets)) * len(indices))
+    ):
+        raise Refusal("its bags differ in size, or have a padding index")
+    rows = embedding(table, indices) if weights is None else embedding(table, indices) * weights[:, None]
+    return (torch.sum, torch.mean, torch.amax)[mode](rows.unflatten(0, (bags, -1)), 1), *[offsets[:0]] * 3
+
+
 @converts("gather", _read_limits)
 def gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
     if not isinstance(x, Traced) and x.unique().numel() == 1:  # such as a text encoder's token types

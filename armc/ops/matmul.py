@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from armc.errors import Refusal
-from armc.ops.base import Lowering, Node, Op, Traced, Value
+from armc.ops.base import Lowering, Node, Op, Traced, Value, wide
 from armc.ops.convolution import multiplicand
 from armc.ops.kernels import ACCUMULATORS
 from armc.ops.registry import converts, declare
@@ -34,9 +34,9 @@ class MatMul(Op):
         return math.prod(steps) * self.factor
 
     def lower(self, b: Lowering, node: Node, x: Value, y: Value) -> Value:
-        wide = b.target.has_int16 and b.target.has_int16_matmul
+        has_16_bits = b.target.has_int16 and b.target.has_int16_matmul
         x, y = (
-            build.reshape(multiplicand(each, source, wide), (-1, *each.shape[-2:]))
+            build.reshape(multiplicand(each, source, has_16_bits), (-1, *each.shape[-2:]))
             for each, source in zip((x, y), node.inputs, strict=True)
         )
         if x.dtype != y.dtype:
@@ -97,6 +97,11 @@ def matmul(x: Tensor, y: Tensor) -> Any:
 def add_product(bias: Tensor, x: Tensor, y: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     product = x @ y if alpha == 1 else x @ y * alpha
     return product + (bias if beta == 1 else bias * beta) if beta else product
+
+
+@converts("bilinear")
+def bilinear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return F.linear(wide(x[..., :, None] * y[..., None, :]).flatten(-2), weight.flatten(1), bias)
 
 
 declare("einsum outer tensordot inner", __name__)

@@ -78,6 +78,8 @@ class Tracer:
 
     def _convert(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name, refusal = func.overloadpacket.__name__, self.refusal
+        if any(isinstance(x, Traced) and x.is_complex() for x in args):
+            refusal = Refusal("it works on complex numbers")
         conversion = CONVERSIONS.get(name) if func.namespace in ("aten", "quantized_decomposed") else None
         if conversion and conversion.function and (not refusal or conversion.family in _NO_KERNEL_NEEDED):
             try:

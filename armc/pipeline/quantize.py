@@ -20,6 +20,7 @@ from armc.quantization.grids import assign_grids, integer_grid
 from armc.quantization.masks import saturate_masks
 from armc.quantization.statistics import Channels, Statistics
 from armc.quantization.weights import outlier_ratio, with_rounded_weights
+from armc.quantization.whole_numbers import mark_whole_numbers
 
 # RESCALE takes 30 bits, and the sum of two such numbers must fit them.
 MAX_INTEGER = 2**28
@@ -44,7 +45,9 @@ def quantize(network: Network, samples: Samples, options: Options) -> dict[Node,
         network.rewrites += ["weight equalization"] * equalized
         calibrate(network, samples, ends)
     masks = saturate_masks(graph)
+    mark_whole_numbers(graph, target)
     widths.widen_residual_streams(graph)
+    widths.widen_powers(graph)
     widths.fit_softmaxes(graph)
     widths.match_operands(graph)
     assign_grids(graph, families if not masks else find_families(graph, network.state_nodes, asked), target, asked)

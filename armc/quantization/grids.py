@@ -19,6 +19,7 @@ from armc.ops.tables import ZOOM, Table, sample
 from armc.quant import BOOL, FLOAT, INT8, INT16, INT32, Quant
 from armc.quantization.families import Family, root
 from armc.quantization.ranges import Response, best_range, observed_range, sloping_part
+from armc.quantization.whole_numbers import whole_number_grid
 from armc.quantization.widths import is_summed_square
 from armc.targets import Target
 
@@ -115,7 +116,12 @@ def _calibrated(family: Family, dtype: str) -> Quant:
         return Quant(dtype)
     low, high = observed_range(observed)
     if len(ends) == 1 and isinstance(ends[0].op, Cast):
-        return _whole_number_grid(ends[0].inputs[0], low, high, dtype)
+        if (source := ends[0].inputs[0].dtype) == torch.bool:
+            return Quant.covering(0, 1, dtype)
+        if source in (torch.uint8, torch.int8) and dtype == "int8":
+            return integer_grid(source)
+    if all(end.is_whole for end in ends) and (low or high):
+        return whole_number_grid(low, high, dtype) or Quant.covering(low, high, dtype)
     limits = _limits(ends, low, high)
     if dtype == "int16":
         if response := _response(ends):  # the table's 512 pieces are the limit here, and not the codes
@@ -164,20 +170,3 @@ def _response(ends: Sequence[Node]) -> Response | None:
     if any(other.name != table.name or other.name == "chain" for other in others):
         return None
     return lambda points: sample(table.function, points)
-
-
-def _whole_number_grid(source: Node, low: float, high: float, dtype: str) -> Quant:
-    """A grid on which every whole number in range is exact, with room for twice as many where that is possible."""
-    if source.dtype == torch.bool:
-        return Quant.covering(0, 1, dtype)
-    if source.dtype in (torch.uint8, torch.int8) and dtype == "int8":
-        return integer_grid(source.dtype)
-    low, high = min(low, 0), max(high, 1)
-    if dtype == "int16":
-        return Quant("int16", 2.0 ** math.ceil(math.log2(_INT16_HEADROOM * max(-low, high) / 32767)))
-    spare = 255 - (high - low)
-    return (
-        Quant("int8", 1, -128 - round(low) + round(spare * -low / (high - low)))
-        if spare >= 0
-        else Quant.covering(low, high)
-    )

@@ -17,6 +17,8 @@ def with_rounded_weights(node: Node, *, prefer_one_scale: bool) -> Conv:
     assert isinstance(layer, Conv)
     if layer.scales is not None:
         return layer
+    if node.is_whole:
+        return replace(layer, scales=torch.ones(len(layer.weight)))
     scales = torch.from_numpy(weight_scales(layer.weight.numpy(), layer.bias.numpy(), source.quant)).float()
     if prefer_one_scale and isinstance(layer, Linear) and scales.max() <= _MAX_SPREAD_FOR_ONE_SCALE * scales.min():
         scales = scales.max().expand(len(scales))

@@ -10,8 +10,9 @@ from armc.ops.indexing import Gather
 from armc.ops.matmul import MatMul
 from armc.ops.normalization import REACH_IN_8_BITS
 from armc.ops.reductions import Sum
-from armc.ops.tables import Table
+from armc.ops.tables import Table, sample
 from armc.ops.views import Reshape
+from armc.quantization.families import root
 from armc.quantization.masks import is_softmax_shift
 
 # Noise, relative to a normalised row, past which 16 bits are used. Adding them up costs no cycles; a layer that
@@ -100,6 +101,22 @@ def _widen_stream(source: Node, noise: float) -> None:
         ):
             node.wide = True
             stack += node.inputs if isinstance(node.op, (Add, Sub)) else node.op.carried(node)
+
+
+def widen_powers(graph: Graph[Node]) -> None:
+    """After calibration. A logarithm or a reciprocal does most of its work on the first few codes of a power."""
+    for node in graph.nodes():
+        if not isinstance(node.op, Table) or node.is_whole or (source := node.inputs[0]).is_whole or source.bounds:
+            continue
+        seen, results = root(source).statistics, node.statistics
+        if not (seen and results and seen.is_finite and results.is_finite and 0 <= seen.low < seen.high):
+            continue
+        (values, counts), step = seen.distribution(), seen.high / 255
+        exact, rough = (
+            sample(node.op.function, x).clip(*results.range) for x in (values, (values / step).round() * step)
+        )
+        if counts @ (rough - exact) ** 2 > _COSTLY_NOISE**2 * (counts @ exact**2):
+            _widen_stream(source, noise=math.inf)
 
 
 def fit_softmaxes(graph: Graph[Node]) -> None:

@@ -276,6 +276,10 @@ CASES = [
         lambda: lambda x, at: x * (at.float()[:, None] / 1.7 ** torch.arange(8)).cos(),
         lambda: (torch.randn(1, 8), torch.randint(2000, (1,))),
     ),
+    Case("bilinear layer", lambda: nn.Bilinear(8, 6, 4), [(3, 8), (3, 6)]),
+    Case("hypot", lambda: torch.hypot, [(8, 8)] * 2, db=28),
+    Case("logaddexp", lambda: torch.logaddexp, [(8, 8)] * 2),
+    Case("log of a power spectrum", lambda: lambda a, b: (a * a + b * b + 1e-3).log(), [(16, 32)] * 2, db=26),
     Case("lstm", lambda: nn.LSTM(6, 12, 2, batch_first=True, bidirectional=True), (2, 5, 6), db=25),
     Case("gru", lambda: nn.GRU(6, 12, 2), (6, 2, 6), db=25),
     Case("rnn", lambda: nn.RNN(6, 12, nonlinearity="relu", bias=False), (6, 2, 6), db=25),
@@ -322,6 +326,13 @@ def test_embedding_is_an_int8_table_wherever_it_runs(target, rows, left_out):
     assert [each.operator for each in built.method.undelegated_operators] == left_out
     assert len(built.method.delegates) == 1 and built.operators["GATHER"] == (target == U85)
     assert len(built.program.data) < 1.1 * rows * 32 + 8000 and built.snr_db > 30
+
+
+@pytest.mark.parametrize("target", NPUS)
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_embedding_bag(mode, target):
+    built = build(nn.EmbeddingBag(50, 16, mode=mode), lambda: (torch.randint(50, (2, 6)),), target)
+    assert built.is_whole and built.snr_db > 30
 
 
 def test_a_mask_that_calibration_never_used_still_masks():

@@ -134,3 +134,8 @@ def test_a_vela_that_always_crashes_is_an_error(monkeypatch):
 def test_what_cannot_be_compiled_names_the_cause_and_the_line(function, cause):
     with pytest.raises(armc.ArmcError, match=rf"(?s)^test_placement.py:\d+: .*{cause}"):
         build(function, (4, 4))
+
+
+def test_complex_numbers_are_refused_by_name():
+    with pytest.raises(armc.ArmcError, match=r"fft_rfft \(test_placement.py:\d+\) gives torch.complex64"):
+        build(lambda x: torch.fft.rfft(x).abs(), (4, 64))

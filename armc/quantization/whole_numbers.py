@@ -1,0 +1,87 @@
+"""Floats that hold whole numbers. Their grid must be exact, or a cast reads 2.98 for 3 and gives 2."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from armc.dag import Graph
+from armc.errors import Refusal
+from armc.ops.arithmetic import Add, Affine, Cast, Clamp, Mul, Sub
+from armc.ops.base import Node, Scaling
+from armc.ops.convolution import Conv
+from armc.ops.logic import Compare
+from armc.ops.reductions import Sum
+from armc.ops.tables import Table, sample
+from armc.quant import Quant
+from armc.targets import Target
+
+_PROBES = 101
+_LARGEST_EXACT_FLOAT = 2**24  # what lies further below zero is a mask
+
+
+def mark_whole_numbers(graph: Graph[Node], target: Target) -> None:
+    """After calibration. Where a cast or a comparison reads them, they get the bits that it takes, or stay in float."""
+    nodes = [node for node in graph.nodes() if node.is_float]
+    for node in nodes:
+        node.is_whole = bool(node.statistics and node.statistics.is_finite) and _gives_whole_numbers(node)
+    read_exactly: set[Node] = set()
+    for node in (node for node in reversed(nodes) if node.is_whole and not node.is_constant):
+        readers = [user for user in node.users if user in read_exactly or _tells_neighbours_apart(user)]
+        assert node.statistics
+        low, high = node.statistics.range
+        if not readers or node.bounds or low < -_LARGEST_EXACT_FLOAT:
+            continue
+        read_exactly.add(node)
+        if max(high, 1) - min(low, 0) <= 255:
+            continue
+        node.wide, peak = True, max(-low, high)
+        # An int16 table is exact only at every 128th code.
+        if target.core or peak > 2**14 or any(isinstance(user.op, Table) for user in readers):
+            refusal = Refusal(f"it needs whole numbers up to {peak:,.0f} exactly", "do this arithmetic in int32")
+            for each in (node, *readers):
+                each.refusal = each.refusal or refusal
+
+
+def _tells_neighbours_apart(node: Node) -> bool:
+    if isinstance(node.op, Table):  # a chain may have a comparison in it
+        return node.is_whole and node.statistics is not None and set(node.statistics.range) <= {0, 1}
+    return isinstance(node.op, Cast) or node.op == Compare("EQUAL")
+
+
+def _are_whole(*values: Tensor | np.ndarray | float) -> bool:
+    return all(bool((each == each.round()).all()) for each in map(torch.as_tensor, values))
+
+
+def _gives_whole_numbers(node: Node) -> bool:
+    op = node.op
+    if node.is_constant:
+        return _are_whole(node.example)
+    if isinstance(op, Table):
+        return _are_whole(sample(op.function, _probes(node.inputs[0])))
+    if op.scaling in (Scaling.PICK, Scaling.JOIN):
+        limits = (op.low, op.high) if isinstance(op, Clamp) else ()
+        return all(x.is_whole for x in op.carried(node)) and _are_whole(*limits)
+    if not isinstance(op, (Add, Sub, Mul, Sum, Affine, Conv)) or not all(x.is_whole for x in node.inputs):
+        return isinstance(op, Cast)
+    if isinstance(op, Conv):
+        return op.scales is None and _are_whole(op.weight, op.bias) and float(op.weight.abs().max()) <= 127
+    return _are_whole(op.scale, op.offset) if isinstance(op, Affine) else _are_whole(getattr(op, "factor", 1))
+
+
+def _probes(source: Node) -> np.ndarray:
+    low, high = source.statistics.range if source.statistics and source.statistics.is_finite else (0, 0)
+    # Wider than what was seen, on which a smooth function may be flat, and at no round values.
+    points = np.linspace(low - math.pi, high + math.e, _PROBES)
+    return points.round() if source.is_whole else np.sort(np.concatenate([points, np.linspace(low, high, _PROBES)]))
+
+
+def whole_number_grid(low: float, high: float, dtype: str) -> Quant | None:
+    """A grid on which every whole number in range is exact, with room for more, if there is one."""
+    low, high = min(low, 0), max(high, 1)
+    if dtype == "int16":
+        scale = 2.0 ** math.ceil(math.log2(2 * max(-low, high) / 32768))
+        return Quant("int16", scale) if scale <= 1 else None
+    spare = 255 - (high - low)
+    return Quant("int8", 1, -128 - round(low) + round(spare * -low / (high - low))) if spare >= 0 else None
