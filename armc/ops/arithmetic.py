@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from armc.dag import ordered
 from armc.errors import Refusal
 from armc.ops.base import Lowering, Node, Op, Scaling, Shape, Traced, Value, wide
 from armc.ops.kernels import convolve, rounded
@@ -24,6 +25,7 @@ from armc.tosa.forms import Form
 
 Operand = Tensor | float
 NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16)
+_WORTH_A_COPY = 128  # elements
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,26 @@ class Binary(Op):
     def lower(self, b: Lowering, node: Node, x: Value, y: Value) -> Value:
         if node.dtype in NARROW_INTEGERS and self.scaling is Scaling.OWN:
             raise Refusal(f"{node.dtype} arithmetic wraps around, and the NPU saturates", "convert to float or int32")
-        return build.elementwise(self.tosa, [x, y], node.quant)
+        return _with_constant(b, self.tosa, [x, y], node.quant)
+
+
+def _with_constant(b: Lowering, op: str, operands: list[Value], out: Quant) -> Value:
+    """The NPU reads flash slowly in short rows, and again for each broadcast. A copy in long rows may be cheaper."""
+    fixed = next((x for x in operands if x.op == "CONST" and x.quant.is_narrow and x.size >= _WORTH_A_COPY), None)
+    others = [x for x in operands if x.op != "CONST"]
+    if not fixed or not others or not b.choose.price:
+        return build.elementwise(op, operands, out)
+
+    def form(other: Value, depth: int = 0) -> Value:
+        copy = build.times_one(build.reshape(fixed, (1, 1, -1, depth)), 1, fixed.quant) if depth else fixed
+        return build.elementwise(op, [build.reshape(copy, x.shape) if x is fixed else other for x in operands], out)
+
+    # Vela's price for the shortest rows swings fortyfold with their neighbours, so a trial alone cannot clear them.
+    is_risky = b.target.has_slow_flash and build.viewed(others[0]).shape[-1] < 16 and fixed.size % 16 == 0
+    forms: dict[str, Form] = {} if is_risky else {"constant read in place": form}
+    for depth in sorted({math.gcd(fixed.size, 16), largest_factor(fixed.size, 128)}):
+        forms[f"constant copied to SRAM, {depth}"] = functools.partial(form, depth=depth)
+    return b.choose(forms, *others)
 
 
 class _Additive(Binary):
@@ -109,6 +130,12 @@ class Affine(Op):
     @property
     def is_on_channels(self) -> bool:
         return self.axis in (None, self.scale.dim() - 1)
+
+    @property
+    def stretch(self) -> float:
+        """How many times wider than its result's, in the finest channel's units, its operand's range would be."""
+        sizes = self.scale.abs().clamp(min=1e-12)
+        return float(((1 + self.offset.abs() / 4) / sizes).max() * sizes.max())
 
     def evaluate(self, x: Tensor) -> Tensor:
         scale, offset = (each.reshape(()) if self.axis is None else each for each in (self.scale, self.offset))
@@ -203,13 +230,16 @@ class Cast(Op):
     def lower(self, b: Lowering, node: Node, x: Value) -> Value:
         source = node.inputs[0]
         if source.is_float and not source.is_whole:
-            raise Refusal(
-                "it truncates floats to integers, which quantized values are too coarse for",
-                "call round(), floor() or trunc() first, or stay in float",
-            )
-        if self.dtype in NARROW_INTEGERS and source.dtype != torch.bool:
+            raise Refusal("it truncates floats to integers, and TOSA's CAST rounds them", "stay in float")
+        if self.dtype in NARROW_INTEGERS and source.dtype != torch.bool and not _stays_within(source, self.dtype):
             raise Refusal(f"a cast to {self.dtype} wraps around, and the NPU saturates", "cast to int32")
         return build.requantize(x, node.quant)
+
+
+def _stays_within(source: Node, dtype: torch.dtype) -> bool:
+    """A quantized float is clipped to its calibrated range in any case, but an integer is not."""
+    low, high = source.statistics.range if source.is_float and source.statistics else (-math.inf, math.inf)
+    return torch.iinfo(dtype).min <= low and high <= torch.iinfo(dtype).max
 
 
 @dataclass(frozen=True)
@@ -445,14 +475,24 @@ def prelu(x: Tensor, slope: Tensor) -> Tensor:
     return torch.maximum(x, slope * x)
 
 
-@converts("_to_copy", "from floats to integers only after `round`, `floor`, `ceil` or `trunc`")
+@converts("_to_copy", "a float input is truncated on the CPU, unless it is rounded first")
 def to_copy(x: Tensor, *, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
     dtype = torch.float32 if dtype and dtype.is_floating_point else dtype
     if dtype in (None, x.dtype):
         return x.clone()
     if dtype is None or dtype.is_complex:
         raise Refusal("it makes complex numbers")
-    return x != 0 if dtype == torch.bool else Cast(dtype)(x)
+    if dtype == torch.bool:
+        return x != 0
+    is_quantized = isinstance(x, Traced) and x.is_floating_point() and active().quantized and not _is_raw(x.node)
+    return Cast(dtype)(x.trunc() if is_quantized else x)
+
+
+def _is_raw(node: Node) -> bool:
+    """Whether it follows from float inputs element by element, so that the CPU can have it exactly at little cost."""
+    steps = [each for each in ordered([node]) if not each.is_constant]
+    is_cheap = all(each.op.pointwise or each.op.moves_data or not each.inputs for each in steps)
+    return is_cheap and all(each.is_float for each in steps if not each.inputs)
 
 
 def as_bits(x: Value) -> Value:

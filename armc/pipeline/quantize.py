@@ -18,6 +18,7 @@ from armc.quantization import equalize, widths
 from armc.quantization.families import find_families
 from armc.quantization.grids import assign_grids, integer_grid
 from armc.quantization.masks import saturate_masks
+from armc.quantization.raw_inputs import protect_inputs
 from armc.quantization.statistics import Channels, Statistics
 from armc.quantization.weights import outlier_ratio, with_rounded_weights
 from armc.quantization.whole_numbers import mark_whole_numbers
@@ -46,12 +47,15 @@ def quantize(network: Network, samples: Samples, options: Options) -> dict[Node,
         calibrate(network, samples, ends)
     masks = saturate_masks(graph)
     mark_whole_numbers(graph, target)
+    in_float = [x for x in graph.inputs[: len(network.inputs)] if x.is_float and x not in asked]
+    protect_inputs(graph, in_float, target)
     widths.widen_residual_streams(graph)
     widths.widen_powers(graph)
     widths.fit_softmaxes(graph)
     widths.match_operands(graph)
-    assign_grids(graph, families if not masks else find_families(graph, network.state_nodes, asked), target, asked)
     refuse_what_fits_no_grid(network, masks, quantized=True)
+    # Anew: a mask has a range of its own by now, and what stays in float lends no grid.
+    assign_grids(graph, find_families(graph, network.state_nodes, asked), target, asked)
     layers = (node for node in graph.nodes() if isinstance(node.op, Conv))
     return {node: with_rounded_weights(node, prefer_one_scale=bool(target.core)) for node in layers}
 

@@ -34,7 +34,8 @@ def _heir(node: Node) -> Node | None:
     if not node.is_private or node.bounds or (isinstance(node.op, Regrid) and node.op.quant):
         return None
     user = node.users[0]
-    return user if user.op.scaling in (Scaling.PICK, Scaling.JOIN) and node in user.op.carried(user) else None
+    is_carried = user.op.scaling in (Scaling.PICK, Scaling.JOIN) and node in user.op.carried(user)
+    return user if is_carried and not user.refusal else None
 
 
 def _kept_values(read: Node, write: Node) -> list[Node]:

@@ -48,7 +48,7 @@ def assign_grids(
         dtype = next((asked[end] for end in family.ends if end in asked), None)
         chosen[family] = _pinned(family, dtype) or _calibrated(family, dtype or _width(family, target))
     for node, family in families.items():
-        if _pinned(family, None) or any(end.bounds for end in family.ends):
+        if node.refusal or node.is_whole or _pinned(family, None) or any(end.bounds for end in family.ends):
             continue
         # Calibration may see nothing but float noise, as in the mean of a normalised tensor. A grid for that
         # would overflow the rescale as soon as the operands are rounded.

@@ -1,14 +1,22 @@
 """Attention masks. Minus infinity fits no grid, but a softmax cannot tell it from any value far enough down."""
 
+import numpy as np
+
 from armc.dag import Graph
-from armc.ops.arithmetic import MASKED, Add, Affine, Mul, Sub
+from armc.errors import Refusal
+from armc.ops.arithmetic import MASKED, Add, Affine, Clamp, Mul, Sub
 from armc.ops.base import Node, Scaling
 from armc.ops.normalization import Softmax
 from armc.ops.pooling import MaxPool
-from armc.ops.reductions import Extreme
+from armc.ops.reductions import ArgMax, Extreme
+from armc.ops.tables import Table, sample
 
 # This far under the lowest real score, an exponential is zero even in 16 bits.
 _MARGIN = 16
+
+
+def _depth(largest_real_value: float) -> float:
+    return 2 * largest_real_value + _MARGIN
 
 
 def _is_maximum(node: Node) -> bool:
@@ -23,7 +31,12 @@ def _absorbs(user: Node) -> bool:
     """Whether a reader gives the same result if masked values saturate."""
     if _is_maximum(user) and user.statistics:
         return user.statistics.low > MASKED / 2 or (not user.exits and all(map(is_softmax_shift, user.users)))
-    return isinstance(user.op, Softmax) or (is_softmax_shift(user) and user.bounds is not None)
+    if isinstance(user.op, Clamp) and (seen := user.inputs[0].statistics):
+        return user.op.low > -_depth(seen.unmasked)
+    if isinstance(user.op, Table) and (seen := user.inputs[0].statistics):
+        far, near = sample(user.op.function, np.array([max(seen.low, -1e30), -_depth(seen.unmasked)]))
+        return bool(seen.low <= MASKED and abs(far - near) < 1e-6)
+    return isinstance(user.op, (Softmax, ArgMax)) or (is_softmax_shift(user) and user.bounds is not None)
 
 
 def _gain(user: Node, operand: Node) -> float | None:
@@ -56,11 +69,23 @@ def saturate_masks(graph: Graph[Node]) -> set[Node]:
         if node not in holders or node.exits or not node.users:
             continue
         assert node.statistics
-        own = 2 * (node.statistics.unmasked if node.inputs or node.size > 1 else 0) + _MARGIN
+        own = _depth(node.statistics.unmasked if node.inputs or node.size > 1 else 0)
         needs = [own if _absorbs(user) else depths.get(user, 0) * (_gain(user, node) or 0) for user in node.users]
         if all(needs):
             depths[node] = max(own, *needs)
     for node, depth in depths.items():
         node.wide, node.bounds = True, (-depth, depth)
-    inner = {user for node in depths for user in node.users if _absorbs(user) and not isinstance(user.op, Softmax)}
+    inner = {user for node in depths for user in node.users if _is_maximum(user) or is_softmax_shift(user)}
+    for node in nodes:
+        if node.is_float and node.inputs and node not in depths and node not in inner:
+            _refuse_if_swamped(node)
     return {*depths, *inner}
+
+
+def _refuse_if_swamped(node: Node) -> None:
+    """A mask that has to be kept leaves no codes for the real values, and the overall error does not show that."""
+    seen = node.statistics
+    if seen and seen.is_finite and seen.is_gapped and seen.low <= MASKED and 0 < seen.unmasked * 16 < -seen.low:
+        reason = f"it meets a mask of {seen.low:.3g} beside values up to {seen.unmasked:.3g}, and no grid holds both"
+        for each in (node, *node.users):
+            each.refusal = each.refusal or Refusal(reason, "mask with a smaller number, or in the firmware")

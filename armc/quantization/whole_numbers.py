@@ -18,7 +18,7 @@ from armc.quant import Quant
 from armc.targets import Target
 
 _PROBES = 101
-_LARGEST_EXACT_FLOAT = 2**24  # what lies further below zero is a mask
+_LARGEST_EXACT_FLOAT = 2**24  # anything larger is a mask, and no count
 
 
 def mark_whole_numbers(graph: Graph[Node], target: Target) -> None:
@@ -28,26 +28,36 @@ def mark_whole_numbers(graph: Graph[Node], target: Target) -> None:
         node.is_whole = bool(node.statistics and node.statistics.is_finite) and _gives_whole_numbers(node)
     read_exactly: set[Node] = set()
     for node in (node for node in reversed(nodes) if node.is_whole and not node.is_constant):
-        readers = [user for user in node.users if user in read_exactly or _tells_neighbours_apart(user)]
         assert node.statistics
         low, high = node.statistics.range
-        if not readers or node.bounds or low < -_LARGEST_EXACT_FLOAT:
+        if node.bounds or max(-low, high) > _LARGEST_EXACT_FLOAT:
+            continue
+        readers = [user for user in node.users if user in read_exactly or _tells_neighbours_apart(user)]
+        if not readers:
             continue
         read_exactly.add(node)
         if max(high, 1) - min(low, 0) <= 255:
             continue
         node.wide, peak = True, max(-low, high)
-        # An int16 table is exact only at every 128th code.
-        if target.core or peak > 2**14 or any(isinstance(user.op, Table) for user in readers):
+        # An int16 table is straight between its entries.
+        if target.core or peak > 2**14 or any(np.diff(_table_steps(user)).any() for user in readers):
             refusal = Refusal(f"it needs whole numbers up to {peak:,.0f} exactly", "do this arithmetic in int32")
             for each in (node, *readers):
                 each.refusal = each.refusal or refusal
 
 
+def _table_steps(node: Node) -> np.ndarray:
+    """How a table of whole numbers changes from each operand to the next."""
+    if not (isinstance(node.op, Table) and node.is_whole and (seen := node.inputs[0].statistics)):
+        return np.zeros(1)
+    low, high = seen.range
+    return np.diff(sample(node.op.function, np.arange(low, min(high, low + 2**16) + 2)))
+
+
 def _tells_neighbours_apart(node: Node) -> bool:
-    if isinstance(node.op, Table):  # a chain may have a comparison in it
-        return node.is_whole and node.statistics is not None and set(node.statistics.range) <= {0, 1}
-    return isinstance(node.op, Cast) or node.op == Compare("EQUAL")
+    steps = _table_steps(node)
+    jumps = np.abs(steps).max() > np.ptp(np.cumsum([0, *steps])) / 16  # as a remainder does
+    return bool(jumps) or isinstance(node.op, Cast) or node.op == Compare("EQUAL")
 
 
 def _are_whole(*values: Tensor | np.ndarray | float) -> bool:

@@ -121,9 +121,7 @@ def _placement(report: Report, method: MethodReport) -> Lines:
         yield ""
         title = words.counted({operator: count}) + " (on CMSIS-NN)" * (runs_on == "cmsis-nn")
         yield _line((title, "bold yellow"), *(f"  {module}",) * bool(module), "  ", (source, "cyan"))
-        yield _line(("why  ", "dim"), reason, indent=4)
-        if advice:
-            yield _line(("fix  ", "dim"), advice, indent=4)
+        yield _table([((label, "dim"), text) for label, text in (("  why", reason), ("  fix", advice)) if text])
     if len(alike) > _UNDELEGATED:
         yield _line((f"and {len(alike) - _UNDELEGATED} more, which --json and --html list", "dim"))
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from armc.ops.arithmetic import Affine, Clamp, Mul
-from armc.ops.base import Node
+from armc.ops.base import Input, Node
 from armc.ops.convolution import Conv, ConvTranspose, Linear
 from armc.ops.matmul import MatMul
 from armc.ops.movement import Pad, Slice
@@ -12,6 +12,8 @@ from armc.ops.reductions import Sum
 from armc.ops.tables import Table
 from armc.ops.transposes import Permute, transposed
 from armc.ops.views import Reshape, reshaped
+
+_MAX_STRETCH = 16
 
 
 def _is_free_layer(node: Node) -> bool:
@@ -75,6 +77,8 @@ def scale_and_offset_into_the_layer_after(node: Node) -> Node | None:
         return None
     if not all(_is_free_layer(user) for user in seen.users):
         return None
+    if isinstance(inner.inputs[0].op, Input) and op.stretch > _MAX_STRETCH:
+        return None  # raw readings may have to be normalised before they are quantized
     shifted = node.op
     if bool(op.offset.any()):
         if any(any(user.op.window.pad) or isinstance(user.op, ConvTranspose) for user in seen.users):

@@ -34,6 +34,7 @@ class Target:
     has_bool: bool = True  # with it come comparisons, SELECT, and the logical and bitwise operators
     has_gather: bool = True  # and SCATTER, and INTDIV
     has_int16_matmul: bool = True
+    has_slow_flash: bool = False  # constants come over a narrow port of their own
     tosa_spec: str = ""
 
     @property
@@ -49,6 +50,7 @@ def _ethos_u(series: int, macs: int, system_config: str, memory_mode: str) -> Ta
         f"Ethos-U{series} NPU with {macs} MACs a cycle",
         "EthosUBackend",
         Npu(f"EthosU{series}", macs // cores, system_config, memory_mode, cores),
+        has_slow_flash=series == 55,
         tosa_spec="TOSA-1.0+INT+int16+int4+" + ("cf" if series == 85 else "u55"),
     )
     return target if series == 85 else replace(target, has_bool=False, has_gather=False, has_int16_matmul=False)

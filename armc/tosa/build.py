@@ -239,6 +239,12 @@ def elementwise(op: str, operands: Sequence[Node], quant: Quant, **attrs: object
     return reshape(Node(op, list(map(reshape, operands, shapes)), quant, **attrs), shape)
 
 
+def times_one(x: Node, factor: float, quant: Quant) -> Node:
+    """A rescale, or a copy, that Vela runs as an elementwise operation and does not fold away."""
+    one = raw_constant(np.ones((1,) * x.rank), Quant(x.dtype, factor * quant.scale / x.quant.scale))
+    return elementwise("MUL", [x, one], quant)
+
+
 def reduce(op: str, x: Node, axis: int, quant: Quant) -> Node:
     source, at = on_axis(x, axis)
     return reshape(Node(op, [source], quant, axis=at), with_size(x.shape, axis, 1))

@@ -3,10 +3,7 @@
 import functools
 from collections.abc import Sequence
 
-import numpy as np
-
 from armc.dag import Graph
-from armc.quant import Quant
 from armc.tosa import build
 from armc.tosa.dialect import Node
 from armc.tosa.forms import Chooser, Form
@@ -49,11 +46,6 @@ def _stands_alone(x: Node) -> bool:
     )
 
 
-def _times_one(x: Node, factor: float, quant: Quant) -> Node:
-    one = build.raw_constant(np.ones((1,) * x.rank), Quant(x.dtype, factor * quant.scale / x.quant.scale))
-    return build.elementwise("MUL", [x, one], quant)
-
-
 def copy_as_multiplication(node: Node) -> Node | None:
     """A lone rescale, table or copy runs as a pool. As a multiplication by one, it is up to twice as fast."""
     if (
@@ -62,11 +54,11 @@ def copy_as_multiplication(node: Node) -> Node | None:
         and len(node.attrs["factors"]) == 1
         and _stands_alone(node.inputs[0])
     ):
-        return _times_one(node.inputs[0], node.attrs["factors"][0], node.quant)
+        return build.times_one(node.inputs[0], node.attrs["factors"][0], node.quant)
     if node.op == "TABLE" and _stands_alone(x := node.inputs[0]):
-        return build.unary("TABLE", _times_one(x, 1, x.quant), node.quant, node.inputs[1])
+        return build.unary("TABLE", build.times_one(x, 1, x.quant), node.quant, node.inputs[1])
     if node.op == "CONCAT" and any(_stands_alone(x) and x.shape[-1] >= _CHANNEL_BLOCK for x in node.inputs):
-        parts = [build.reshape(_times_one(x, 1, x.quant), x.shape) if _stands_alone(x) else x for x in node.inputs]
+        parts = [build.reshape(build.times_one(x, 1, x.quant), x.shape) if _stands_alone(x) else x for x in node.inputs]
         return Node("CONCAT", parts, node.quant, **node.attrs)
     return None
 

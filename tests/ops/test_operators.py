@@ -44,6 +44,10 @@ def masked_scores(fill):
     return lambda: lambda x, keep: (x @ x.mT / 3).masked_fill(~keep, fill).softmax(-1) @ x
 
 
+def masked_then(function):
+    return lambda: lambda x, keep: function(x.masked_fill(~keep.mT, -1e9))
+
+
 def with_level(*shape):
     return lambda: (2 * torch.rand(()) - 1 + 0.5 * torch.randn(shape),)
 
@@ -236,6 +240,9 @@ CASES = [
         lambda: (torch.randn(1, 2, 12, 8), padded_sequence()[1].float().log()),
         db=26,
     ),
+    Case("masked logsumexp", masked_then(lambda x: x.logsumexp(2)), padded_sequence),
+    Case("masked sigmoid", masked_then(torch.sigmoid), padded_sequence),
+    Case("masked relu", masked_then(torch.relu), padded_sequence),
     Case("masked maximum", lambda: lambda x, keep: x.masked_fill(~keep.mT, -torch.inf).amax(2), padded_sequence),
     Case("encoder layer", lambda: nn.TransformerEncoderLayer(32, 4, 64, batch_first=True), TOKENS, {"MATMUL": 2}, 28),
     Case(
@@ -276,7 +283,7 @@ CASES = [
         lambda: lambda x, at: x * (at.float()[:, None] / 1.7 ** torch.arange(8)).cos(),
         lambda: (torch.randn(1, 8), torch.randint(2000, (1,))),
     ),
-    Case("bilinear layer", lambda: nn.Bilinear(8, 6, 4), [(3, 8), (3, 6)]),
+    Case("bilinear layer", lambda: nn.Bilinear(8, 6, 4), [(16, 8), (16, 6)]),
     Case("hypot", lambda: torch.hypot, [(8, 8)] * 2, db=28),
     Case("logaddexp", lambda: torch.logaddexp, [(8, 8)] * 2),
     Case("log of a power spectrum", lambda: lambda a, b: (a * a + b * b + 1e-3).log(), [(16, 32)] * 2, db=26),

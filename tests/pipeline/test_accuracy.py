@@ -136,3 +136,32 @@ def test_a_norm_keeps_16_bits_until_its_gain_has_turned_a_loud_channel_down(monk
     widened = build(nn.Sequential(layer, norm), (8, 16))
     monkeypatch.setattr(widths, "_GAIN_NOISE", np.inf)
     assert widened.is_whole and widened.snr_db > build(nn.Sequential(layer, norm), (8, 16)).snr_db + 6
+
+
+@pytest.mark.parametrize(
+    ("mean", "deviation", "left_out"),
+    [([300, 0, 50], [5, 1, 10], []), ([1013] * 3, [12] * 3, []), ([1013, 20, 0], [12, 5, 0.01], ["div"])],
+)
+def test_raw_readings_are_not_rounded_to_8_bits_before_they_are_normalised(mean, deviation, left_out):
+    mean, deviation = torch.tensor(mean), torch.tensor(deviation)
+    model = Function(lambda layer, x: layer((x - mean) / deviation), nn.Linear(3, 16))
+    built = build(model, lambda: (mean + deviation * torch.randn(16, 3),))
+    assert [each.operator for each in built.method.undelegated_operators] == left_out
+    assert built.snr_db > 30
+
+
+def _scores_and_mask():
+    return torch.stack([torch.randperm(16) / 7 for _ in range(8)]), torch.rand(8, 16) > 0.7
+
+
+def test_argmax_passes_over_masked_scores():
+    built = build(lambda x, mask: x.masked_fill(mask, -1e9).argmax(-1), _scores_and_mask)
+    assert built.is_whole and torch.equal(built.actual[0], built.expected[0])
+
+
+@pytest.mark.parametrize(("fill", "reason"), [(-1e9, "no grid holds both"), (-np.inf, "infinite values")])
+def test_a_mask_that_is_returned_does_not_swamp_the_scores_beside_it(fill, reason):
+    built = build(lambda x, mask: x.tanh().masked_fill(mask, fill), _scores_and_mask)
+    (left_out,) = built.method.undelegated_operators
+    assert left_out.operator == "masked_fill" and reason in left_out.reason
+    torch.testing.assert_close(built.actual[0], built.expected[0], atol=0.02, rtol=0)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support import M55, NPUS, TOSA_INT, build
+from tests.support import M55, NPUS, TOSA_INT, Function, build
 
 
 def thirds(offset):
@@ -29,7 +29,10 @@ ROWS = {
     "count": (lambda x: (x > 0).float().sum(-1).long(), thirds(0.15), True),
     "running count": (lambda x: (x > 0).float().cumsum(-1).long(), thirds(0.15), True),
     "code of digits": (digits, thirds(0.02), True),
-    "to uint8": (lambda x: (x * 3).round().clamp(0, 255).to(torch.uint8), thirds(0.02), False),
+    "to uint8": (lambda x: (x * 3).round().clamp(0, 255).to(torch.uint8), thirds(0.02), True),
+    "quotient": (lambda x: (x / 7).long(), ids(0, 100), True),
+    "large remainder": (lambda x: x.float() % 7, ids(0, 1000), False),
+    "truncated input": (lambda x: (x[:, 1:] * 3).long(), thirds(0), False),
     "more than 8 bits": (lambda x: (x.float() * 2 + 1).long(), ids(0, 3000), True),
     "more than 16 bits": (lambda x: (x.float() * 2 + 1).long(), ids(0, 300_000), False),
     "one id among many": (lambda x: (x.float() == 777).float(), ids(770, 780), False),
@@ -43,6 +46,13 @@ def test_exact(name, target):
     built = build(function, sample, target)
     assert torch.equal(built.actual[0], built.expected[0])
     assert built.is_whole == (is_whole and target != M55)
+
+
+@pytest.mark.parametrize("target", NPUS)
+def test_a_picture_leaves_the_npu_as_uint8(target):
+    model = Function(lambda layer, x: (layer(x).sigmoid() * 255).to(torch.uint8), torch.nn.Conv2d(3, 3, 3))
+    built = build(model, (1, 3, 16, 16), target)
+    assert built.is_whole and built.snr_db > 40
 
 
 @pytest.mark.parametrize("target", NPUS)

@@ -31,6 +31,7 @@ ROWS = {
     "max pool by rows and then columns": (lambda: nn.MaxPool2d(5, 1, 2), (1, 16, 9, 8), 0),
     "extreme in two steps": (lambda: lambda x: x.amin(-1), (3, 5, 48), 0),
     "matmul of the transposes": (lambda: torch.matmul, [(2, 48, 48), (2, 48, 8)], 0),
+    "constant copied to SRAM": (lambda: torch.randn(20, 20).sub, (3, 20, 20), 0),
     "matmul in parts": (lambda: torch.matmul, [(6, 32, 32), (6, 32, 8)], 0),
     "wide layers in slices of channels": (
         lambda: nn.Sequential(
@@ -84,6 +85,11 @@ def test_the_choice_is_by_price_and_is_named_in_the_report():
     stem = build(nn.Conv2d(3, 16, 8, 8), (1, 3, 96, 96), U55)
     assert "stride as space-to-depth" in stem.method.rewrites and stem.method.npu_cycles < 60_000
     assert build(nn.Conv2d(32, 32, 3), (1, 32, 8, 8), U55, nhwc_io=False).method.rewrites == {}
+
+
+def test_a_constant_is_not_read_from_flash_again_for_each_broadcast():
+    built = build(torch.randn(20, 20).add, (8, 20, 20), U55)
+    assert built.method.npu_cycles < 1.2 * build(torch.add, [(8, 20, 20), (20, 20)], U55).method.npu_cycles
 
 
 def test_if_no_form_runs_the_first_ones_reason_is_given():
