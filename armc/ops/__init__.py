@@ -3,6 +3,7 @@
 from armc.ops import (
     arithmetic,
     attention,
+    casts,
     convolution,
     indexing,
     logic,
@@ -23,6 +24,7 @@ from armc.ops import (
 __all__ = [
     "arithmetic",
     "attention",
+    "casts",
     "convolution",
     "indexing",
     "logic",

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from armc.dag import ordered
 from armc.errors import Refusal
 from armc.ops.base import Lowering, Node, Op, Scaling, Shape, Traced, Value, wide
 from armc.ops.kernels import convolve, rounded
@@ -18,7 +17,7 @@ from armc.ops.registry import converts, declare
 from armc.ops.tables import Table, tabulate
 from armc.ops.tracing import active
 from armc.ops.transposes import inverse, transpose
-from armc.quant import INT8, INT32, Quant
+from armc.quant import INT32, Quant
 from armc.tosa import build
 from armc.tosa.build import largest_factor
 from armc.tosa.forms import Form
@@ -217,29 +216,6 @@ class Clamp(Op):
             raised = build.elementwise("MAXIMUM", [x, build.scalar(self.low, x)], x.quant)
             return build.elementwise("MINIMUM", [raised, build.scalar(self.high, x)], x.quant)
         return build.unary("CLAMP", x, x.quant, low=low, high=high)
-
-
-@dataclass(frozen=True)
-class Cast(Op):
-    dtype: torch.dtype
-    pointwise = True
-
-    def evaluate(self, x: Tensor) -> Tensor:
-        return x.to(self.dtype)
-
-    def lower(self, b: Lowering, node: Node, x: Value) -> Value:
-        source = node.inputs[0]
-        if source.is_float and not source.is_whole:
-            raise Refusal("it truncates floats to integers, and TOSA's CAST rounds them", "stay in float")
-        if self.dtype in NARROW_INTEGERS and source.dtype != torch.bool and not _stays_within(source, self.dtype):
-            raise Refusal(f"a cast to {self.dtype} wraps around, and the NPU saturates", "cast to int32")
-        return build.requantize(x, node.quant)
-
-
-def _stays_within(source: Node, dtype: torch.dtype) -> bool:
-    """A quantized float is clipped to its calibrated range in any case, but an integer is not."""
-    low, high = source.statistics.range if source.is_float and source.statistics else (-math.inf, math.inf)
-    return torch.iinfo(dtype).min <= low and high <= torch.iinfo(dtype).max
 
 
 @dataclass(frozen=True)
@@ -475,29 +451,4 @@ def prelu(x: Tensor, slope: Tensor) -> Tensor:
     return torch.maximum(x, slope * x)
 
 
-@converts("_to_copy", "a float input is truncated on the CPU, unless it is rounded first")
-def to_copy(x: Tensor, *, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
-    dtype = torch.float32 if dtype and dtype.is_floating_point else dtype
-    if dtype in (None, x.dtype):
-        return x.clone()
-    if dtype is None or dtype.is_complex:
-        raise Refusal("it makes complex numbers")
-    if dtype == torch.bool:
-        return x != 0
-    is_quantized = isinstance(x, Traced) and x.is_floating_point() and active().quantized and not _is_raw(x.node)
-    return Cast(dtype)(x.trunc() if is_quantized else x)
-
-
-def _is_raw(node: Node) -> bool:
-    """Whether it follows from float inputs element by element, so that the CPU can have it exactly at little cost."""
-    steps = [each for each in ordered([node]) if not each.is_constant]
-    is_cheap = all(each.op.pointwise or each.op.moves_data or not each.inputs for each in steps)
-    return is_cheap and all(each.is_float for each in steps if not each.inputs)
-
-
-def as_bits(x: Value) -> Value:
-    """Truth values as int8 zeros and ones."""
-    return build.requantize(x, INT8)
-
-
-declare("relu6 clip square prelu glu lerp addcmul addcdiv true_divide to type_as", __name__)
+declare("relu6 clip square prelu glu lerp addcmul addcdiv true_divide", __name__)

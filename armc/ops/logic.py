@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from armc.errors import Refusal
-from armc.ops.arithmetic import NARROW_INTEGERS, Operand, aligned, as_bits, promoted, result_type
+from armc.ops.arithmetic import NARROW_INTEGERS, Operand, aligned, promoted, result_type
 from armc.ops.base import Lowering, Node, Op, Scaling, Value
+from armc.ops.casts import as_bits
 from armc.ops.registry import converts
 from armc.quant import BOOL, INT8, INT32, Quant
 from armc.targets import Target

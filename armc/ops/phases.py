@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from armc.errors import Refusal
-from armc.ops.arithmetic import Affine, Cast, Mul
+from armc.ops.arithmetic import Affine, Mul
 from armc.ops.base import Lowering, Node, Op, Shape, Value, node_of, tensor_of
+from armc.ops.casts import Cast
 from armc.ops.movement import Concat, Expand
 from armc.ops.registry import converts
 from armc.ops.tables import Table

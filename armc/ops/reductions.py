@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from armc.errors import Refusal
-from armc.ops.arithmetic import as_bits
 from armc.ops.base import Lowering, Node, Op, Scaling, Shape, Value, wide
+from armc.ops.casts import as_bits
 from armc.ops.convolution import along, multiplicand
 from armc.ops.kernels import Kernel, convolve
 from armc.ops.movement import OnAxis

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 from armc.dag import Graph
-from armc.ops.arithmetic import Cast, Clamp
+from armc.ops.arithmetic import Clamp
 from armc.ops.base import Node, Scaling
+from armc.ops.casts import Cast
 from armc.ops.matmul import MatMul
 from armc.ops.normalization import Softmax
 from armc.ops.portable import Portable

@@ -4,8 +4,9 @@ from collections.abc import Collection, Iterator
 
 from armc.dag import Graph
 from armc.errors import Refusal
-from armc.ops.arithmetic import Affine, Cast
+from armc.ops.arithmetic import Affine
 from armc.ops.base import Node, Scaling
+from armc.ops.casts import Cast
 from armc.ops.convolution import Conv
 from armc.targets import Target
 

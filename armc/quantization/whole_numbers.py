@@ -8,8 +8,9 @@ from torch import Tensor
 
 from armc.dag import Graph
 from armc.errors import Refusal
-from armc.ops.arithmetic import Add, Affine, Cast, Clamp, Mul, Sub
+from armc.ops.arithmetic import Add, Affine, Clamp, Mul, Sub
 from armc.ops.base import Node, Scaling
+from armc.ops.casts import Cast
 from armc.ops.convolution import Conv
 from armc.ops.logic import Compare
 from armc.ops.reductions import Sum
