@@ -19,7 +19,7 @@ def pack(commands: bytes, weights: bytes, scratch: int, inputs: Sequence[Port], 
     blocks = {
         b"vela_bin_stream": b"",
         b"cmd_data": commands,
-        b"weight_data": weights,
+        b"weight_data": weights or b"\0",  # as the `vela` command writes no weights
         b"scratch_size": struct.pack("<I", scratch),
         b"inputs": ports(inputs),
         b"outputs": ports(outputs),

@@ -20,9 +20,15 @@ def cnn():
     return nn.Sequential(nn.Conv2d(3, 16, 3, 2, 1), nn.ReLU(), nn.Conv2d(16, 8, 3))
 
 
-@pytest.mark.parametrize("target", [target.name for target in TARGETS if target.npu])
-def test_the_stock_vela_command_gives_the_same_blob(target, tmp_path):
-    built = build(cnn(), (1, 3, 16, 16), target)
+def without_weights():
+    return nn.MaxPool2d(2)
+
+
+@pytest.mark.parametrize(
+    ("make", "target"), [*((cnn, each.name) for each in TARGETS if each.npu), (without_weights, U55)]
+)
+def test_the_stock_vela_command_gives_the_same_blob(make, target, tmp_path):
+    built = build(make(), (1, 3, 16, 16), target)
     assert built.is_whole and built.snr_db > 30
     (delegate,) = reader.read(built.program.data)[0].delegates
     (tmp_path / "m.tosa").write_bytes(built.program.tosa[0])
