@@ -1,5 +1,6 @@
 """Products of two computed tensors. A product with a constant matrix is a linear layer."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -51,8 +52,7 @@ class MatMul(Op):
         def transposed(x: Value, y: Value) -> Value:
             return _swapped(whole(_swapped(y), _swapped(x)))
 
-        def in_parts(x: Value, y: Value) -> Value:
-            size = build.largest_factor(x.shape[0], x.shape[0] // 2)
+        def in_parts(x: Value, y: Value, size: int) -> Value:
             starts = range(0, x.shape[0], size)
             return build.concat([whole(build.narrow(x, 0, at, size), build.narrow(y, 0, at, size)) for at in starts], 0)
 
@@ -60,8 +60,9 @@ class MatMul(Op):
         if not b.target.has_int16_matmul and x.size >= _WORTH_A_TRIAL:
             # The U55 holds one int32 product for each element of the left operand, and that usually sets the peak.
             forms["matmul of the transposes"] = transposed
-            if x.shape[0] > 1 and x.shape[0] // build.largest_factor(x.shape[0], x.shape[0] // 2) <= _MOST_PARTS:
-                forms["matmul in parts"] = in_parts
+            batch = x.shape[0]
+            if parts := next((n for n in range(2, _MOST_PARTS + 1) if batch % n == 0), None):
+                forms["matmul in parts"] = functools.partial(in_parts, size=batch // parts)
         return build.reshape(b.choose(forms, x, y, max_slowdown=1.1, scratch_weight=0.5), node.shape)
 
 

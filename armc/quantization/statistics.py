@@ -52,6 +52,12 @@ class Statistics:
         return (self.low, self.high) if self.low <= self.high else (0.0, 0.0)
 
     @property
+    def int8_noise(self) -> float:
+        """The standard deviation of the error of rounding to 8 bits over this range."""
+        low, high = self.range
+        return (high - low) / 255 / math.sqrt(12)
+
+    @property
     def is_finite(self) -> bool:
         return not self.has_nan and all(map(math.isfinite, self.range))
 

@@ -31,17 +31,19 @@ def mark_whole_numbers(graph: Graph[Node], target: Target) -> None:
     for node in (node for node in reversed(nodes) if node.is_whole and not node.is_constant):
         assert node.statistics
         low, high = node.statistics.range
-        if node.bounds or max(-low, high) > _LARGEST_EXACT_FLOAT:
+        peak = max(-low, high)
+        if node.bounds or peak > _LARGEST_EXACT_FLOAT:
             continue
         readers = [user for user in node.users if user in read_exactly or _tells_neighbours_apart(user)]
         if not readers:
             continue
         read_exactly.add(node)
-        if max(high, 1) - min(low, 0) <= 255:
+        if whole_number_grid(low, high, "int8"):
             continue
-        node.wide, peak = True, max(-low, high)
+        node.wide = True
+        has_grid = not target.core and whole_number_grid(low, high, "int16")
         # An int16 table is straight between its entries.
-        if target.core or peak > 2**14 or any(np.diff(_table_steps(user)).any() for user in readers):
+        if not has_grid or any(np.diff(_table_steps(user)).any() for user in readers):
             refusal = Refusal(f"it needs whole numbers up to {peak:,.0f} exactly", "do this arithmetic in int32")
             for each in (node, *readers):
                 each.refusal = each.refusal or refusal

@@ -74,8 +74,7 @@ def widen_residual_streams(graph: Graph[Node]) -> None:
             if factor.wide and isinstance(factor.op, Table) and not factor.bounds and factor.size < rows.size:
                 source = rows.inputs[0] if isinstance(rows.op, Sub) else rows
                 if source.statistics and factor.statistics and source.statistics.is_finite:
-                    low, high = source.statistics.range
-                    _widen_stream(source, noise=(high - low) / 255 / math.sqrt(12) * factor.statistics.range[1])
+                    _widen_stream(source, noise=source.statistics.int8_noise * factor.statistics.range[1])
                 node.wide |= _is_coarse_before_gain(node)
 
 
@@ -83,8 +82,7 @@ def _is_coarse_before_gain(normalised: Node) -> bool:
     """Trained norms have a few loud channels, which their gain turns down again."""
     if not normalised.is_private or not isinstance(normalised.users[0].op, Affine) or not normalised.statistics:
         return False
-    low, high = normalised.statistics.range
-    return (high - low) / 255 / math.sqrt(12) > _GAIN_NOISE
+    return normalised.statistics.int8_noise > _GAIN_NOISE
 
 
 def _widen_stream(source: Node, noise: float) -> None:
@@ -123,7 +121,7 @@ def fit_softmaxes(graph: Graph[Node]) -> None:
     """After calibration. An error in a softmax's operand is a relative error of its result, whatever the range."""
     for node in (node for node in graph.nodes() if is_softmax_shift(node) and node.bounds):
         seen = node.inputs[0].statistics
-        if seen and seen.is_finite and (seen.range[1] - seen.range[0]) / 255 / math.sqrt(12) > _SCORE_NOISE:
+        if seen and seen.is_finite and seen.int8_noise > _SCORE_NOISE:
             _widen_stream(node.inputs[0], noise=math.inf)
         if not any(user.wide for user in node.users):
             node.bounds = (-REACH_IN_8_BITS, 0)
