@@ -1,0 +1,21 @@
+"""CMSIS-NN kernels for primitives: one table of substitutions. Tensors between them are int8 and channels-last."""
+
+from collections.abc import Sequence
+
+from armc.backends.cortex_m import arithmetic, layers, reductions  # noqa: F401  (they fill the table)
+from armc.backends.cortex_m.kernels import SUBSTITUTIONS, Codes, Kernels
+from armc.backends.cortex_m.tables import regrid
+from armc.errors import Refusal
+from armc.ops.base import Node
+from armc.pte.program import Tensor
+
+
+def substitute(k: Kernels, node: Node, operands: Sequence[Tensor]) -> Tensor:
+    """The driver. Raises Refusal if no kernel fits."""
+    if type(node.op) not in SUBSTITUTIONS:
+        raise Refusal("CMSIS-NN has no kernel for it")
+    if not all(each.is_float and each.quant.dtype == "int8" for each in (node, *node.inputs)):
+        raise Refusal("CMSIS-NN's kernels take int8 tensors, not booleans, integers or int16")
+    codes = [Codes(tensor, x.quant) for tensor, x in zip(operands, node.inputs, strict=True)]
+    result = SUBSTITUTIONS[type(node.op)][0](k, node, *codes)
+    return regrid(k, result, node.quant).view(*node.shape).tensor

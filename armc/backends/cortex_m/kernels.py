@@ -1,0 +1,71 @@
+"""How a kernel is called, and the table of substitutions."""
+
+import importlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from armc.backends.emitter import Emitter, constant
+from armc.errors import at_most
+from armc.ops.base import Op, Shape
+from armc.pte.program import Tensor
+from armc.quant import Quant, fixed_point
+from armc.targets import Core
+
+NO_CLAMP = (-128, 127)
+
+
+@dataclass(frozen=True)
+class Codes:
+    tensor: Tensor
+    quant: Quant
+
+    @property
+    def shape(self) -> Shape:
+        return self.tensor.shape
+
+    def view(self, *shape: int) -> "Codes":
+        rest = self.tensor.nbytes // max(abs(math.prod(shape)), 1)
+        return replace(self, tensor=self.tensor.view(tuple(rest if size == -1 else size for size in shape)))
+
+
+@dataclass
+class Kernels:
+    emitter: Emitter
+    core: Core
+
+    def call(self, name: str, args: Sequence[Any], shape: Sequence[int], quant: Quant) -> Codes:
+        values = [
+            arg.tensor if isinstance(arg, Codes) else constant(arg) if isinstance(arg, np.ndarray) else arg
+            for arg in args
+        ]
+        return Codes(self.emitter.call(name if "::" in name else f"cortex_m::{name}.out", values, "int8", shape), quant)
+
+    def scratch(self, query: str, at_least: int = 0, **geometry: Any) -> Tensor:
+        """A buffer of the size that CMSIS-NN asks for on this core."""
+        library = importlib.import_module("executorch.backends.cortex_m.library.cmsis_nn")
+        backend = getattr(library.Backend, self.core.family.upper())
+        size = getattr(library, f"{query}_buffer_size")(backend, library.DataType.A8W8, **geometry)
+        return Tensor("uint8", (max(int(size), at_least),))
+
+
+Substitution = Callable[..., Codes]
+SUBSTITUTIONS: dict[type[Op], tuple[Substitution, str, str]] = {}
+
+
+def substitutes(*kinds: type[Op], kernel: str, serves: str) -> Callable[[Substitution], Substitution]:
+    def register(function: Substitution) -> Substitution:
+        SUBSTITUTIONS.update(dict.fromkeys(kinds, (function, kernel, serves)))
+        return function
+
+    return register
+
+
+def multiplier_of(factor: float) -> tuple[int, int]:
+    """Here a positive shift goes left."""
+    multiplier, shift = fixed_point(factor)
+    at_most("its rescale's left shift", 31 - shift, 16)
+    return (multiplier, 31 - shift) if shift <= 62 else (0, 0)
