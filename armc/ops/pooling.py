@@ -103,6 +103,12 @@ class Axis:
         """Whether the windows lie side by side, wholly inside."""
         return self.dilation == 1 and not self.pad and not self.after and (self.count == 1 or self.taps == self.stride)
 
+    def without_idle_taps(self) -> "Axis":
+        """A lone window needs no padding, and no taps that would read it."""
+        return (
+            Axis(self.size, min(self.size, self.taps - self.pad), self.size, 0, 1, False) if self.count == 1 else self
+        )
+
 
 def _axes(x: Tensor, rank: int, ceil_mode: bool, *arguments: int | Sequence[int]) -> list[Axis]:
     lists = [[each] if isinstance(each, int) else list(each) for each in arguments]
@@ -181,8 +187,11 @@ def _avg_pool(
             weight = torch.full((x.shape[3], *taps, 1), 1 / math.prod(taps))
             return Conv(weight, torch.zeros(x.shape[3]), None, window, x.shape[3])(x)
 
-        mean = _pooled(x, axes, total, torch.mean)
-        return mean * (math.prod(axis.taps for axis in axes) / divisor_override) if divisor_override else mean
+        # Some hosts' float convolution goes wrong on a padded picture that is one pixel wide.
+        read = [axis.without_idle_taps() for axis in axes]
+        share = math.prod(axis.taps for axis in read) / (divisor_override or math.prod(axis.taps for axis in axes))
+        mean = _pooled(x, read, total, torch.mean)
+        return mean if share == 1 else mean * share
     for dim, axis in enumerate(axes, start=-rank):
         starts, at = torch.arange(axis.count)[:, None] * axis.stride - axis.pad, torch.arange(axis.size)
         inside = ((at >= starts) & (at < starts + axis.taps)).float()
