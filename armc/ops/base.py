@@ -107,6 +107,7 @@ class Node(Vertex):
         self.op, self.example = op, example
         self.wide = False  # int8 is too coarse for it
         self.is_whole = False  # it is a float that holds whole numbers alone
+        self.is_mask = False  # it may hold minus infinity or the like, which must saturate
         self.bounds: tuple[float, float] | None = None  # a range that needs no calibration
         self.tie: Hashable = None  # nodes with the same tie share a grid
         self.refusal: Refusal | None = None  # why it runs on the CPU's portable kernels

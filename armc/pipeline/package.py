@@ -23,6 +23,9 @@ from armc.pte import memory
 from armc.pte.program import SCALAR_TYPES, Instruction, Method, Tensor
 from armc.quant import Quant
 
+# A sixteenth of where Helium's quantize first wraps around, since samples may be louder than calibration's.
+_SAFE_STEPS = {"int8": 2**15 / 16, "int16": 3 * 2**22 / 16}
+
 
 def package(network: Network, placement: Placement, options: Options) -> Method:
     host, graph = _Host(placement, options), network.graph
@@ -77,6 +80,19 @@ def parameter_methods(network: Network) -> list[Method]:
     ]
 
 
+def _clipping_grid(node: Node, quant: Quant) -> Quant | None:
+    """A grid to pass through first, if the tensor may lie so far off its own that `cortex_m::`'s kernel wraps around.
+
+    To int16 with no zero point, the kernel saturates all but one band of negative steps. A negative scale turns
+    that band away from masks.
+    """
+    low, high = node.statistics.range if node.statistics else (0.0, 0.0)
+    if not node.is_mask and max(-low, high) < _SAFE_STEPS[quant.dtype] * quant.scale:
+        return None
+    step = quant.scale / 128 if quant.dtype == "int8" else quant.scale  # the reach is then 256 steps of int8
+    return Quant("int16", -step if node.is_mask or -low >= high else step)
+
+
 class _Host(Emitter):
     """A node has up to two forms: `real`, in the model's own type, and `stored`, as delegates and CMSIS-NN take it."""
 
@@ -127,10 +143,16 @@ class _Host(Emitter):
         real = self.real(node)
         if real.dtype == port_dtype(node):
             return real
-        return self._convert("quantize", real, node.quant) if node.is_float else self.copy(real, port_dtype(node))
+        return self._quantize(node, node.quant) if node.is_float else self.copy(real, port_dtype(node))
 
     def _on_grid(self, node: Node, quant: Quant) -> Tensor:
-        return self.stored(node) if node.quant == quant else self._convert("quantize", self.real(node), quant)
+        return self.stored(node) if node.quant == quant else self._quantize(node, quant)
+
+    def _quantize(self, node: Node, quant: Quant) -> Tensor:
+        real = self.real(node)
+        if self.options.has_cortex_m_edges and (clipping := _clipping_grid(node, quant)):
+            real = self._convert("dequantize", self._convert("quantize", real, clipping), clipping)
+        return self._convert("quantize", real, quant)
 
     def _convert(self, verb: str, x: Tensor, quant: Quant) -> Tensor:
         space = "cortex_m" if self.options.has_cortex_m_edges else "quantized_decomposed"

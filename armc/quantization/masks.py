@@ -74,7 +74,7 @@ def saturate_masks(graph: Graph[Node]) -> set[Node]:
         if all(needs):
             depths[node] = max(own, *needs)
     for node, depth in depths.items():
-        node.wide, node.bounds = True, (-depth, depth)
+        node.is_mask, node.wide, node.bounds = True, True, (-depth, depth)
     inner = {user for node in depths for user in node.users if _is_maximum(user) or is_softmax_shift(user)}
     for node in nodes:
         if node.is_float and node.inputs and node not in depths and node not in inner:
