@@ -43,6 +43,11 @@ def executor_of(program):
     return Executor(method, dict(zip(method.delegates, program.tosa, strict=True)).__getitem__)
 
 
+def calls(built, name):
+    """The arguments of each call of a kernel with this in its name."""
+    return [each.args for each in reader.read(built.program.data)[0].instructions if name in (each.kernel or "")]
+
+
 def snr_db(expected, actual):
     signal, noise = expected.double().square().sum(), (expected.double() - actual.double()).square().sum()
     return 10 * math.log10(max(signal, 1e-30) / noise) if noise else math.inf

@@ -138,8 +138,11 @@ def _transposed(x: Value, kernel: Kernel) -> Value:
     return kernel.finish(Value("TRANSPOSE_CONV2D", operands, bias.quant, stride=kernel.window.stride, pad=pad), x)
 
 
-def _by_phases(b: Lowering, x: Value, kernel: Kernel) -> Value:
-    """Each phase of the stride is a plain convolution with every stride-th tap, in reverse."""
+def phase_kernel(kernel: Kernel, shape: Shape) -> tuple[Kernel, list[tuple[int, int]]]:
+    """Each phase of a transposed convolution's stride is a plain convolution with every stride-th tap, in reverse.
+
+    Gives them all as one kernel, and the start and size of what to keep of each axis once they are interleaved.
+    """
     (down, across), crops, outputs = kernel.window.stride, kernel.window.pad, len(kernel.weight)
     taps = [-(-size // stride) for size, stride in zip(kernel.taps, (down, across), strict=True)]
     filled = ((0, 0), (0, taps[0] * down - kernel.taps[0]), (0, taps[1] * across - kernel.taps[1]), (0, 0))
@@ -147,13 +150,19 @@ def _by_phases(b: Lowering, x: Value, kernel: Kernel) -> Value:
     weight = weight.transpose(2, 4, 0, 1, 3, 5).reshape(down * across * outputs, *taps, -1)
     pad, kept = [], []
     for axis, stride in enumerate((down, across)):
-        start, size = crops[2 * axis], x.shape[1 + axis]
+        start, size = crops[2 * axis], shape[1 + axis]
         stop = (size - 1) * stride + kernel.taps[axis] - crops[2 * axis + 1]
         skipped = min(start // stride, taps[axis] - 1)
         pad += [taps[axis] - 1 - skipped, -(-stop // stride) - size]
         kept.append((start - skipped * stride, stop - start))
     repeated = np.tile(np.arange(outputs), down * across)
-    phases = convolve(x, replace(kernel.outputs(repeated), weight=weight, window=Window(pad=tuple(pad))))
+    return replace(kernel.outputs(repeated), weight=weight, window=Window(pad=tuple(pad))), kept
+
+
+def _by_phases(b: Lowering, x: Value, kernel: Kernel) -> Value:
+    (down, across), outputs = kernel.window.stride, len(kernel.weight)
+    plain, kept = phase_kernel(kernel, x.shape)
+    phases = convolve(x, plain)
     batch, height, width, _ = phases.shape
     rows = transpose(b, build.reshape(phases, (batch * height, width, down, across * outputs)), (0, 2, 1, 3))
     result = build.reshape(rows, (batch, height * down, width * across, outputs))

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from armc.pte import reader
-from tests.support import M55, Function, build
+from tests.support import M55, Function, build, calls
 
 IMAGE = (1, 8, 9, 10)
 ROWS = [
@@ -13,7 +13,7 @@ ROWS = [
     (lambda: nn.Conv1d(8, 4, 3, padding=2, dilation=2), (1, 8, 20), "quantized_conv2d_nhwc"),
     (lambda: nn.Conv2d(8, 16, 3, groups=8), IMAGE, "quantized_depthwise_conv2d_nhwc"),
     (lambda: nn.Conv2d(8, 8, 3, groups=8), (2, 8, 6, 6), "quantized_conv2d_nhwc"),
-    (lambda: nn.ConvTranspose2d(8, 4, 3, 2, 1, 1), IMAGE, "quantized_transpose_conv2d_nhwc"),
+    (lambda: nn.ConvTranspose2d(8, 4, 3, 2, 1, 1), IMAGE, "quantized_conv2d_nhwc"),
     (lambda: nn.Linear(64, 8), (3, 64), "quantized_linear"),
     (lambda: torch.matmul, [(2, 5, 8), (2, 8, 6)], "quantized_batch_matmul"),
     (lambda: nn.MaxPool2d(3, 2, 1, ceil_mode=True), IMAGE, "quantized_max_pool2d_nhwc"),
@@ -40,10 +40,6 @@ def test_kernel(make, shape, kernel):
     assert built.snr_db > 29
 
 
-def _calls(built, name):
-    return [each.args for each in reader.read(built.program.data)[0].instructions if name in each.kernel]
-
-
 @pytest.mark.parametrize(("core", "family"), [(M55, "MVE"), ("cortex-m4", "DSP"), ("Cortex-M0+", "scalar")])
 def test_a_cnn_stays_int8_and_channels_last_and_is_tied_to_its_family(core, family):
     layers = (
@@ -59,10 +55,10 @@ def test_a_cnn_stays_int8_and_channels_last_and_is_tied_to_its_family(core, fami
     assert built.program.report.core_family == family and built.snr_db > 25
     assert built.method.edge_operators == {"cortex_m::quantize_per_tensor": 1, "cortex_m::dequantize_per_tensor": 1}
     assert built.method.cpu_operators["cortex_m::transpose"] == 1
-    ((_, _, bias, kernel_sum, *_),) = _calls(built, "linear")
+    ((_, _, bias, kernel_sum, *_),) = calls(built, "linear")
     assert (bias is None, kernel_sum is None) == (family == "MVE", family != "MVE")
     # CMSIS-NN's im2col buffer for 3x3x3 taps: four rows of 16-byte lanes with Helium, or else two of int16.
-    assert _calls(built, "conv2d")[0][-3].nbytes == (4 * 32 if family == "MVE" else 2 * 28 * 2)
+    assert calls(built, "conv2d")[0][-3].nbytes == (4 * 32 if family == "MVE" else 2 * 28 * 2)
 
 
 def test_every_call_matches_the_kernels_schema():

@@ -4,11 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from armc.backends.cortex_m.kernels import NO_CLAMP, Codes, Kernels, multiplier_of, substitutes
 from armc.backends.cortex_m.movement import expanded
-from armc.backends.cortex_m.tables import lookup, regrid
+from armc.backends.cortex_m.tables import negated, regrid
 from armc.ops.arithmetic import Add, Div, Maximum, Minimum, Mul, Sub
 from armc.ops.base import Node
 from armc.pte.program import Tensor
@@ -37,9 +35,10 @@ def _broadcasting(
 @substitutes(Add, Sub, kernel="quantized_add", serves="add, sub")
 def _add(k: Kernels, node: Node, x: Codes, y: Codes) -> Codes:
     if isinstance(node.op, Sub):
-        y = lookup(k, y, torch.neg, replace(y.quant, zero_point=-1 - y.quant.zero_point))
+        y = negated(k, y)
     unit = 2 * max(x.quant.scale, y.quant.scale)
-    out = [node.quant.zero_point, *multiplier_of(unit / 2**_ADD_HEADROOM_BITS / node.quant.scale), *NO_CLAMP]
+    rescale = multiplier_of(unit / 2**_ADD_HEADROOM_BITS / node.quant.scale, 255 << _ADD_HEADROOM_BITS)
+    out = [node.quant.zero_point, *rescale, *NO_CLAMP]
 
     def operand(x: Codes) -> list[Any]:
         return [x, x.quant.zero_point, *multiplier_of(x.quant.scale / unit)]
@@ -49,7 +48,8 @@ def _add(k: Kernels, node: Node, x: Codes, y: Codes) -> Codes:
 
 @substitutes(Mul, kernel="quantized_mul", serves="mul")
 def _mul(k: Kernels, node: Node, x: Codes, y: Codes) -> Codes:
-    out = [node.quant.zero_point, *multiplier_of(x.quant.scale * y.quant.scale * node.op.factor / node.quant.scale)]
+    factor = x.quant.scale * y.quant.scale * node.op.factor / node.quant.scale
+    out = [node.quant.zero_point, *multiplier_of(factor, 255**2)]
     return _broadcasting(
         k, "quantized_mul", node, x, y, lambda x, y: [x, x.quant.zero_point, y, y.quant.zero_point, *out]
     )

@@ -16,6 +16,7 @@ from armc.quant import Quant, fixed_point
 from armc.targets import Core
 
 NO_CLAMP = (-128, 127)
+UINT16_MAX, INT16_MAX = 2**16 - 1, 2**15 - 1  # CMSIS-NN narrows many sizes and positions to these, and checks none
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,12 @@ class Kernels:
         ]
         return Codes(self.emitter.call(name if "::" in name else f"cortex_m::{name}.out", values, "int8", shape), quant)
 
-    def scratch(self, query: str, at_least: int = 0, **geometry: Any) -> Tensor:
+    def scratch(self, query: str, **geometry: Any) -> Tensor:
         """A buffer of the size that CMSIS-NN asks for on this core."""
         library = importlib.import_module("executorch.backends.cortex_m.library.cmsis_nn")
         backend = getattr(library.Backend, self.core.family.upper())
         size = getattr(library, f"{query}_buffer_size")(backend, library.DataType.A8W8, **geometry)
-        return Tensor("uint8", (max(int(size), at_least),))
+        return Tensor("uint8", (int(size),))
 
 
 Substitution = Callable[..., Codes]
@@ -64,8 +65,8 @@ def substitutes(*kinds: type[Op], kernel: str, serves: str) -> Callable[[Substit
     return register
 
 
-def multiplier_of(factor: float) -> tuple[int, int]:
-    """Here a positive shift goes left."""
+def multiplier_of(factor: float, largest_operand: float = 0) -> tuple[int, int]:
+    """Here a positive shift goes left. It comes before the product, and wraps around."""
     multiplier, shift = fixed_point(factor)
-    at_most("its rescale's left shift", 31 - shift, 16)
+    at_most("its rescale's left shift", 31 - shift, min(max(31 - int(largest_operand).bit_length(), 0), 16))
     return (multiplier, 31 - shift) if shift <= 62 else (0, 0)

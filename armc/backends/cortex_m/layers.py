@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from armc.backends.cortex_m.kernels import NO_CLAMP, Codes, Kernels, multiplier_of, substitutes
-from armc.backends.cortex_m.movement import padded, padded_for_windows, transposed
+from armc.backends.cortex_m.kernels import INT16_MAX, NO_CLAMP, UINT16_MAX, Codes, Kernels, multiplier_of, substitutes
+from armc.backends.cortex_m.movement import joined, padded, padded_for_windows, sliced, transposed
 from armc.backends.cortex_m.tables import lookup
 from armc.errors import at_most
 from armc.ops.arithmetic import Affine
 from armc.ops.base import Node
-from armc.ops.convolution import Conv, ConvTranspose, Linear
-from armc.ops.kernels import Kernel, rounded
+from armc.ops.convolution import Conv, ConvTranspose, Linear, phase_kernel
+from armc.ops.kernels import Kernel, Window, rounded
 from armc.ops.matmul import MatMul
 from armc.tosa.build import around
 
@@ -20,16 +20,61 @@ from armc.tosa.build import around
 def _requantization(x: Codes, kernel: Kernel) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The bias, multipliers and shifts."""
     unit = kernel.scales * x.quant.scale
-    multipliers, shifts = zip(*map(multiplier_of, unit / kernel.out.scale), strict=True)
-    return np.rint(kernel.bias / unit).astype(np.int32), np.array(multipliers, np.int32), np.array(shifts, np.int32)
+    bias = np.rint(kernel.bias / unit)
+    largest = 255 * np.abs(kernel.weight.astype(np.int16)).sum((1, 2, 3)) + np.abs(bias)
+    multipliers, shifts = zip(*map(multiplier_of, unit / kernel.out.scale, largest), strict=True)
+    return bias.astype(np.int32), np.array(multipliers, np.int32), np.array(shifts, np.int32)
+
+
+def _is_depthwise(x: Codes, kernel: Kernel) -> bool:
+    """That kernel takes no batch."""
+    return 1 < kernel.groups == x.shape[3] and x.shape[0] == 1
 
 
 def convolve(k: Kernels, x: Codes, kernel: Kernel) -> Codes:
+    # The dilation of a lone tap changes no result, but it would change the kernel's path.
+    dilation = tuple(step if taps > 1 else 1 for step, taps in zip(kernel.window.dilation, kernel.taps, strict=True))
+    window = replace(kernel.window, dilation=dilation)
+    kernel, longest = replace(kernel, window=window), INT16_MAX if _is_depthwise(x, kernel) else UINT16_MAX
+    at_most("its number of channels", max(x.shape[3], len(kernel.weight)), UINT16_MAX)
+    at_most("the number of values in its window", kernel.weight[0].size, UINT16_MAX)
+    for axis in (0, 1):
+        at_most("the reach of its window", window.reach(axis, kernel.taps[axis]), longest)
+        if x.shape[1 + axis] + sum(window.pad[2 * axis : 2 * axis + 2]) > longest:
+            return _in_pieces(k, x, kernel, axis, longest)
+    if x.shape[1] == kernel.taps[0] == kernel.groups == 1 < kernel.taps[1] and not any(window.pad[:2]):
+        # Helium's path for one row works out its own padding, wrongly if there is any or if a sample is spare.
+        has_spare = (x.shape[2] + sum(window.pad) - window.reach(1, kernel.taps[1])) % window.stride[1]
+        return _as_column(k, x, kernel) if has_spare else _convolution_call(k, *_padded_first(k, x, kernel))
+    return _convolution_call(k, x, kernel)
+
+
+def _padded_first(k: Kernels, x: Codes, kernel: Kernel) -> tuple[Codes, Kernel]:
+    window = kernel.window
+    for axis in (0, 1):
+        x = padded(k, x, 1 + axis, window.pad[2 * axis], window.pad[2 * axis + 1], x.quant.zero_point)
+    return x, replace(kernel, window=replace(window, pad=(0, 0, 0, 0)))
+
+
+def _in_pieces(k: Kernels, x: Codes, kernel: Kernel, axis: int, longest: int) -> Codes:
+    x, kernel = _padded_first(k, x, kernel)
+    stride, reach = kernel.window.stride[axis], kernel.window.reach(axis, kernel.taps[axis])
+    total, most = ((size - reach) // stride + 1 for size in (x.shape[1 + axis], longest))
+    spans = [(first * stride, (min(most, total - first) - 1) * stride + reach) for first in range(0, total, most)]
+    return joined(k, [convolve(k, sliced(k, x, 1 + axis, *span), kernel) for span in spans], 1 + axis)
+
+
+def _as_column(k: Kernels, row: Codes, kernel: Kernel) -> Codes:
+    (batch, _, _, channels), window = row.shape, kernel.window
+    upright = Window(window.stride[::-1], (*window.pad[2:], 0, 0), window.dilation[::-1])
+    kernel = replace(kernel, weight=kernel.weight.swapaxes(1, 2), window=upright)
+    return _convolution_call(k, row.view(batch, -1, 1, channels), kernel).view(batch, 1, -1, len(kernel.weight))
+
+
+def _convolution_call(k: Kernels, x: Codes, kernel: Kernel) -> Codes:
     window, outputs, out = kernel.window, len(kernel.weight), kernel.out
-    at_most("an axis of its operand", max(*x.shape, outputs), 2**16 - 1)
     shape = (x.shape[0], *(window.output_size(axis, x.shape[1 + axis], kernel.taps[axis]) for axis in (0, 1)), outputs)
-    # CMSIS-NN's path for a single row works out its own padding.
-    x, padding = padded_for_windows(k, x, window.pad, x.quant.zero_point, keep=x.shape[1] > 1 or kernel.taps[0] > 1)
+    x, padding = padded_for_windows(k, x, kernel.taps, window, x.quant.zero_point)
     bias, multipliers, shifts = _requantization(x, kernel)
     weight, offsets = kernel.weight.astype(np.int8), [-x.quant.zero_point, out.zero_point]
     geometry: dict[str, Any] = {
@@ -44,7 +89,7 @@ def convolve(k: Kernels, x: Codes, kernel: Kernel) -> Codes:
     }
     head = [bias, list(window.stride), padding, list(window.dilation)]
     tail = [*offsets, multipliers, shifts, *NO_CLAMP]
-    if 1 < kernel.groups == x.shape[3] and x.shape[0] == 1:
+    if _is_depthwise(x, kernel):
         scratch = k.scratch("depthwise_conv_wrapper", ch_mult=outputs // kernel.groups, **geometry)
         args = [x, np.ascontiguousarray(weight.transpose(3, 1, 2, 0)), *head, outputs // kernel.groups, *tail, scratch]
         return k.call("quantized_depthwise_conv2d_nhwc", args, shape, out)
@@ -83,51 +128,16 @@ def _linear(k: Kernels, node: Node, x: Codes) -> Codes:
     return k.call("quantized_linear", [*args, *reversed(NO_CLAMP)], (rows.shape[0], len(bias)), node.quant)
 
 
-@substitutes(ConvTranspose, kernel="quantized_transpose_conv2d_nhwc", serves="transposed convolutions")
+@substitutes(ConvTranspose, kernel="quantized_conv2d_nhwc", serves="transposed convolutions")
 def _conv_transpose(k: Kernels, node: Node, x: Codes) -> Codes:
-    kernel = node.op.kernel(x.quant, node.quant)
-    stride, crops, outputs = list(kernel.window.stride), kernel.window.pad, len(kernel.weight)
-    # The kernel crops both ends alike. Zeros after the input make room for a longer result, and a slice trims it.
-    padding = [crops[0], crops[2]]
-    for axis in (0, 1):
-        x = padded(k, x, 1 + axis, 0, -(-(crops[2 * axis] - crops[2 * axis + 1]) // stride[axis]), x.quant.zero_point)
-    sizes = [(x.shape[1 + axis] - 1) * stride[axis] + kernel.taps[axis] - 2 * padding[axis] for axis in (0, 1)]
-    shape, offsets = [x.shape[0], *sizes, outputs], [-x.quant.zero_point, node.quant.zero_point]
-    geometry: dict[str, Any] = {
-        "input_nhwc": list(x.shape),
-        "filter_nhwc": list(kernel.weight.shape),
-        "padding_hw": padding,
-        "stride_hw": stride,
-        "dilation_hw": [1, 1],
-        "padding_offsets_hw": [0, 0],
-        "input_offset": offsets[0],
-        "output_offset": offsets[1],
-    }
-    second = k.scratch("transpose_conv_reverse_conv", **geometry)
-    rows = ((x.shape[2] - 1) * stride[1] + max(kernel.taps[1], stride[1])) * max(kernel.taps[0], stride[0])
-    first = k.scratch("transpose_conv", 0 if second.nbytes else 4 * rows * outputs, output_nhwc=shape, **geometry)
-    bias, multipliers, shifts = _requantization(x, kernel)
-    args = [
-        x,
-        kernel.weight,
-        bias,
-        stride,
-        padding,
-        [0, 0],
-        [1, 1],
-        *offsets,
-        multipliers,
-        shifts,
-        *NO_CLAMP,
-        first,
-        second,
-    ]
-    result = k.call("quantized_transpose_conv2d_nhwc", args, shape, node.quant)
-    for axis in (1, 2):
-        if shape[axis] != node.shape[axis]:
-            shape[axis] = node.shape[axis]
-            result = k.call("aten::slice_copy.Tensor_out", [result, axis, 0, shape[axis], 1], shape, node.quant)
-    return result
+    """CMSIS-NN's own kernel garbles most crops. Here each phase of the vertical stride is a plain convolution."""
+    phases, kept = phase_kernel(node.op.kernel(x.quant, node.quant), x.shape)
+    phases = replace(phases, window=Window(pad=tuple(max(amount, 0) for amount in phases.window.pad)))
+    by_row = np.arange(len(phases.weight)).reshape(node.op.window.stride[0], -1)
+    rows = [convolve(k, x, phases.outputs(channels)) for channels in by_row]
+    batch, height, _, _ = rows[0].shape
+    whole = joined(k, rows, 2).view(batch, height * len(rows), -1, node.shape[3])
+    return sliced(k, sliced(k, whole, 1, *kept[0]), 2, *kept[1])
 
 
 @substitutes(Affine, kernel="quantized_depthwise_conv2d_nhwc", serves="batch norm alone; a constant scale and offset")
@@ -145,6 +155,6 @@ def _affine(k: Kernels, node: Node, x: Codes) -> Codes:
 def _matmul(k: Kernels, node: Node, x: Codes, y: Codes) -> Codes:
     x, y = x.view(-1, *x.shape[-2:]), transposed(k, y.view(-1, *y.shape[-2:]), (0, 2, 1))
     scratch = k.scratch("fully_connected", filter_nhwc=[y.shape[2], -1, -1, y.shape[1]])
-    factor = x.quant.scale * y.quant.scale * node.op.factor / node.quant.scale
-    args = [x, -x.quant.zero_point, y, -y.quant.zero_point, node.quant.zero_point, *multiplier_of(factor), scratch]
+    rescale = multiplier_of(x.quant.scale * y.quant.scale * node.op.factor / node.quant.scale, 255**2 * x.shape[2])
+    args = [x, -x.quant.zero_point, y, -y.quant.zero_point, node.quant.zero_point, *rescale, scratch]
     return k.call("quantized_batch_matmul", args, (*x.shape[:2], y.shape[1]), node.quant)

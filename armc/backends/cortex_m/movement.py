@@ -2,17 +2,26 @@
 
 from collections.abc import Sequence
 
-from armc.backends.cortex_m.kernels import Codes, Kernels, substitutes
+from armc.backends.cortex_m.kernels import UINT16_MAX, Codes, Kernels, substitutes
 from armc.backends.cortex_m.tables import regrid
 from armc.ops.base import Node, Shape
+from armc.ops.kernels import Window
 from armc.ops.movement import Concat, Pad
 from armc.ops.transposes import Permute
 from armc.tosa.build import around, merge_axes
 
 
+def _fits_matrix_transpose(k: Kernels, rows: int, columns: int) -> bool:
+    """The path for two axes counts in 16 bits, and so does Helium's offset of each of the 8 rows that it gathers."""
+    gathered = min(rows - 1, 7) * columns if k.core.family == "MVE" else 0
+    return max(rows, columns, gathered) <= UINT16_MAX
+
+
 def transposed(k: Kernels, x: Codes, perm: Sequence[int]) -> Codes:
     result = [x.shape[axis] for axis in perm]
     shape, perm = merge_axes(x.shape, perm)
+    if len(perm) == 2 and not _fits_matrix_transpose(k, *shape):
+        shape, perm = (1, *shape), (0, 2, 1)
     if len(perm) > 1:
         name = "transpose" if len(perm) <= 4 else "aten::permute_copy.out"
         x = k.call(name, [x.view(*shape), list(perm)], [shape[axis] for axis in perm], x.quant)
@@ -40,18 +49,35 @@ def _pad(k: Kernels, node: Node, x: Codes) -> Codes:
     return padded(k, x, node.op.axis, node.op.before, node.op.after, x.quant.zero_point)
 
 
-def padded_for_windows(k: Kernels, x: Codes, pad: Shape, code: int, *, keep: bool = True) -> tuple[Codes, list[int]]:
-    """The kernels pad both ends alike, so the rest is padded first."""
-    own = [min(pad[:2]), min(pad[2:])] if keep else [0, 0]
+def padded_for_windows(k: Kernels, x: Codes, taps: Shape, window: Window, code: int) -> tuple[Codes, list[int]]:
+    """The operand, and the padding that is left to a convolution or a pool.
+
+    The kernels pad both ends alike, and some go wrong if a window lies wholly in the padding.
+    """
+    left = []
     for axis in (0, 1):
-        x = padded(k, x, 1 + axis, pad[2 * axis] - own[axis], pad[2 * axis + 1] - own[axis], code)
-    return x, own
+        before, after = window.pad[2 * axis : 2 * axis + 2]
+        left.append(min(before, after, window.reach(axis, taps[axis]) - 1))
+        x = padded(k, x, 1 + axis, before - left[-1], after - left[-1], code)
+    return x, left
+
+
+def sliced(k: Kernels, x: Codes, axis: int, start: int, count: int) -> Codes:
+    if count == x.shape[axis]:
+        return x
+    shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
+    return k.call("aten::slice_copy.Tensor_out", [x, axis, start, start + count, 1], shape, x.quant)
+
+
+def joined(k: Kernels, parts: Sequence[Codes], axis: int) -> Codes:
+    first = parts[0]
+    shape = (*first.shape[:axis], sum(part.shape[axis] for part in parts), *first.shape[axis + 1 :])
+    return k.call("aten::cat.out", [[x.tensor for x in parts], axis], shape, first.quant) if parts[1:] else first
 
 
 @substitutes(Concat, kernel="aten::cat on int8", serves="cat, stack")
 def _concat(k: Kernels, node: Node, *parts: Codes) -> Codes:
-    tensors = [regrid(k, part, node.quant).tensor for part in parts]
-    return k.call("aten::cat.out", [tensors, node.op.axis], node.shape, node.quant)
+    return joined(k, [regrid(k, part, node.quant) for part in parts], node.op.axis)
 
 
 def expanded(k: Kernels, x: Codes, shape: Shape) -> Codes:

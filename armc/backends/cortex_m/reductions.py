@@ -1,6 +1,5 @@
 """Pools, sums, extremes and softmax."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,8 @@ import torch
 from armc.backends.cortex_m.kernels import NO_CLAMP, Codes, Kernels, multiplier_of, substitutes
 from armc.backends.cortex_m.layers import convolve
 from armc.backends.cortex_m.movement import padded_for_windows, transposed
-from armc.backends.cortex_m.tables import lookup
+from armc.backends.cortex_m.tables import lookup, negated
+from armc.errors import at_most
 from armc.ops.base import Node, Shape
 from armc.ops.kernels import Kernel, Window
 from armc.ops.normalization import Softmax
@@ -19,10 +19,11 @@ from armc.quant import Quant, fixed_point
 from armc.tosa.build import around
 
 SOFTMAX_GRID = Quant("int8", 1 / 256, -128)
+_MAX_SOFTMAX_LENGTH = 2**13 - 1  # the sum of the exponentials has 13 whole bits, and wraps around
 
 
 def _max_pool(k: Kernels, x: Codes, taps: Shape, window: Window, shape: Shape) -> Codes:
-    x, padding = padded_for_windows(k, x, window.pad, -128)
+    x, padding = padded_for_windows(k, x, taps, window, -128)
     args = [x, list(taps), list(window.stride), padding, [1, 1], False, *[x.quant.zero_point] * 2, *NO_CLAMP]
     return k.call("quantized_max_pool2d_nhwc", args, shape, x.quant)
 
@@ -37,7 +38,9 @@ def _avg_pool2d(k: Kernels, node: Node, x: Codes) -> Codes:
     window = node.op.window
     ceil_mode = window.pad[1] > window.pad[0] or window.pad[3] > window.pad[2]
     scratch = k.scratch("avgpool", dim_dst_width=node.shape[2], ch_src=x.shape[3])
-    args = [x, list(node.op.taps), list(window.stride), list(window.pad[::2]), ceil_mode, x.quant.zero_point]
+    # The kernel miscounts the results of a window that overhangs the whole padded axis, as ceil_mode allows.
+    taps = [min(node.op.taps[axis], x.shape[1 + axis] + 2 * window.pad[2 * axis]) for axis in (0, 1)]
+    args = [x, taps, list(window.stride), list(window.pad[::2]), ceil_mode, x.quant.zero_point]
     return k.call("quantized_avg_pool2d_nhwc", [*args, *multiplier_of(x.quant.scale), scratch], node.shape, x.quant)
 
 
@@ -49,7 +52,7 @@ def _reduce(k: Kernels, node: Node, x: Codes) -> Codes:
     if isinstance(op, Sum):  # CMSIS-NN's average keeps the input's grid, which is too coarse for a mean
         return convolve(k, rows, Kernel.exact(np.ones((inner, 1, count, 1)), op.factor, node.quant, groups=inner))
     if not op.largest:
-        rows = lookup(k, rows, torch.neg, replace(x.quant, zero_point=-1 - x.quant.zero_point))
+        rows = negated(k, rows)
     top = _max_pool(k, rows, (1, count), Window(), (1, rows.shape[1], 1, inner))
     return top if op.largest else lookup(k, top, torch.neg, node.quant)
 
@@ -57,6 +60,7 @@ def _reduce(k: Kernels, node: Node, x: Codes) -> Codes:
 @substitutes(Softmax, kernel="softmax", serves="softmax")
 def _softmax(k: Kernels, node: Node, x: Codes) -> Codes:
     outer, count, inner = around(x.shape, node.op.axis)
+    at_most("the length of its axis", count, _MAX_SOFTMAX_LENGTH)
     rows = transposed(k, x.view(outer, count, inner), (0, 2, 1)).view(-1, count)
     # Differences are Q5.26 numbers, and those that would overflow count as zero.
     multiplier, right_shift = fixed_point(min(max(x.quant.scale * 2**26, 1), 2**31 - 1))

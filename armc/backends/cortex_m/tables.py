@@ -25,6 +25,11 @@ def regrid(k: Kernels, x: Codes, out: Quant) -> Codes:
     return x if x.quant == out else lookup(k, x, torch.clone, out)
 
 
+def negated(k: Kernels, x: Codes) -> Codes:
+    """On the mirror image of its grid, so nothing is rounded."""
+    return lookup(k, x, torch.neg, replace(x.quant, zero_point=-1 - x.quant.zero_point))
+
+
 @substitutes(Table, Clamp, Regrid, kernel="quantized_activation", serves="any function of one tensor")
 def _activation(k: Kernels, node: Node, x: Codes) -> Codes:
     return lookup(k, x, node.op.evaluate, node.quant)
