@@ -1,6 +1,7 @@
 """`armc run`: executes a .pte on the host, on samples from files."""
 
 import contextlib
+import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,14 +10,15 @@ import numpy as np
 import torch
 
 from armc import native
-from armc.backends.delegates import is_compiled_from
+from armc.backends.delegates import is_converted_from
 from armc.errors import ArmcError, UsageError
 from armc.loading.samples import Samples, Slot, gather
 from armc.pte import reader
-from armc.pte.executor import Executor
 from armc.pte.program import Delegate, Tensor
 from armc.report.model import Report
 from armc.report.reading import report_of
+from armc.runtime.delegates import runner_for
+from armc.runtime.executor import Executor
 
 
 def run_file(
@@ -44,7 +46,8 @@ def run_file(
             raise ArmcError(
                 f"the inputs hold different numbers of samples: {', '.join(str(len(each)) for each in columns)}"
             )
-        executor = Executor(method, lambda delegate: _find_tosa(delegate, report, intermediates))
+        find_tosa = functools.partial(_find_tosa, report=report, folder=intermediates)
+        executor = Executor(method, lambda delegate: runner_for(delegate, find_tosa))
         calls = [
             executor([x for part in parts for x in part]) for parts in (zip(*columns, strict=True) if columns else [()])
         ]
@@ -54,14 +57,14 @@ def run_file(
 
 def _find_tosa(delegate: Delegate, report: Report, folder: Path | None) -> bytes:
     """The very graph that the delegate was compiled from: another would give results that the program does not."""
-    if delegate.backend == "TOSABackend":
-        return bytes(delegate.blob)
+    if delegate.backend != "VgfBackend":
+        raise ArmcError(f"the program has a {delegate.backend} delegate, which armc does not run")
     if folder is None:
-        raise UsageError("a delegate runs here as its TOSA graph: compile and run with the same --intermediates DIR")
+        raise UsageError("a VGF delegate runs as its TOSA graph: compile and run with the same --intermediates DIR")
     own = hashlib.sha256(delegate.blob).hexdigest()
     wanted = {each.tosa_sha256 for each in report.main.delegates if each.sha256 == own}
     for tosa in (path.read_bytes() for path in sorted(folder.rglob("*.tosa"))):
-        if hashlib.sha256(tosa).hexdigest() in wanted if wanted else is_compiled_from(delegate, report.system, tosa):
+        if hashlib.sha256(tosa).hexdigest() in wanted if wanted else is_converted_from(delegate, tosa):
             return tosa
     raise ArmcError(
         f"{folder} holds no .tosa file that this program was compiled from: compile again with --intermediates"

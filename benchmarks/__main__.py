@@ -16,11 +16,11 @@ from pathlib import Path
 import torch
 
 from armc import native
-from armc.backends.delegates import is_compiled_from
 from armc.pipeline.verify import Error
-from armc.pte import reader
-from armc.pte.executor import Executor
+from armc.pte import ethos_u, reader
 from armc.report.reading import report_of
+from armc.runtime.ethos_u import Interpreter
+from armc.runtime.executor import Executor
 from armc.targets import find_target
 from armc.targets.vela import configure
 from benchmarks.models import MODELS
@@ -58,11 +58,12 @@ def measure(compiler, target, model):
         figures, data = compile_with(compiler, target, Path(name)), Path(name, "model.pte").read_bytes()
         report, method = report_of(data), reader.read(data)[0]
         graphs = [path.read_bytes() for path in Path(name).rglob("*.tosa")]
-        tosa = {each: next(x for x in graphs if is_compiled_from(each, report.system, x)) for each in method.delegates}
-        run, error = Executor(method, tosa.__getitem__), Error()
+        run, error = Executor(method, lambda delegate: Interpreter(delegate.blob)), Error()
         for inputs in model["TestInputs"]:
             error.add(model["ModelUnderTest"](*inputs), run(inputs)[0])
-        figures.cycles = sum(configure(find_target(target)).compile(graph).cycles for graph in tosa.values())
+        compiled = map(configure(find_target(target)).compile, graphs)
+        cycles = {each.commands: each.cycles for each in compiled}
+        figures.cycles = sum(cycles[bytes(ethos_u.unpack(each.blob)["cmd_data"])] for each in method.delegates)
     figures.scratch = max(each.scratch_bytes for each in report.main.delegates)
     figures.snr_db, figures.cpu_operators = error.snr_db, sum(report.main.cpu_operators.values())
     return figures

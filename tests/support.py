@@ -12,8 +12,9 @@ from torch.utils._pytree import tree_leaves
 
 import armc
 from armc.pte import reader
-from armc.pte.executor import Executor
 from armc.pte.flat import Buffer, Table
+from armc.runtime.delegates import runner_for
+from armc.runtime.executor import Executor
 
 U55, U85, M55, TOSA_INT, TOSA_FP = "ethos-u55-128", "ethos-u85-256", "cortex-m55", "TOSA-1.0+INT", "TOSA-1.0+FP"
 NPUS = (U55, U85)
@@ -40,7 +41,8 @@ def tosa_operators(tosa):
 
 def executor_of(program):
     method = reader.read(program.data)[0]
-    return Executor(method, dict(zip(method.delegates, program.tosa, strict=True)).__getitem__)
+    tosa_of = dict(zip(method.delegates, program.tosa, strict=True)).__getitem__
+    return Executor(method, lambda delegate: runner_for(delegate, tosa_of))
 
 
 def calls(built, name):

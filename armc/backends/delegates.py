@@ -1,6 +1,5 @@
 """From a region's TOSA file to its delegate blob: Vela for Ethos-U, the model converter for VGF, as it is for TOSA."""
 
-import contextlib
 import math
 import os
 import shutil
@@ -17,9 +16,8 @@ from armc.errors import ArmcError, Refusal, first_line
 from armc.pte import ethos_u
 from armc.pte.program import Delegate
 from armc.quant import INT8
-from armc.report.model import System
-from armc.targets import Target, find_target
-from armc.targets.vela import Vela, VelaResult, configure
+from armc.targets import Target
+from armc.targets.vela import Vela, VelaResult
 from armc.tosa import build
 from armc.tosa.serialize import serialize
 
@@ -95,16 +93,8 @@ def _convert_to_vgf(tosa: bytes) -> bytes:
         return Path(folder, "m.vgf").read_bytes()
 
 
-def is_compiled_from(delegate: Delegate, system: System | None, tosa: bytes) -> bool:
-    """Whether compiling `tosa` gives this delegate."""
-    with contextlib.suppress(Refusal):
-        if delegate.backend == "VgfBackend":
-            return _convert_to_vgf(tosa) == delegate.blob
-        if delegate.backend == "EthosUBackend" and system:
-            settings = system.system_config, system.memory_mode, system.optimise, system.arena_cache_size
-            result, blocks = (
-                run_vela(configure(find_target(system.accelerator), None, *settings), tosa),
-                ethos_u.unpack(delegate.blob),
-            )
-            return (result.commands, result.weights) == (blocks.get("cmd_data"), blocks.get("weight_data"))
-    return False
+def is_converted_from(delegate: Delegate, tosa: bytes) -> bool:
+    try:
+        return _convert_to_vgf(tosa) == delegate.blob
+    except Refusal:
+        return False

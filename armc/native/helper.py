@@ -1,5 +1,6 @@
 """The helper process: takes pickled jobs from armc on standard input, and answers on standard output."""
 
+import array
 import os
 import pickle
 import signal
@@ -42,7 +43,14 @@ def reference(tosa: bytes, inputs: list[Any]) -> list[Any]:
     return [np.array(output) for output in outputs]
 
 
-JOBS: dict[str, Any] = {"vela": vela, "reference": reference}
+def decode_weights(stream: bytes) -> Any:
+    import numpy as np
+    from ethosu import mlw_codec
+
+    return np.frombuffer(array.array("h", mlw_codec.decode(bytearray(stream)) if stream else ()), np.int16)
+
+
+JOBS: dict[str, Any] = {"vela": vela, "reference": reference, "decode_weights": decode_weights}
 
 
 def serve() -> None:

@@ -19,7 +19,7 @@ from armc.tosa import build
 from armc.tosa.forms import Form
 
 _WORTH_A_TRIAL = 4096  # elements
-_MOST_PARTS = 7
+_MOST_PARTS, _MOST_SINGLES = 7, 16
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,8 @@ class MatMul(Op):
             forms["matmul of the transposes"] = transposed
             batch = x.shape[0]
             if parts := next((n for n in range(2, _MOST_PARTS + 1) if batch % n == 0), None):
-                forms["matmul in parts"] = functools.partial(in_parts, size=batch // parts)
+                for size in dict.fromkeys([batch // parts, *[1] * (batch <= _MOST_SINGLES)]):
+                    forms[f"matmul in parts, {size} at a time"] = functools.partial(in_parts, size=size)
         return build.reshape(b.choose(forms, x, y, max_slowdown=1.1, scratch_weight=0.5), node.shape)
 
 

@@ -147,7 +147,9 @@ class _Run:
         if options.verify:
             with self.stage("verify"):
                 written = reader.read(writer.write(methods))[0]
-                facts.accuracy, vectors = verify.verify(written, tosa, exported, network, samples, self.sample_count)
+                facts.accuracy, vectors = verify.verify(
+                    written, tosa, exported, network, samples, options.verify_samples
+                )
                 self.warnings += diagnose.accuracy_warnings(facts.accuracy, options)
         return Result(*self.finish(methods, facts, schedule), tosa, vectors)
 

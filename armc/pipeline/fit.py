@@ -61,6 +61,18 @@ def fit_sram(
         (method.memory.sram_bytes or 0, method.npu_cycles or 0)
         for method in (report_of(each).main for each in schedules)
     ]
-    if fitting := [(cycles, sram, at) for at, (sram, cycles) in enumerate(figures) if sram <= limit]:
-        return schedules[min(fitting)[2]]
-    return replace(schedules[figures.index(min(figures))], is_least=True)
+    fitting = [
+        at for _, _, at in sorted((cycles, sram, at) for at, (sram, cycles) in enumerate(figures) if sram <= limit)
+    ]
+    smallest = sorted(range(len(schedules)), key=figures.__getitem__)
+    best = next(at for at in (*fitting, *smallest) if schedules[at] is fastest or _is_right(schedules[at]))
+    return replace(schedules[best], is_least=best not in fitting)
+
+
+def _is_right(schedule: Schedule) -> bool:
+    try:
+        for region in schedule.placement.regions:
+            region.check()
+    except Refusal:
+        return False
+    return True

@@ -7,15 +7,23 @@ from armc.backends.delegates import Compiled, compile_tosa
 from armc.dag import Graph, ordered
 from armc.errors import InternalError, Refusal
 from armc.ops.base import Lowering, Node, Scaling, Value
+from armc.pipeline.stream_check import check_stream
 from armc.quant import Quant
 from armc.targets.vela import Vela
 from armc.tosa import build
 from armc.tosa.dialect import MAX_RANK, InvalidTosa
+from armc.tosa.forms import Site
 from armc.tosa.rescales import legalize
 from armc.tosa.serialize import Serialized, serialize
 from armc.tosa.tuning import tune
 
 UNSIGNED = Quant("uint8")
+# Copies of an operator's operands and of its result, across which Vela fuses nothing.
+BARRIERS = {
+    "barrier before a miscompiled operator": (True, False),
+    "barrier after a miscompiled operator": (False, True),
+    "barriers around a miscompiled operator": (True, True),
+}
 
 
 class Refused(Exception):
@@ -46,6 +54,11 @@ class Region:
             )
             self.compiled = compile_tosa(b.target, vela, self.tosa.data, *sizes)
 
+    def check(self) -> None:
+        """Raises Miscompiled."""
+        if self.compiled and self.compiled.vela:
+            check_stream(self.compiled.delegate.blob, self.compiled.vela.fast_scratch, self.graph, self.inputs)
+
 
 def lower(b: Lowering, nodes: Sequence[Node]) -> Region:
     """Raises Refused for what the lowerings refuse, and Refusal for what only shows in the graph as a whole."""
@@ -58,7 +71,7 @@ def lower(b: Lowering, nodes: Sequence[Node]) -> Region:
                 _note_readers(b, x, values[x])
                 ports[port] = x
         try:
-            value = node.op.lower(b, node, *(_constant(x, node) if x.is_constant else values[x] for x in node.inputs))
+            value = _lowered(b, node, [_constant(x, node) if x.is_constant else values[x] for x in node.inputs])
             if (value.shape, value.quant) != (node.shape or (1,), node.quant):
                 raise InvalidTosa(f"it gives {value.shape} {value.quant}, not {node.shape} {node.quant}")
         except Refusal as refusal:
@@ -77,6 +90,7 @@ def lower(b: Lowering, nodes: Sequence[Node]) -> Region:
     graph = Graph(list(ports), [_exit(b, node, values[node]) for node in leaving])
     try:
         legalize(graph)
+        b.choose.next_site = None
         if b.choose.price:
             tune(graph, b.choose)
     except InvalidTosa as fault:
@@ -98,6 +112,18 @@ def lower(b: Lowering, nodes: Sequence[Node]) -> Region:
     return Region(
         list(nodes), [ports[port] for port in graph.inputs], results, passed, graph, serialize(graph), b.choose.used
     )
+
+
+def barrier_site(node: Node) -> Site:
+    return Site(node, -1)
+
+
+def _lowered(b: Lowering, node: Node, operands: list[Value]) -> Value:
+    barrier, b.choose.next_site = b.choose.overrides.get(barrier_site(node)), Site(node, 0)
+    before, after = BARRIERS.get(barrier or "", (False, False))
+    b.choose.used += [barrier] if barrier else []
+    value = node.op.lower(b, node, *(build.copied(x) if before and x.op != "CONST" else x for x in operands))
+    return build.copied(value) if after else value
 
 
 def _note_readers(b: Lowering, node: Node, value: Value) -> None:

@@ -1,6 +1,5 @@
 """Place and partition: every node goes to a delegate unless a trial of its lowering says why it cannot."""
 
-import bisect
 import functools
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -15,10 +14,10 @@ from armc.ops.portable import Portable, kernel_for
 from armc.ops.prequantized import Codes, FromCodes, Regrid
 from armc.ops.views import Reshape
 from armc.options import Options
-from armc.pipeline.lower import Refused, Region, lower
+from armc.pipeline.lower import Refused, Region
+from armc.pipeline.repair import build_region
 from armc.pte.program import Tensor
 from armc.targets import Core
-from armc.targets.vela import Vela
 from armc.tosa.forms import Chooser
 
 
@@ -42,7 +41,9 @@ def is_view(node: Node) -> bool:
 
 def lowering_for(options: Options, *, thrifty: bool = True) -> Lowering:
     price = functools.partial(delegates.price, options.vela) if options.vela else None
-    return Lowering(options.machine, Chooser(price, thrifty=thrifty))
+    return Lowering(
+        options.machine, Chooser(price, thrifty=thrifty, family=options.vela.npu.family if options.vela else "")
+    )
 
 
 def place(graph: Graph[Node], options: Options, b: Lowering) -> Placement:
@@ -55,7 +56,9 @@ def place(graph: Graph[Node], options: Options, b: Lowering) -> Placement:
     steps: list[Region | Node] = [node for node in graph.nodes() if node.inputs]
     while options.machine.backend:
         try:
-            steps = [_build(b, options.vela, step) if isinstance(step, list) else step for step in _partition(graph)]
+            steps = [
+                build_region(b, options.vela, step) if isinstance(step, list) else step for step in _partition(graph)
+            ]
             break
         except Refused as refused:
             for node, refusal in refused.refusals.items():
@@ -101,28 +104,6 @@ def _partition(graph: Graph[Node]) -> list[list[Node] | Node]:
             raise Refused(dict.fromkeys(nodes, refusal))
         steps += [nodes] if is_region else nodes
     return steps
-
-
-def _attempt(b: Lowering, vela: Vela | None, nodes: list[Node]) -> Region | Refusal:
-    try:
-        region = lower(b, nodes)
-        region.compile(b, vela)
-    except Refusal as refusal:
-        return refusal
-    return region
-
-
-def _build(b: Lowering, vela: Vela | None, nodes: list[Node]) -> Region:
-    """The back end does not say which operator it rejects. Try each alone, and then ever longer beginnings."""
-    if isinstance(whole := _attempt(b, vela, nodes), Region):
-        return whole
-    alone = {node: _attempt(b, vela, [node]) for node in nodes if not isinstance(node.op, Reshape)}
-    if refusals := {node: result for node, result in alone.items() if isinstance(result, Refusal)}:
-        raise Refused(refusals)
-    end = bisect.bisect(
-        range(1, len(nodes)), False, key=lambda end: isinstance(_attempt(b, vela, nodes[:end]), Refusal)
-    )
-    raise Refused({nodes[end]: whole})
 
 
 def _cmsis_refusal(node: Node, core: Core) -> Refusal | None:

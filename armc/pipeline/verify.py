@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -16,9 +16,11 @@ from armc.ops.matmul import MatMul
 from armc.pipeline.export import Exported, Reference
 from armc.pipeline.network import Network
 from armc.pte.bundle import TestVectors
-from armc.pte.executor import Executor
-from armc.pte.program import Method
+from armc.pte.program import Delegate, Method
 from armc.report.model import Accuracy, OutputAccuracy
+from armc.runtime.delegates import Runner, runner_for
+from armc.runtime.ethos_u import Interpreter
+from armc.runtime.executor import Executor
 
 # In multiply-accumulates of the reference model, which does about half a billion in a second.
 WORK = 2_000_000_000
@@ -63,12 +65,12 @@ def products(node: Node) -> int:
     return node.size * node.inputs[0].shape[-1] if isinstance(node.op, MatMul) else 0
 
 
-def affordable_samples(network: Network) -> int:
+def affordable_samples(network: Network, npu_operations: int = 0) -> int:
     def work(node: Node) -> int:
         weights = node.op.weight.numel() if isinstance(node.op, Conv) else 0
         return products(node) + 30 * node.size + 20 * weights + 100_000
 
-    return max(1, min(MAX_SAMPLES, WORK // sum(map(work, network.graph.nodes()))))
+    return max(1, min(MAX_SAMPLES, WORK // (sum(map(work, network.graph.nodes())) + 50_000 * npu_operations)))
 
 
 def float_results(exported: Exported, network: Network, samples: Samples | Sequence[Sample]) -> Iterator[list[Tensor]]:
@@ -88,9 +90,9 @@ def float_results(exported: Exported, network: Network, samples: Samples | Seque
         yield [port.from_model(result) for port, result in zip(network.outputs, kept, strict=True)]
 
 
-def _run(method: Method, tosa: Sequence[bytes], network: Network, samples: Samples, count: int) -> Iterator[Call]:
-    tosa_of = dict(zip(method.delegates, tosa, strict=True)).__getitem__
-
+def _run(
+    method: Method, runner_of: Callable[[Delegate], Runner], network: Network, samples: Samples, count: int
+) -> Iterator[Call]:
     def call(executor: Executor, sample: Sample) -> Call:
         inputs = [port.encode(port.from_model(tensor)) for port, tensor in zip(network.inputs, sample, strict=True)]
         return inputs, executor(inputs)
@@ -99,19 +101,25 @@ def _run(method: Method, tosa: Sequence[bytes], network: Network, samples: Sampl
     if network.states or not method.delegates:
         for index, sample in enumerate(chosen):
             if index in samples.starts:
-                executor = Executor(method, tosa_of)
+                executor = Executor(method, runner_of)
             yield call(executor, sample)
     while batch := list(itertools.islice(chosen, 4 * native.HELPERS)):
-        yield from native.in_parallel(lambda sample: call(Executor(method, tosa_of), sample), batch)
+        yield from native.in_parallel(lambda sample: call(Executor(method, runner_of), sample), batch)
 
 
 def verify(
-    method: Method, tosa: Sequence[bytes], exported: Exported, network: Network, samples: SampleSets, count: int
+    method: Method, tosa: Sequence[bytes], exported: Exported, network: Network, samples: SampleSets, count: int | None
 ) -> tuple[Accuracy, TestVectors]:
+    tosa_of = dict(zip(method.delegates, tosa, strict=True)).__getitem__
+    runners = {delegate: runner_for(delegate, tosa_of) for delegate in method.delegates}
+    operations = sum(len(each.operations) for each in runners.values() if isinstance(each, Interpreter))
+    count = min(count or affordable_samples(network, operations), len(samples.tests))
     tests, errors = samples.tests, [Error() for _ in network.outputs]
     cases: list[tuple[list[np.ndarray], list[np.ndarray]]] = []
     kept = min(KEPT_CASES, *(tests.starts - {0} if network.states else ()), count)  # a board cannot reset between cases
-    calls = zip(_run(method, tosa, network, tests, count), float_results(exported, network, tests), strict=False)
+    calls = zip(
+        _run(method, runners.__getitem__, network, tests, count), float_results(exported, network, tests), strict=False
+    )
     for (inputs, outputs), expected in calls:
         if len(cases) < kept:
             cases.append(([x.numpy() for x in inputs], [x.numpy() for x in outputs]))

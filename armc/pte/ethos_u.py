@@ -6,23 +6,23 @@ from collections.abc import Sequence
 from armc.pte.flat import Damaged
 from armc.pte.program import aligned
 
-_HEADER = struct.Struct("<16sI12x")
+_HEADER, _PORT = struct.Struct("<16sI12x"), struct.Struct("<9I")
 _MAX_BLOCKS = 64
 
 Port = Sequence[int]  # six sizes, the element size, the offset into scratch, the region
 
 
 def pack(commands: bytes, weights: bytes, scratch: int, inputs: Sequence[Port], outputs: Sequence[Port]) -> bytes:
-    def ports(rows: Sequence[Port]) -> bytes:
-        return struct.pack("<i", len(rows)) + b"".join(struct.pack("<9i", *row) for row in rows)
+    def listed(rows: Sequence[Port]) -> bytes:
+        return struct.pack("<i", len(rows)) + b"".join(_PORT.pack(*row) for row in rows)
 
     blocks = {
         b"vela_bin_stream": b"",
         b"cmd_data": commands,
         b"weight_data": weights or b"\0",  # as the `vela` command writes no weights
         b"scratch_size": struct.pack("<I", scratch),
-        b"inputs": ports(inputs),
-        b"outputs": ports(outputs),
+        b"inputs": listed(inputs),
+        b"outputs": listed(outputs),
         b"vela_end_stream": b"",
     }
     return b"".join(
@@ -46,6 +46,15 @@ def unpack(blob: bytes | memoryview) -> dict[str, memoryview]:
     if len(blocks.get("scratch_size", b"")) < 4:
         raise Damaged("an Ethos-U delegate does not give its scratch size")
     return blocks
+
+
+def ports(blocks: dict[str, memoryview], side: str) -> list[Port]:
+    """`side` is "inputs" or "outputs"."""
+    block = blocks.get(side, b"")
+    count = int.from_bytes(block[:4], "little")
+    if len(block) != 4 + count * _PORT.size:
+        raise Damaged(f"an Ethos-U delegate's list of {side} does not add up")
+    return list(_PORT.iter_unpack(block[4:]))
 
 
 def scratch_size(blob: bytes | memoryview) -> int:

@@ -245,6 +245,13 @@ def times_one(x: Node, factor: float, quant: Quant) -> Node:
     return elementwise("MUL", [x, one], quant)
 
 
+def copied(x: Node) -> Node:
+    """The same values in memory of their own."""
+    if x.dtype == "bool":
+        return elementwise("LOGICAL_AND", [x, scalar(True, x)], x.quant)
+    return times_one(x, 1, x.quant)
+
+
 def reduce(op: str, x: Node, axis: int, quant: Quant) -> Node:
     source, at = on_axis(x, axis)
     return reshape(Node(op, [source], quant, axis=at), with_size(x.shape, axis, 1))

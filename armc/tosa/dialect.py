@@ -11,10 +11,11 @@ import numpy as np
 
 from armc.dag import Graph, Vertex
 from armc.errors import Refusal, at_most
-from armc.quant import Quant
+from armc.quant import Quant, fixed_point
 
 Shape = tuple[int, ...]
 MAX_RANK, MAX_KERNEL = 6, 8192  # level 8k
+_MAX_SHIFT = 62
 
 
 class InvalidTosa(Exception):
@@ -110,6 +111,14 @@ def _rescale(x: Shape, *, factors: np.ndarray) -> Shape:
     if factors.max() >= 2**28:
         raise Refusal(f"its result is on a scale {factors.max():.1e} times finer than its operands")
     return x
+
+
+def fixed_points(rescale: Node) -> tuple[list[int], list[int]]:
+    """The multipliers and right shifts that stand for a RESCALE's factors."""
+    bits = 15 if rescale.inputs[0].dtype == "int48" else 31
+    pairs = [fixed_point(factor, bits) for factor in rescale.attrs["factors"].tolist()]
+    multipliers = [multiplier >> max(shift - _MAX_SHIFT, 0) for multiplier, shift in pairs]
+    return multipliers, [min(shift, _MAX_SHIFT) for _, shift in pairs]
 
 
 @operators(TABLE="int8 int16>int32")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 from armc import native
 from armc.dag import Graph
@@ -10,6 +11,7 @@ from armc.tosa import build
 from armc.tosa.dialect import Node
 from armc.tosa.rescales import legalize
 from armc.tosa.serialize import serialize
+from armc.tosa.workarounds import avoid_faults
 
 Form = Callable[..., Node]
 Price = tuple[int, int]  # cycles and bytes of scratch
@@ -20,16 +22,28 @@ MARGIN = 0.98
 SCRATCH_WEIGHT = 0.3
 
 
+class Site(NamedTuple):
+    """One of the choices that are made for one operator of the model."""
+
+    owner: Hashable
+    number: int
+
+
 class Chooser:
     """Builds each form alone, asks its price, and keeps the cheapest.
 
     The first form is the plain one. It wins if there are no prices, or if the chooser is not thrifty and it runs.
     """
 
-    def __init__(self, price: Callable[[bytes], Price] | None = None, *, thrifty: bool = True) -> None:
-        self.price, self.thrifty = price, thrifty
+    def __init__(
+        self, price: Callable[[bytes], Price] | None = None, *, thrifty: bool = True, family: str = ""
+    ) -> None:
+        self.price, self.thrifty, self.family = price, thrifty, family
         self.used: list[str] = []
         self.shared: set[Node] = set()  # tensors with other readers, which makes a reshape of them a copy
+        self.overrides: Mapping[Site, str] = {}
+        self.passed_over: dict[Site, list[str]] = {}
+        self.next_site: Site | None = None  # None during a trial
         self._prices: dict[Hashable, Price | Refusal] = {}
 
     def __call__(
@@ -39,7 +53,17 @@ class Chooser:
         max_slowdown: float = math.inf,
         scratch_weight: float = SCRATCH_WEIGHT,
     ) -> Node:
-        name = self._choose(forms, operands, max_slowdown, scratch_weight) if len(forms) > 1 else next(iter(forms))
+        site, self.next_site = self.next_site, None
+        name = self.overrides.get(site, "") if site else ""
+        try:
+            if name not in forms:
+                name = (
+                    self._choose(forms, operands, max_slowdown, scratch_weight) if len(forms) > 1 else next(iter(forms))
+                )
+        finally:
+            self.next_site = site and site._replace(number=site.number + 1)
+        if site:
+            self.passed_over[site] = [other for other in forms if other != name]
         if name != next(iter(forms)):
             self.used.append(name.partition(",")[0])
         return forms[name](*operands)
@@ -52,6 +76,7 @@ class Chooser:
         readers = [Node("SLICE", [x], x.quant, start=(0,) * x.rank, size=(1,) * x.rank) for x in shared if x.size > 1]
         graph = Graph(ports, [result, *readers])
         legalize(graph)
+        avoid_faults(graph, self.family)
         return graph
 
     def _choose(

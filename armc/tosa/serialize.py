@@ -9,14 +9,12 @@ import numpy.typing as npt
 import tosa_serializer as ts
 
 from armc.dag import Graph
-from armc.quant import fixed_point
-from armc.tosa.dialect import Node
+from armc.tosa.dialect import Node, fixed_points
 
 _DTYPES = {"bool": "BOOL", "uint8": "INT8", "float32": "FP32"}
 _ATTRIBUTES = {getattr(ts.Op, name): name.replace("_", "").lower() for name in ts.Op.__members__}
 _SETTERS = {name.lower().removesuffix("attribute"): name for name in dir(ts.TosaSerializerAttribute)}
 _PROPAGATE = ts.NanPropagationMode.PROPAGATE
-_MAX_SHIFT = 62
 
 
 @dataclass(frozen=True)
@@ -122,7 +120,7 @@ class _Writer:
             case "CONCAT" | "REVERSE" | "REDUCE_SUM":
                 return [], (a["axis"],)
             case "ARITHMETIC_RIGHT_SHIFT":
-                return [], (False,)
+                return [], (a.get("rounds", False),)
             case "TRANSPOSE":
                 return [], (a["perm"],)
             case "PAD":
@@ -138,9 +136,7 @@ class _Writer:
     def rescale(self, node: Node) -> tuple[list[str], tuple[Any, ...]]:
         x = node.inputs[0]
         scale32 = x.dtype != "int48"
-        pairs = [fixed_point(factor, 31 if scale32 else 15) for factor in node.attrs["factors"].tolist()]
-        multipliers = [multiplier >> max(shift - _MAX_SHIFT, 0) for multiplier, shift in pairs]
-        shifts = [min(shift, _MAX_SHIFT) for _, shift in pairs]
+        multipliers, shifts = fixed_points(node)
         operands = [self.constant(multipliers, "int32" if scale32 else "int16"), self.constant(shifts, "int8")]
-        arguments = (scale32, ts.RoundingMode.SINGLE_ROUND, len(pairs) > 1, x.dtype == "uint8", node.dtype == "uint8")
+        arguments = (scale32, ts.RoundingMode.SINGLE_ROUND, len(shifts) > 1, x.dtype == "uint8", node.dtype == "uint8")
         return [*operands, *self.zero_points(x, node)], arguments

@@ -8,6 +8,7 @@ from armc.tosa import build
 from armc.tosa.dialect import Node
 from armc.tosa.forms import Chooser, Form
 from armc.tosa.rescales import legalize
+from armc.tosa.workarounds import avoid_faults
 
 # For smaller tensors, the start of an operation costs more than its work.
 _WORTHWHILE_SIZE = 1024
@@ -22,6 +23,7 @@ def tune(graph: Graph[Node], choose: Chooser) -> None:
         _slice_widest_layers(graph, choose)
     graph.rewrite([copy_as_multiplication])
     legalize(graph)
+    avoid_faults(graph, choose.family)
 
 
 def rescale_before_resize(node: Node) -> Node | None:

@@ -12,11 +12,11 @@ from torch import nn
 import armc
 from armc.pipeline.package import constant_method
 from armc.pte import reader, writer
-from armc.pte.executor import Executor
 from armc.pte.program import Tensor
 from armc.report import record
 from armc.report.page import html_page
 from armc.report.reading import report_of
+from armc.runtime.executor import Executor
 from tests.pipeline.test_state import Ring, write
 from tests.support import U55, Function, executor_of
 

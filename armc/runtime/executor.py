@@ -1,6 +1,6 @@
 """Runs a .pte on the host as a board would: in its planned arenas, one instruction after another.
 
-Delegates run on the TOSA reference model, and CPU kernels on PyTorch or ExecuTorch's Python references.
+CPU kernels run on PyTorch or on ExecuTorch's Python references.
 """
 
 import importlib
@@ -11,19 +11,18 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from armc import native
 from armc.errors import ArmcError, first_line
-from armc.pte.flat import Buffer, Table
 from armc.pte.program import DTYPES, Delegate, Instruction, Method, Tensor
+from armc.runtime.delegates import Runner
 
 MAX_ARENA_BYTES = 2**32
 
 
 class Executor:
-    def __init__(self, method: Method, tosa_of: Callable[[Delegate], bytes]) -> None:
+    def __init__(self, method: Method, runner_of: Callable[[Delegate], Runner]) -> None:
         if sum(method.arenas) > MAX_ARENA_BYTES:
             raise ArmcError(f"the program plans {sum(method.arenas):,} bytes of memory, more than armc runs on a host")
-        self.method, self.tosa = method, {delegate: tosa_of(delegate) for delegate in method.delegates}
+        self.method, self.runners = method, {delegate: runner_of(delegate) for delegate in method.delegates}
         # A board's RAM is not zeroed, so neither is this.
         self.arenas = [torch.full((size,), 0x7F, dtype=torch.uint8) for size in method.arenas]
         self.tensors = {tensor: self._allocate(tensor) for tensor in method.tensors}
@@ -49,21 +48,17 @@ class Executor:
             self.tensors[port].copy_(tensor)
         for instruction in self.method.instructions:
             if instruction.delegate:
-                self._call_delegate(self.tosa[instruction.delegate], instruction.args)
+                self._call_delegate(self.runners[instruction.delegate], instruction.args)
             else:
                 self._call_kernel(instruction)
         return [torch.as_tensor(self._value(each)).clone() for each in self.method.outputs]
 
-    def _call_delegate(self, tosa: bytes, args: list[Tensor]) -> None:
+    def _call_delegate(self, runner: Runner, args: list[Tensor]) -> None:
         stored = [self.tensors[arg].permute(arg.dim_order or list(range(len(arg.shape)))) for arg in args]
-        count = _count_inputs(tosa)
-        arrays = [np.ascontiguousarray(each.numpy()) for each in stored[:count]]
-        try:
-            results = native.call("reference", tosa, [x.view(np.int8) if x.dtype == np.uint8 else x for x in arrays])
-        except native.NativeError as error:
-            raise ArmcError(f"the TOSA reference model could not run a delegate: {first_line(error)}") from error
+        count = runner.input_count
+        results = runner([np.ascontiguousarray(each.numpy()) for each in stored[:count]])
         if [each.nbytes for each in results] != [each.nbytes for each in stored[count:]]:
-            raise ArmcError("a delegate's arguments do not match the outputs of its TOSA graph")
+            raise ArmcError("a delegate's outputs are not those that the program takes from it")
         for target, result in zip(stored[count:], results, strict=True):
             target.copy_(torch.from_numpy(result.reshape(-1)).view(target.dtype).reshape(target.shape))
 
@@ -74,12 +69,6 @@ class Executor:
             _run_kernel(instruction.kernel, self._value(instruction.args))
         except (RuntimeError, AttributeError, IndexError, TypeError, ValueError) as error:
             raise ArmcError(f"{instruction.kernel} failed on the host: {first_line(error)}") from error
-
-
-def _count_inputs(tosa: bytes) -> int:
-    """Of the first block of a TOSA file's first region."""
-    buffer = Buffer(memoryview(tosa), len(tosa))
-    return len(Table(buffer, buffer.follow(0)).tables(1)[0].tables(1)[0].numbers(3, "I"))
 
 
 def _run_kernel(kernel: str, args: list[Any]) -> None:

@@ -1,0 +1,57 @@
+"""Builds a region, and where Vela rejects or miscompiles it, finds the operator at fault. Vela does not say which."""
+
+import bisect
+import itertools
+from collections.abc import Iterator
+
+from armc.errors import Refusal
+from armc.ops.base import Lowering, Node
+from armc.ops.views import Reshape
+from armc.pipeline.lower import BARRIERS, Refused, Region, barrier_site, lower
+from armc.pipeline.stream_check import Miscompiled
+from armc.targets.vela import Vela
+from armc.tosa.forms import Site
+
+_MOST_FORMS = 6  # that are tried for one operator
+
+
+def build_region(b: Lowering, vela: Vela | None, nodes: list[Node]) -> Region:
+    """Raises Refused for the operators that have to leave it."""
+    tried: set[tuple[Site, str]] = set()
+
+    def fault_of(part: list[Node]) -> Refusal | None:
+        return outcome if isinstance(outcome := _attempt(b, vela, part), Refusal) else None
+
+    while isinstance(whole := _attempt(b, vela, nodes), Refusal):
+        if not isinstance(whole, Miscompiled):
+            alone = {node: fault_of([node]) for node in nodes if not isinstance(node.op, Reshape)}
+            if refusals := {node: why for node, why in alone.items() if why and not isinstance(why, Miscompiled)}:
+                raise Refused(refusals)
+        end = bisect.bisect(range(1, len(nodes)), False, key=lambda end: fault_of(nodes[:end]) is not None)
+        culprit, before = nodes[end], b.choose.overrides
+        for site, form in [remedy for remedy in _remedies(b, culprit) if remedy not in tried]:
+            tried.add((site, form))
+            b.choose.overrides = {**before, site: form}
+            if not fault_of(nodes[: end + 1]):
+                break
+        else:
+            b.choose.overrides = before
+            raise Refused({culprit: whole})
+    return whole
+
+
+def _attempt(b: Lowering, vela: Vela | None, nodes: list[Node]) -> Region | Refusal:
+    try:
+        region = lower(b, nodes)
+        region.compile(b, vela)
+        region.check()
+    except Refusal as refusal:
+        return refusal
+    return region
+
+
+def _remedies(b: Lowering, node: Node) -> Iterator[tuple[Site, str]]:
+    """Other forms come first, since a barrier is one more pass over a tensor."""
+    others = ((site, form) for site, forms in b.choose.passed_over.items() if site.owner is node for form in forms)
+    yield from itertools.islice(others, _MOST_FORMS)
+    yield from ((barrier_site(node), barrier) for barrier in BARRIERS if b.target.npu)

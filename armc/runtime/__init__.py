@@ -1,0 +1,1 @@
+"""Executes a .pte on the host. Only the CPU's kernels need torch."""

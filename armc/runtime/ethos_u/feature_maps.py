@@ -1,0 +1,93 @@
+"""An operation's inputs and its output: pictures of height, width and depth, wherever the registers put them."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from armc.runtime.ethos_u.memory import Memory, Span
+from armc.runtime.ethos_u.stream import Operation, StreamFault, signed
+
+Source = Callable[[Memory], np.ndarray]
+Part = tuple[slice, slice, slice]
+BRICK = 16  # channels that NHCWB16 keeps together
+
+
+def dtype_of(op: Operation, name: str) -> np.dtype:
+    return np.dtype(f"{'i' if op[f'{name}_PRECISION.signed'] else 'u'}{2 ** op[f'{name}_PRECISION.log2_bytes']}")
+
+
+def narrow_number(value: int, dtype: np.dtype) -> int:
+    """A 16-bit field is signed if its tensor is."""
+    return signed(value, 16) if dtype.kind == "i" else value
+
+
+def zero_point_of(op: Operation, name: str) -> int:
+    return narrow_number(op[f"{name}_ZERO_POINT"], dtype_of(op, name))
+
+
+def output_shape(op: Operation) -> tuple[int, ...]:
+    return op.sizes("OFM_HEIGHT", "OFM_WIDTH", "OFM_DEPTH")
+
+
+def source(op: Operation, name: str, shape: Sequence[int]) -> Source:
+    """Gives the values less their zero point, as int64."""
+    zero_point, buffer = zero_point_of(op, name), _chain_buffer(op, name)
+    if op.one_of(f"{name}_PRECISION.storage", ("TILES", "CHAIN")) == "CHAIN":
+        return lambda memory: memory.held(buffer, shape).astype(dtype_of(op, name)).astype(np.int64) - zero_point
+    pieces = list(_pieces(op, name, shape))
+
+    def from_memory(memory: Memory) -> np.ndarray:
+        parts = [(part, memory.read(span)) for part, span in pieces]
+        values = np.empty(shape, np.int64)
+        for part, stored in parts:
+            values[part] = stored.reshape(*stored.shape[:2], -1)
+        values -= zero_point
+        return values
+
+    return from_memory
+
+
+def sink(op: Operation) -> Callable[[Memory, np.ndarray], None]:
+    """Stores the output's low bits. The U85 may reverse and transpose it on the way."""
+    order = ["HWC".index(axis) for axis in op["OFM_PRECISION.order"] or "HWC"]
+    flipped = tuple(at for at, axis in enumerate("HWC") if axis == op["OFM_PRECISION.reversed"])
+    is_chained = op.one_of("OFM_PRECISION.storage", ("TILES", "CHAIN")) == "CHAIN"
+    dtype, buffer, shape = dtype_of(op, "OFM"), _chain_buffer(op, "OFM"), output_shape(op)
+    pieces = [] if is_chained else list(_pieces(op, "OFM", [shape[axis] for axis in order]))
+
+    def store(memory: Memory, values: np.ndarray) -> None:
+        if values.shape != shape:
+            raise StreamFault(f"its inputs give {values.shape} values, and its output holds {shape}")
+        values = np.flip(values.astype(dtype), flipped).transpose(order)
+        if is_chained:
+            memory.chain[buffer] = values
+        for part, span in pieces:
+            memory.write(span, values[part].reshape(span.shape))
+
+    return store
+
+
+def _chain_buffer(op: Operation, name: str) -> str:
+    return f"chain buffer {op[f'{name}_REGION']}"
+
+
+def _pieces(op: Operation, name: str, shape: Sequence[int]) -> Iterator[tuple[Part, Span]]:
+    """Up to four tiles, which make rolling buffers possible. In bricks, the last few channels are a piece apart."""
+    (height, width, depth), dtype = shape, dtype_of(op, name)
+    left, *tops = op.sizes(f"{name}_WIDTH0", f"{name}_HEIGHT0", f"{name}_HEIGHT1")
+    down, across, deep = (signed(op[f"{name}_STRIDE_{axis}"], 32) for axis in "YXC")
+    group = depth
+    if op[f"{name}_PRECISION.format"] == "NHCWB16":
+        group, across = BRICK, BRICK * dtype.itemsize
+    whole, rest = divmod(depth, group)
+    for tile in range(4):
+        is_low, is_right = divmod(tile, 2)
+        rows = range(tops[is_right], height) if is_low else range(min(tops[is_right], height))
+        columns = range(left, width) if is_right else range(min(left, width))
+        for first, groups, channels in ((0, whole, group), (whole, 1, rest)):
+            if rows and columns and groups * channels:
+                kept = range(first * group, first * group + groups * channels)
+                part = tuple(slice(each.start, each.stop) for each in (rows, columns, kept))
+                sizes, strides = (len(rows), len(columns), groups, channels), (down, across, deep, dtype.itemsize)
+                address = op[f"{name}_BASE{tile}"] + first * deep
+                yield part, Span(op[f"{name}_REGION"], address, sizes, strides, dtype)  # type: ignore[misc]

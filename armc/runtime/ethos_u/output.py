@@ -1,0 +1,149 @@
+"""What every operation does last: add a bias, scale, add the zero point, clamp, look up, store."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from armc.runtime.ethos_u import feature_maps
+from armc.runtime.ethos_u.memory import INTERNAL, Memory, Span
+from armc.runtime.ethos_u.stream import Operation, StreamFault, unimplemented
+
+Step = Callable[[Memory], None]
+Number = np.ndarray | int
+
+_TABLE_BYTES, _SLOT_BYTES, _RECORD_BYTES = 2048, 256, 10
+_ACCUMULATORS = "accumulators"
+_TABLES = {"U8_U8": ("u1", "u1"), "S8_S8": ("i1", "i1"), "S16_S16": ("i2", "i2"), "S16_S32": ("i2", "i4")}
+
+
+@dataclass(frozen=True)
+class Scale:
+    multiplier: Number = 1
+    shift: Number = 0
+    rounding: str = "HALF_UP"
+    first_rounding: int = 0  # a double rounding has its first half this many bits under bit 30
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        if np.all(self.multiplier == 1) and not np.any(self.shift):
+            return values
+        if max(-int(values.min()), int(values.max())) * int(np.max(self.multiplier)) >= 2**63 - 2**61:
+            raise unimplemented("products of over 63 bits")
+        product = values * self.multiplier
+        product += self._nudge(values)
+        product >>= self.shift
+        return product
+
+    def _nudge(self, values: np.ndarray) -> Number:
+        """What is added before the bits are dropped."""
+        half = (1 << np.minimum(self.shift, 62)) >> 1
+        match self.rounding:
+            case "HALF_UP":
+                return half
+            case "FLOOR":
+                return 0
+            case "TO_ZERO":
+                return np.where(values < 0, np.maximum(2 * half - 1, 0), 0)
+            case "DOUBLE":
+                first = np.where(self.shift > 31 - self.first_rounding, 2**30 >> self.first_rounding, 0)
+                return np.asarray(half + np.where(values < 0, -first, first)) if first.any() else half
+        raise unimplemented(f"the rounding {self.rounding}")
+
+
+def scale_of(op: Operation, register: str, precision: str) -> Scale:
+    """The U85 keeps the rounding with the scale, and the others with the precision."""
+    rounding = op[f"{register if op.hardware.is_u85 else precision}.rounding"]
+    first = op[f"{register}.first_rounding"] if op.hardware.is_u85 else 0
+    return Scale(op[f"{register}.multiplier"], op[f"{register}.shift"], rounding, first)
+
+
+def output_scale(op: Operation) -> Scale:
+    return scale_of(op, "OFM_SCALE", "OFM_PRECISION")
+
+
+def scaled(op: Operation, sums: feature_maps.Source) -> Step:
+    """The whole step, for an operation with one scale or with a bias and a scale for each channel."""
+    scale, sums = output_scale(op), _accumulated(op, sums)
+    if op["ACC_FORMAT.end"] == "KEPT":
+        return lambda memory: memory.chain.update({_ACCUMULATORS: sums(memory)})
+    if op["OFM_PRECISION.has_global_scale"]:
+        return stored(op, lambda memory: scale(sums(memory)))
+
+    def by_channel(memory: Memory) -> np.ndarray:
+        bias, multiplier, shift = _records(op, memory)
+        return Scale(multiplier, shift, scale.rounding)(sums(memory) + bias)
+
+    return stored(op, by_channel)
+
+
+def _accumulated(op: Operation, sums: feature_maps.Source) -> feature_maps.Source:
+    """The U85 may start from a second input, or from what the last operation kept."""
+    start, shape = op["ACC_FORMAT.start"], feature_maps.output_shape(op)
+    if start not in ("IFM2", "KEPT"):
+        return sums
+    first = (
+        feature_maps.source(op, "IFM2", shape) if start == "IFM2" else lambda memory: memory.held(_ACCUMULATORS, shape)
+    )
+    return lambda memory: first(memory) + sums(memory)
+
+
+def _records(op: Operation, memory: Memory) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each channel's bias, multiplier and shift. The two cores of a U65 take turns."""
+    (depth,), is_u85 = op.sizes("OFM_DEPTH"), op.hardware.is_u85
+    streams, records = 1 if is_u85 else op.hardware.weight_streams, np.empty((depth, _RECORD_BYTES), np.int64)
+    for stream in range(min(streams, depth)):
+        own = records[stream::streams]
+        if own.size > op[f"SCALE{stream}_LENGTH"]:
+            raise StreamFault(f"it has {len(own)} channels, and fewer scales")
+        own[...] = memory.read(Span(op["SCALE_REGION"], op[f"SCALE{stream}_BASE"], own.shape, (_RECORD_BYTES, 1)))
+    bias_bytes, shift_at = (6 if op["ACC_FORMAT.is_wide"] else 4, 8) if is_u85 else (5, 9)
+    bias, multiplier = (
+        part @ 256 ** np.arange(part.shape[1]) for part in (records[:, :bias_bytes], records[:, bias_bytes:shift_at])
+    )
+    unused = 64 - 8 * bias_bytes
+    return bias << unused >> unused, multiplier, records[:, shift_at] & 0x3F
+
+
+def stored(op: Operation, results: feature_maps.Source) -> Step:
+    """The whole step, for results that are scaled already."""
+    dtype, zero_point = feature_maps.dtype_of(op, "OFM"), feature_maps.zero_point_of(op, "OFM")
+    table, store = _table(op, dtype), feature_maps.sink(op)
+    low, high = (feature_maps.narrow_number(op[f"ACTIVATION_{end}"], dtype) for end in ("MIN", "MAX"))
+    if op.hardware.is_u85:
+        clamps = not op["ACTIVATION.wraps"]
+    else:
+        clamps = op.one_of("ACTIVATION.range", ("OUTPUT", "INT16")) != "OUTPUT" or dtype.itemsize < 4
+
+    def step(memory: Memory) -> None:
+        values = results(memory) + zero_point
+        if clamps:
+            np.clip(values, low, high, out=values)
+        elif not op.hardware.is_u85 and (values.astype(dtype) != values).any():
+            raise unimplemented("results that overflow int32")
+        store(memory, table(memory, values) if table else values)
+
+    return step
+
+
+def _table(op: Operation, dtype: np.dtype) -> Callable[[Memory, np.ndarray], np.ndarray] | None:
+    function = op.one_of("ACTIVATION.function", ("NONE", *_TABLES, *(f"TABLE_{slot}" for slot in range(8))))
+    if function == "NONE":
+        return None
+    if op.hardware.is_u85:
+        takes, gives = map(np.dtype, _TABLES[function])
+        start = op["ACTIVATION.table"] * (_SLOT_BYTES if takes.itemsize == 1 else _TABLE_BYTES)
+    elif dtype.itemsize < 4:
+        takes, gives, start = dtype, dtype, int(function[-1]) * _SLOT_BYTES
+    else:
+        raise unimplemented("a table that widens its input")
+    start += op.hardware.internal_bytes - _TABLE_BYTES
+
+    def look_up(memory: Memory, values: np.ndarray) -> np.ndarray:
+        index = values.astype(takes).astype(np.int32) - np.iinfo(takes).min
+        if takes.itemsize == 1:
+            return np.asarray(memory.read(Span(INTERNAL, start, (256,), (1,), gives))[index])
+        base, slope = memory.read(Span(INTERNAL, start, (2, 512), (2, 4), np.dtype("i2"))).astype(np.int32)
+        fine = 128 * base[index >> 7] + slope[index >> 7] * (index & 127)
+        return np.asarray(fine if gives.itemsize == 4 else (fine + 64) >> 7)
+
+    return look_up
