@@ -46,7 +46,7 @@ class Program:
         return c_header(self.data, self.report, name, section)
 
     def bundle(self) -> bytes:
-        """A BundledProgram whose expected outputs are the reference model's."""
+        """A BundledProgram whose expected outputs are those of verification."""
         if not self.test_vectors.cases:
             raise ArmcError("a bundle's expected outputs come from verification: compile with verify=True")
         return bundle.bundled(self.data, self.test_vectors)

@@ -197,7 +197,7 @@ def report_command(program: Path, against: Path | None, verbose: bool, **given: 
 @click.option("-i", "--input", "inputs", type=FILE, multiple=True, help="One file for each input, or one .npz for all.")
 @click.argument("more_inputs", type=FILE, nargs=-1, metavar="")
 @click.option("-o", "--output", type=FILE, help="Write the outputs, by name, to this .npz.")
-@click.option("--intermediates", type=FILE, metavar="DIR", help="Where compile kept the delegates' TOSA.")
+@click.option("--intermediates", type=FILE, metavar="DIR", help="For VGF: where compile kept the delegates' TOSA.")
 @_verbose
 def run_command(
     program: Path,
@@ -207,7 +207,7 @@ def run_command(
     intermediates: Path | None,
     verbose: bool,
 ) -> int:
-    """Execute PROGRAM with its delegates on the TOSA reference model. A file may stack many samples."""
+    """Execute PROGRAM, whoever compiled it. A file may stack many samples."""
     import numpy as np
 
     files.check_outputs([output], [program, *inputs, *more_inputs])

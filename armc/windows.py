@@ -28,6 +28,8 @@ def _taps(view: np.ndarray) -> Iterator[tuple[tuple[int, int], np.ndarray]]:
 def pooled(x: np.ndarray, how: np.ufunc, taps: Pair, stride: Pair) -> np.ndarray:
     """`how` is np.add, np.maximum or np.minimum, all of which may take the rows first and then the columns."""
     for axis_taps, axis_stride in (((taps[0], 1), (stride[0], 1)), ((1, taps[1]), (1, stride[1]))):
+        if axis_taps == axis_stride == (1, 1):
+            continue
         first, *others = (tap for _, tap in _taps(windows(x, axis_taps, axis_stride)))
         x = first.copy()
         for tap in others:

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 import armc
 from armc.pte import reader
 from armc.pte.flat import Buffer, Table
-from armc.runtime.delegates import runner_for
+from armc.runtime.delegates import ReferenceModel, runner_for
 from armc.runtime.executor import Executor
 
 U55, U85, M55, TOSA_INT, TOSA_FP = "ethos-u55-128", "ethos-u85-256", "cortex-m55", "TOSA-1.0+INT", "TOSA-1.0+FP"
@@ -39,9 +39,11 @@ def tosa_operators(tosa):
     return Counter({name: count for name, count in names.items() if not name.startswith("CONST")})
 
 
-def executor_of(program):
+def executor_of(program, *, by_reference_model=False):
     method = reader.read(program.data)[0]
     tosa_of = dict(zip(method.delegates, program.tosa, strict=True)).__getitem__
+    if by_reference_model:
+        return Executor(method, lambda delegate: ReferenceModel(tosa_of(delegate)))
     return Executor(method, lambda delegate: runner_for(delegate, tosa_of))
 
 
@@ -94,6 +96,9 @@ def build(module, sample, target=U55, *, calibrations=16, tests=2, **options):
     with torch.no_grad():
         expected = [[x.clone() for x in tree_leaves(reference(*copy.deepcopy(inputs)))] for inputs in tests]
     actual = [run(inputs) for inputs in tests]
+    if target.startswith("ethos"):  # which holds the interpreter and the quick evaluator to Arm's own model
+        by_reference = executor_of(program, by_reference_model=True)(tests[0])
+        torch.testing.assert_close(actual[0], by_reference, rtol=0, atol=0, equal_nan=True)
     for ours, theirs in zip(actual[0], expected[0], strict=True):
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
     return Built(program, *([torch.stack(each) for each in zip(*side, strict=True)] for side in (expected, actual)))

@@ -8,10 +8,10 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "armc"
 # A package may import only from those before it.
 LAYERS = [
-    "version errors dag quant files native",
+    "version errors dag quant files native windows",
     "tosa targets",
     "options pte",
-    "report",
+    "report runtime",
     "ops loading",
     "quantization rewrites backends",
     "pipeline catalog running",

@@ -242,13 +242,18 @@ def test_run(armc_, flags):
     expected = torch.load("m.pt", weights_only=False)(torch.from_numpy(x).float()).detach()
     assert snr_db(expected, torch.from_numpy(np.load("y.npz")["output_0"])) > 30
     assert Path("m.tosa").exists() == ("tosa-1.0+fp" in flags)
-    if U55 in flags:
-        assert armc_("run", "m.pte", "--input", "x.npy")[0] == 2
-        assert armc_("compile", "m.py", *flags, "--int16", "--intermediates", "steps", "-o", "other.pte")[0] == 0
-        assert (
-            "holds no .tosa file that this program"
-            in armc_("run", "m.pte", "--input", "x.npy", "--intermediates", "steps")[2]
-        )
+    assert armc_("run", "m.pte", "--input", "x.npy", "-o", "alone.npz")[0] == 0
+    assert np.array_equal(np.load("alone.npz")["output_0"], np.load("y.npz")["output_0"])
+
+
+def test_run_takes_only_the_graph_that_a_vgf_delegate_was_converted_from(armc_):
+    Path("m.py").write_text(LINEAR)
+    np.save("x.npy", np.ones((2, 4)))
+    assert armc_("compile", "m.py", "-t", "vgf", "--intermediates", "steps")[0] == 0
+    assert armc_("run", "m.pte", "--input", "x.npy", "--intermediates", "steps")[0] == 0
+    assert armc_("run", "m.pte", "--input", "x.npy")[0] == 2
+    assert armc_("compile", "m.py", "-t", "vgf", "--int", "--intermediates", "steps", "-o", "other.pte")[0] == 0
+    assert "holds no .tosa file that" in armc_("run", "m.pte", "--input", "x.npy", "--intermediates", "steps")[2]
 
 
 def test_ops_lists_each_targets_limits(armc_):

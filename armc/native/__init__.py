@@ -1,6 +1,6 @@
-"""Vela and the TOSA reference model, in helper processes.
+"""Vela, its weight decoder and the TOSA reference model, in helper processes.
 
-Both are native code that prints to the process's streams and may abort. In a helper they cannot take armc down
+They are native code that prints to the process's streams and may abort. In a helper they cannot take armc down
 or litter its output, Ctrl-C stops them at once, and two can work at the same time.
 """
 

@@ -65,7 +65,7 @@ def _delegate(region: Region) -> Delegate:
     described = Delegate(delegate.backend, len(delegate.blob), sha256=hashes[0], tosa_sha256=hashes[1])
     if vela:
         described.scratch_bytes, described.fast_scratch_bytes = vela.scratch, vela.fast_scratch
-        described.npu_cycles = vela.cycles
+        described.npu_cycles, described.checked_inputs = vela.cycles, region.checked_inputs
     return described
 
 

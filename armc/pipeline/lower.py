@@ -46,6 +46,7 @@ class Region:
     tosa: Serialized
     rewrites: list[str]
     compiled: Compiled | None = None  # None if it only hands its inputs on
+    checked_inputs: int | None = None
 
     def compile(self, b: Lowering, vela: Vela | None) -> None:
         if self.graph.outputs:
@@ -57,7 +58,8 @@ class Region:
     def check(self) -> None:
         """Raises Miscompiled."""
         if self.compiled and self.compiled.vela:
-            check_stream(self.compiled.delegate.blob, self.compiled.vela.fast_scratch, self.graph, self.inputs)
+            blob, fast_scratch = self.compiled.delegate.blob, self.compiled.vela.fast_scratch
+            self.checked_inputs = check_stream(blob, fast_scratch, self.graph, self.inputs)
 
 
 def lower(b: Lowering, nodes: Sequence[Node]) -> Region:

@@ -41,9 +41,7 @@ def is_view(node: Node) -> bool:
 
 def lowering_for(options: Options, *, thrifty: bool = True) -> Lowering:
     price = functools.partial(delegates.price, options.vela) if options.vela else None
-    return Lowering(
-        options.machine, Chooser(price, thrifty=thrifty, family=options.vela.npu.family if options.vela else "")
-    )
+    return Lowering(options.machine, Chooser(price, thrifty=thrifty, npu=options.machine.npu))
 
 
 def place(graph: Graph[Node], options: Options, b: Lowering) -> Placement:

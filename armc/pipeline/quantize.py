@@ -20,7 +20,7 @@ from armc.quantization.grids import assign_grids, integer_grid
 from armc.quantization.masks import saturate_masks
 from armc.quantization.raw_inputs import protect_inputs
 from armc.quantization.statistics import Channels, Statistics
-from armc.quantization.weights import outlier_ratio, with_rounded_weights
+from armc.quantization.weights import outlier_ratio, rounded_layers
 from armc.quantization.whole_numbers import mark_whole_numbers
 
 # RESCALE takes 30 bits, and the sum of two such numbers must fit them.
@@ -57,7 +57,7 @@ def quantize(network: Network, samples: Samples, options: Options) -> dict[Node,
     # Anew: a mask has a range of its own by now, and what stays in float lends no grid.
     assign_grids(graph, find_families(graph, network.state_nodes, asked), target, asked)
     layers = (node for node in graph.nodes() if isinstance(node.op, Conv))
-    return {node: with_rounded_weights(node, prefer_one_scale=bool(target.core)) for node in layers}
+    return rounded_layers(layers, prefer_one_scale=bool(target.core))
 
 
 def keep_float(network: Network, samples: Samples) -> None:

@@ -24,8 +24,8 @@ class Miscompiled(Refusal):
         super().__init__(f"Vela miscompiles it: {fault}", "write it with other operators or shapes")
 
 
-def check_stream(blob: bytes | memoryview, fast_scratch: int, graph: Graph[Value], sources: Sequence[Node]) -> None:
-    """`sources` are the tensors of the model that the graph takes."""
+def check_stream(blob: bytes | memoryview, fast_scratch: int, graph: Graph[Value], sources: Sequence[Node]) -> int:
+    """Gives the number of inputs that were tried. `sources` are the tensors of the model that the graph takes."""
     with ThreadPoolExecutor(1) as beside:  # while the helpers decode the weights
         loading = beside.submit(Interpreter, blob, fast_scratch)
         cases = _cases(graph, sources)
@@ -34,6 +34,7 @@ def check_stream(blob: bytes | memoryview, fast_scratch: int, graph: Graph[Value
             _compare(loading.result()(inputs), outputs)
     except StreamFault as fault:
         raise Miscompiled(fault) from fault
+    return len(cases)
 
 
 def _compare(results: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:

@@ -22,12 +22,12 @@ from armc.runtime.delegates import Runner, runner_for
 from armc.runtime.ethos_u import Interpreter
 from armc.runtime.executor import Executor
 
-# In multiply-accumulates of the reference model, which does about half a billion in a second.
+# In multiply-accumulates, of which the reference model does about half a billion in a second.
 WORK = 2_000_000_000
 MAX_SAMPLES = 512
 EXACT_DB = 200.0
 KEPT_CASES = 4
-# The NPU may round a fused operation one step away from the reference model, and a later layer may widen that.
+# A core's quantize kernel may round an input one step away from the host's, and a later layer may widen that.
 TOLERATED_STEPS = 2
 
 Call = tuple[list[Tensor], list[Tensor]]  # inputs and outputs, as the program sees them

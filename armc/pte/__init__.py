@@ -1,1 +1,1 @@
-"""The .pte file: its contents as plain data, a reader and a writer free of torch, and the host executor."""
+"""The .pte file: its contents as plain data, a reader and a writer, all free of torch."""

@@ -1,5 +1,8 @@
 """Rounds each layer's weights, and takes the mean of the rounding error out of its bias."""
 
+import hashlib
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
 
 import torch
@@ -12,7 +15,26 @@ from armc.ops.kernels import weight_scales
 _MAX_SPREAD_FOR_ONE_SCALE = 2.0
 
 
-def with_rounded_weights(node: Node, *, prefer_one_scale: bool) -> Conv:
+def rounded_layers(nodes: Iterable[Node], *, prefer_one_scale: bool) -> dict[Node, Conv]:
+    """A layer that is applied many times gets one correction for all of them, so that it is stored once."""
+    uses = defaultdict[Hashable, list[Node]](list)
+    for node in nodes:
+        digest = hashlib.sha1(node.op.weight.contiguous().numpy()).digest()
+        uses[digest, node.op.bias.numpy().tobytes(), node.inputs[0].shape[-1]].append(node)
+    return {node: _rounded(node, _mean_input(alike), prefer_one_scale) for alike in uses.values() for node in alike}
+
+
+def _mean_input(nodes: list[Node]) -> torch.Tensor | None:
+    observed = (node.inputs[0].statistics for node in nodes)
+    channels = [seen.channels for seen in observed if seen and seen.channels and seen.is_finite]
+    return (
+        torch.stack([each.sums for each in channels]).sum(0) / max(sum(each.count for each in channels), 1)
+        if channels
+        else None
+    )
+
+
+def _rounded(node: Node, mean_input: torch.Tensor | None, prefer_one_scale: bool) -> Conv:
     layer, source = node.op, node.inputs[0]
     assert isinstance(layer, Conv)
     if layer.scales is not None:
@@ -24,9 +46,9 @@ def with_rounded_weights(node: Node, *, prefer_one_scale: bool) -> Conv:
         scales = scales.max().expand(len(scales))
     steps = scales.reshape(-1, 1, 1, 1)
     weight = (layer.weight / steps).round_().mul_(steps)
-    bias, seen = layer.bias, source.statistics
-    if seen and seen.channels and seen.is_finite and not isinstance(layer, ConvTranspose):
-        bias = bias - ((weight - layer.weight) * layer.per_input(seen.channels.mean) * _inside(node)).sum((1, 2, 3))
+    bias = layer.bias
+    if mean_input is not None and not isinstance(layer, ConvTranspose):
+        bias = bias - ((weight - layer.weight) * layer.per_input(mean_input) * _inside(node)).sum((1, 2, 3))
     return replace(layer, weight=weight, bias=bias, scales=scales)
 
 

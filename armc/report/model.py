@@ -109,6 +109,7 @@ class Delegate:
     npu_cycles: int | None = None
     sha256: str | None = None
     tosa_sha256: str | None = None
+    checked_inputs: int | None = None  # on which its command stream gave the very bytes of its TOSA graph
 
 
 @dataclass

@@ -127,6 +127,8 @@ def _details(method: MethodReport) -> Iterator[_Markup]:
         "Error per layer",
         _table(("layer", "line", "", "quantized alone", "try", "share of the noise"), errors) if errors else hint,
     )
+    if checked := words.stream_check(method):
+        yield _section("Check of the NPU's commands", _tag("p", checked))
     if method.accuracy:
         outputs = (
             (

@@ -214,10 +214,9 @@ def _accuracy(method: MethodReport, bar: str) -> Lines:
         ]
         yield _table(rows, right=[1], wraps=0)
         samples = f"{accuracy.samples:,} of {words.plural(accuracy.available_samples, f'{accuracy.source} sample')}"
-        how = (
-            "with delegates on the TOSA reference model" if method.delegates else "with the kernels' Python references"
-        )
-        yield _line((f"Run on the host {how}, on {samples}.", "dim"))
+        yield _line((f"Run on the host {words.how_it_ran(method)}, on {samples}.", "dim"))
+    if checked := words.stream_check(method):
+        yield _line((checked, "dim"))
     if worst := method.layer_errors[: 2 * _LAYERS]:
         yield from _heading("Which layers add the error?", "Each quantized alone, worst first.")
         yield _bars(

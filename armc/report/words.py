@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from armc.report.model import LayerError, Port, Report
+from armc.report.model import LayerError, MethodReport, Port, Report
 
 MEMORIES = {"flash": "flash", "sram": "SRAM", "dram": "DRAM"}
 
@@ -47,6 +47,18 @@ def encoding(port: Port) -> str:
 
 def outlier(layer: LayerError) -> str:
     return f"one of its weights is {layer.outlier_ratio:,.0f} times the others" if layer.outlier_ratio else ""
+
+
+def how_it_ran(method: MethodReport) -> str:
+    if stream_check(method):
+        return "by executing the NPU's commands"
+    return "with delegates on the TOSA reference model" if method.delegates else "with the kernels' Python references"
+
+
+def stream_check(method: MethodReport) -> str:
+    counts = [each.checked_inputs for each in method.delegates if each.checked_inputs]
+    subject = "Vela's command stream equals its" if len(counts) == 1 else "Each of Vela's command streams equals its"
+    return f"{subject} TOSA graph, bit for bit, on {plural(min(counts), 'input')}." if counts else ""
 
 
 def unit(report: Report) -> str:

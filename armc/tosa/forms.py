@@ -7,6 +7,7 @@ from typing import NamedTuple
 from armc import native
 from armc.dag import Graph
 from armc.errors import Refusal
+from armc.targets import Npu
 from armc.tosa import build
 from armc.tosa.dialect import Node
 from armc.tosa.rescales import legalize
@@ -36,9 +37,9 @@ class Chooser:
     """
 
     def __init__(
-        self, price: Callable[[bytes], Price] | None = None, *, thrifty: bool = True, family: str = ""
+        self, price: Callable[[bytes], Price] | None = None, *, thrifty: bool = True, npu: Npu | None = None
     ) -> None:
-        self.price, self.thrifty, self.family = price, thrifty, family
+        self.price, self.thrifty, self.npu = price, thrifty, npu
         self.used: list[str] = []
         self.shared: set[Node] = set()  # tensors with other readers, which makes a reshape of them a copy
         self.overrides: Mapping[Site, str] = {}
@@ -76,7 +77,8 @@ class Chooser:
         readers = [Node("SLICE", [x], x.quant, start=(0,) * x.rank, size=(1,) * x.rank) for x in shared if x.size > 1]
         graph = Graph(ports, [result, *readers])
         legalize(graph)
-        avoid_faults(graph, self.family)
+        if self.npu:
+            avoid_faults(graph, self.npu)
         return graph
 
     def _choose(

@@ -23,7 +23,8 @@ def tune(graph: Graph[Node], choose: Chooser) -> None:
         _slice_widest_layers(graph, choose)
     graph.rewrite([copy_as_multiplication])
     legalize(graph)
-    avoid_faults(graph, choose.family)
+    if choose.npu:
+        avoid_faults(graph, choose.npu)
 
 
 def rescale_before_resize(node: Node) -> Node | None:

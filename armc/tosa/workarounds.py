@@ -3,6 +3,7 @@
 They only save trials: whatever gets past them is caught when the command stream is checked.
 """
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -12,39 +13,55 @@ import numpy as np
 
 from armc.dag import Graph, Rule
 from armc.quant import INT32, Quant
+from armc.targets import Npu
 from armc.tosa import build
-from armc.tosa.dialect import Node, fixed_points
+from armc.tosa.dialect import Node, fixed_points, with_size
 from armc.tosa.rescales import INT32_ONLY, legalize
 
 _LAYERS = ("CONV2D", "DEPTHWISE_CONV2D", "TRANSPOSE_CONV2D")
 _WINDOWS = (*_LAYERS, "MAX_POOL2D", "AVG_POOL2D")
 _FUSED, _JOINS = ("RESCALE", "CLAMP", "TABLE"), ("CONCAT", "PAD")
+_SCALING = (*_LAYERS, *INT32_ONLY, "MATMUL", "TABLE", "RESIZE")
 _UNSCALED = ("MAX_POOL2D", "SELECT", "BITWISE_AND", "BITWISE_OR", "BITWISE_XOR")
-_U55, _U85 = ("EthosU55", "EthosU65"), ("EthosU85",)
+
+Affected = Callable[[Npu], bool]
+
+
+def _all(npu: Npu) -> bool:
+    return True
+
+
+def _u85(npu: Npu) -> bool:
+    return npu.family == "EthosU85"
+
+
+def _u55(npu: Npu) -> bool:
+    """The U65 works alike."""
+    return not _u85(npu)
 
 
 @dataclass(frozen=True)
 class Workaround:
     name: str
-    families: Sequence[str]
+    npus: Affected
     apply: Callable[[Graph[Node]], None]
 
 
 WORKAROUNDS: list[Workaround] = []
 
 
-def avoid_faults(graph: Graph[Node], family: str) -> None:
+def avoid_faults(graph: Graph[Node], npu: Npu) -> None:
     for workaround in WORKAROUNDS:
-        if family in workaround.families:
+        if workaround.npus(npu):
             applied = len(graph.rewrites)
             workaround.apply(graph)
             if len(graph.rewrites) > applied:
                 legalize(graph)
 
 
-def _workaround(name: str, families: Sequence[str]) -> Callable[[Rule[Node]], Rule[Node]]:
+def _workaround(name: str, npus: Affected) -> Callable[[Rule[Node]], Rule[Node]]:
     def register(rule: Rule[Node]) -> Rule[Node]:
-        WORKAROUNDS.append(Workaround(name, families, lambda graph: graph.rewrite([rule])))
+        WORKAROUNDS.append(Workaround(name, npus, lambda graph: graph.rewrite([rule])))
         return rule
 
     return register
@@ -60,7 +77,7 @@ def _integers(op: str, *operands: Node | int, **attrs: bool) -> Node:
     return Node(op, [build.relabel(x, INT32) for x in tensors], INT32, **attrs)
 
 
-@_workaround("wrapping cast", _U55)
+@_workaround("wrapping cast", _u55)
 def wrap_by_subtraction(node: Node) -> Node | None:
     """A CAST from int32 saturates where it should drop the high bits, so those are taken away first."""
     if node.op != "CAST" or node.inputs[0].dtype != "int32" or not node.quant.is_narrow:
@@ -71,7 +88,7 @@ def wrap_by_subtraction(node: Node) -> Node | None:
     return build.relabel(build.rescale(rest, 1, Quant(node.dtype)), node.quant)
 
 
-@_workaround("flooring shift", _U55)
+@_workaround("flooring shift", _u55)
 def floor_by_rounding(node: Node) -> Node | None:
     """A right shift always rounds. With half a step taken away first, that gives the floor."""
     if node.op != "ARITHMETIC_RIGHT_SHIFT" or node.attrs.get("rounds"):
@@ -85,7 +102,7 @@ def floor_by_rounding(node: Node) -> Node | None:
     return build.relabel(_integers(node.op, _integers("SUB", x, half), bits, rounds=True), node.quant)
 
 
-@_workaround("minimum", _U55)
+@_workaround("minimum", _u55)
 def minimum_from_maximum(node: Node) -> Node | None:
     """Vela makes a minimum of a maximum between two subtractions, and gives those the shapes of their neighbours."""
     if node.op != "REDUCE_MIN":
@@ -102,7 +119,7 @@ def minimum_from_maximum(node: Node) -> Node | None:
 def _is_transparent(node: Node) -> bool:
     """Whether Vela may make it a part of its neighbour, and carry a slice across it."""
     if node.op == "RESHAPE":
-        return build.four_axes(node.shape) == build.four_axes(node.inputs[0].shape)
+        return len({tuple(itertools.dropwhile(lambda size: size == 1, x.shape)) for x in (node, *node.inputs)}) == 1
     return node.op in _FUSED
 
 
@@ -113,10 +130,10 @@ def _readers(node: Node) -> Iterator[tuple[Node, Node]]:
         yield from _readers(user) if is_seen_through else [(user, node)]
 
 
-def _copies_slices(name: str, families: Sequence[str], loses_offset: Callable[[Node, Node, Node], bool]) -> None:
+def _copies_slices(name: str, npus: Affected, loses_offset: Callable[[Node, Node, Node], bool]) -> None:
     """Vela reads a slice in place, and forgets where it starts when it splits or reshapes these readers."""
 
-    @_workaround(name, families)
+    @_workaround(name, npus)
     def copy_of_slice(node: Node) -> Node | None:
         is_lost = node.op == "SLICE" and any(loses_offset(node, *each) for each in _readers(node))
         return build.copied(node) if is_lost else None
@@ -145,13 +162,13 @@ def _is_left_of_product(part: Node, reader: Node, operand: Node) -> bool:
     return reader.op == "MATMUL" and reader.inputs[0] is operand and not is_one_matrix
 
 
-_copies_slices("sliced reduction", _U55, lambda _, reader, __: _is_reshaped(reader, [-2]))
-_copies_slices("sliced reduction", _U85, lambda _, reader, __: _is_reshaped(reader, [-2, -3]))
-_copies_slices("sliced window", _U55 + _U85, lambda _, reader, __: _is_split(reader))
-_copies_slices("sliced product", _U55, _is_left_of_product)
+_copies_slices("sliced reduction", _u55, lambda _, reader, __: _is_reshaped(reader, [-2]))
+_copies_slices("sliced reduction", _u85, lambda _, reader, __: _is_reshaped(reader, [-2, -3]))
+_copies_slices("sliced window", _all, lambda _, reader, __: _is_split(reader))
+_copies_slices("sliced product", _u55, _is_left_of_product)
 
 
-def _copies_parts(name: str, families: Sequence[str], loses_offset: Callable[[Node], bool]) -> None:
+def _copies_parts(name: str, npus: Affected, loses_offset: Callable[[Node], bool]) -> None:
     """Likewise, it writes a part of a joined or padded tensor in place, and these writers forget where."""
 
     def is_lost(part: Node) -> bool:
@@ -159,38 +176,44 @@ def _copies_parts(name: str, families: Sequence[str], loses_offset: Callable[[No
             part = part.inputs[0]
         return part.is_private and loses_offset(part)
 
-    @_workaround(name, families)
+    @_workaround(name, npus)
     def copies_of_parts(node: Node) -> Node | None:
         if node.op not in _JOINS or not any(map(is_lost, node.inputs)):
             return None
         return _with_inputs(node, [build.copied(x) if is_lost(x) else x for x in node.inputs])
 
 
-_copies_parts("joined reduction", _U55, lambda writer: _is_reshaped(writer, [-2]))
-_copies_parts("joined reduction", _U85, lambda writer: _is_reshaped(writer, [-2, -3]))
-_copies_parts("joined transposed convolution", _U55, lambda writer: writer.op == "TRANSPOSE_CONV2D")
+_copies_parts("joined reduction", _u55, lambda writer: _is_reshaped(writer, [-2]))
+_copies_parts("joined reduction", _u85, lambda writer: _is_reshaped(writer, [-2, -3]))
+_copies_parts("joined transposed convolution", _u55, lambda writer: writer.op == "TRANSPOSE_CONV2D")
 
 
-def _producer_taking(rescale: Node) -> Node | None:
-    """The operator into which Vela would fuse a RESCALE of 8 or 16 bits, as its reader cannot take it."""
-    if rescale.op != "RESCALE" or len(rescale.attrs["factors"]) > 1 or not (x := rescale.inputs[0]).quant.is_narrow:
-        return None
-    if rescale.dtype == "int32" and rescale.is_private:
-        operands = [each.inputs[0] if each.op == "RESCALE" else each for each in rescale.users[0].inputs]
-        if rescale.users[0].op in INT32_ONLY and {each.dtype for each in operands} == {x.dtype}:
-            return None
-    return build.viewed(x) if x.is_private and build.viewed(x).is_private else None
+def _is_loose(node: Node) -> bool:
+    """Whether it is a RESCALE that Vela can make part of neither the arithmetic before it nor that after it."""
+    if node.op != "RESCALE" or len(node.attrs["factors"]) > 1:
+        return False
+    (x,) = node.inputs
+    if not x.quant.is_narrow:
+        return not (_is_unshared(x) and build.viewed(x).op in _SCALING)
+    if node.dtype != "int32" or not node.is_private or node.users[0].op not in INT32_ONLY:
+        return True
+    return any((each.inputs[0] if each.op == "RESCALE" else each).dtype != x.dtype for each in node.users[0].inputs)
+
+
+def _is_unshared(x: Node) -> bool:
+    return x.is_private and build.viewed(x).is_private
 
 
 def _on_its_own(rescale: Node) -> Node:
     return build.times_one(rescale.inputs[0], rescale.attrs["factors"][0], rescale.quant)
 
 
-@_workaround("lost clamp", _U55 + _U85)
+@_workaround("lost clamp", _all)
 def rescale_after_a_plain_result(node: Node) -> Node | None:
     """A producer with no scale of its own takes a RESCALE on, and then saturates after it instead of before it."""
-    if not (producer := _producer_taking(node)) or node.inputs[0].quant.zero_point:
+    if not _is_loose(node) or not (x := node.inputs[0]).quant.is_narrow or x.quant.zero_point or not _is_unshared(x):
         return None
+    producer = build.viewed(x)
     if producer.op == "RESCALE":
         return _on_its_own(node) if np.all(producer.attrs["factors"] == 1) else None
     widens = node.quant.storage.itemsize > producer.quant.storage.itemsize and node.attrs["factors"][0] != 1
@@ -199,13 +222,36 @@ def rescale_after_a_plain_result(node: Node) -> Node | None:
     return _on_its_own(node) if widens and producer.op in _UNSCALED else None
 
 
-@_workaround("rescaled parts", _U55 + _U85)
-def rescale_of_joined_parts(node: Node) -> Node | None:
-    """A RESCALE is handed to each writer of a joined tensor. If it widens or is joined in turn, they go astray."""
-    if not (producer := _producer_taking(node)) or producer.op not in (*_JOINS, "TILE"):
+def _is_after_join(rescale: Node) -> bool:
+    return _is_unshared(rescale.inputs[0]) and build.viewed(rescale.inputs[0]).op in (*_JOINS, "TILE")
+
+
+def _is_before_join(rescale: Node) -> bool:
+    return any(reader.op in _JOINS for reader, _ in _readers(rescale))
+
+
+@_workaround("rescale between joins", _all)
+def rescale_between_joins(node: Node) -> Node | None:
+    """A RESCALE is handed to each writer of the joined tensor before it, and forgets its place in the one after it."""
+    return _on_its_own(node) if _is_loose(node) and _is_after_join(node) and _is_before_join(node) else None
+
+
+@_workaround("wide rescale of a part", _u55)
+def wide_rescale_beside_a_join(node: Node) -> Node | None:
+    """From or to int32, it becomes a multiplication that writes to the start of the joined tensor."""
+    is_wide = _is_loose(node) and "int32" in (node.dtype, node.inputs[0].dtype)
+    return _on_its_own(node) if is_wide and (_is_after_join(node) or _is_before_join(node)) else None
+
+
+@_workaround("shared rescale", _all)
+def reshape_before_shared_rescale(node: Node) -> Node | None:
+    """Each reader gets a RESCALE of its own, which takes the old shape and gives the reader's."""
+    if node.op != "RESHAPE" or _is_transparent(node) or not _is_loose(rescale := node.inputs[0]) or rescale.exits:
         return None
-    is_joined = any(reader.op in _JOINS for reader, _ in _readers(node))
-    return _on_its_own(node) if is_joined or node.dtype == "int32" else None
+    if any(user.op != "RESHAPE" or user.shape != node.shape for user in rescale.users) or _is_unshared(node):
+        return None
+    moved = _with_inputs(rescale, [build.reshape(rescale.inputs[0], node.shape)])
+    return build.relabel(moved, node.quant)
 
 
 def _shapes_of(node: Node) -> Iterator[tuple[int, ...]]:
@@ -214,17 +260,57 @@ def _shapes_of(node: Node) -> Iterator[tuple[int, ...]]:
         yield from _shapes_of(view)
 
 
-@_workaround("select", _U85)
-def select_from_copies(node: Node) -> Node | None:
-    """SELECT takes each operand in the shape that its tensor was last given, whichever reader gave it."""
+def _is_ambiguous(x: Node) -> bool:
+    """Whether readers see a tensor in several shapes. Vela stores it in the last of them."""
+    x = x.inputs[0] if x.op == "RESCALE" and x.dtype == "int32" else x
+    return not _is_unshared(x) and len(set(_shapes_of(build.viewed(x)))) > 1
 
-    def is_ambiguous(x: Node) -> bool:
-        source = build.viewed(x)
-        return not (x.is_private and source.is_private) and len(set(_shapes_of(source))) > 1
 
-    if node.op != "SELECT" or not any(map(is_ambiguous, node.inputs)):
+def _from_copies(node: Node) -> Node | None:
+    def copy(x: Node) -> Node:
+        is_widened = x.op == "RESCALE" and x.dtype == "int32"
+        return _with_inputs(x, [build.copied(x.inputs[0])]) if is_widened else build.copied(x)
+
+    if not any(map(_is_ambiguous, node.inputs)):
         return None
-    return _with_inputs(node, [build.copied(x) if is_ambiguous(x) else x for x in node.inputs])
+    return _with_inputs(node, [copy(x) if _is_ambiguous(x) else x for x in node.inputs])
+
+
+@_workaround("select", _u85)
+def select_from_copies(node: Node) -> Node | None:
+    """SELECT takes each operand in the shape in which it is stored, and not in the one in which it is read."""
+    return _from_copies(node) if node.op == "SELECT" else None
+
+
+@_workaround("double broadcast", _u55)
+def broadcast_from_copies(node: Node) -> Node | None:
+    """So does an elementwise operator that has to broadcast both of its operands."""
+    is_double = node.op in INT32_ONLY and len(node.inputs) == 2 and all(x.size < node.size for x in node.inputs)
+    return _from_copies(node) if is_double else None
+
+
+@_workaround("table past the end", lambda npu: _u55(npu) and npu.macs <= 64)
+def table_apart_from_transpose(node: Node) -> Node | None:
+    """These keep no room for tables. One that is fused into a transpose is loaded past the end of their memory."""
+    if node.op != "TABLE" or build.viewed(node.inputs[0]).op != "TRANSPOSE":
+        return None
+    return _with_inputs(node, [build.copied(node.inputs[0]), node.inputs[1]])
+
+
+@_workaround("empty input", _all)
+def padding_as_constants(node: Node) -> Node | None:
+    """A dilation over 2 is split by its phases. One that reads padding alone gets an input of no size."""
+    if node.op not in _LAYERS or max(node.attrs.get("dilation", (1,))) <= 2:
+        return None
+    x, pad = node.inputs[0], list(node.attrs["pad"])
+    for axis, (step, stride) in enumerate(zip(node.attrs["dilation"], node.attrs["stride"], strict=True)):
+        if step > 1 and x.shape[1 + axis] < step * stride:
+            ends = [with_size(x.shape, 1 + axis, size) for size in pad[2 * axis : 2 * axis + 2]]
+            before, after = ([build.constant(np.zeros(shape), x.quant)] if min(shape) else [] for shape in ends)
+            x, pad[2 * axis : 2 * axis + 2] = build.concat([*before, x, *after], 1 + axis), (0, 0)
+    if tuple(pad) == tuple(node.attrs["pad"]):
+        return None
+    return Node(node.op, [x, *node.inputs[1:]], node.quant, **node.attrs | {"pad": tuple(pad)})
 
 
 def distinguish_tied_layers(graph: Graph[Node]) -> None:
@@ -251,4 +337,4 @@ def _nudged(node: Node, number: int, count: int) -> Node:
     return Node("RESCALE", node.inputs, node.quant, factors=np.ldexp(multipliers, -shifts))
 
 
-WORKAROUNDS.append(Workaround("tied biases", _U55 + _U85, distinguish_tied_layers))
+WORKAROUNDS.append(Workaround("tied biases", _all, distinguish_tied_layers))

@@ -105,14 +105,14 @@ def _window_steps(rng, at, channels, rank):
 class RandomGraph(nn.Module):
     """Some inputs go unused, some are read twice, and any value may be an output: an input too, or one twice."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, length=None):
         super().__init__()
         rng = random.Random(seed)
         torch.manual_seed(seed)
         first = _shape(rng, rng.choice([0, 1, 2, 3, 3, 4, 4, 4, 5, 6]))
         self.shapes = [first, *([n if rng.random() < 0.7 else 1 for n in first] for _ in range(rng.randint(0, 2)))]
         values, self.steps = [torch.randn(shape) for shape in self.shapes], []
-        while len(self.steps) < 2 + seed % 5:
+        while len(self.steps) < (length or 2 + seed % 5):
             try:
                 result = (step := _step(rng, values))(values)
             except (RuntimeError, IndexError, ValueError, TypeError, NotImplementedError):

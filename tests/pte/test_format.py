@@ -68,7 +68,7 @@ def test_armc_reads_and_runs_what_executorch_writes():
     torch.testing.assert_close(Executor(reader.read(data)[0], pytest.fail)([x])[0], model(x).detach())
 
 
-def test_executorch_reads_the_bundle_whose_outputs_are_the_reference_models(program):
+def test_executorch_reads_the_bundle_whose_outputs_are_those_of_verification(program):
     from executorch.devtools.bundled_program.serialize import deserialize_from_flatbuffer_to_bundled_program
 
     data = program.bundle()

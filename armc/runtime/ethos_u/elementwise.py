@@ -1,14 +1,13 @@
 """Elementwise operations, with their broadcasts and the scales of their operands."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
 from armc.runtime.ethos_u import feature_maps, output
 from armc.runtime.ethos_u.feature_maps import Source
 from armc.runtime.ethos_u.memory import Memory
-from armc.runtime.ethos_u.output import Scale
+from armc.runtime.ethos_u.output import Scale, plain_scale
 from armc.runtime.ethos_u.stream import Operation, StreamFault, signed
 
 _UNARY = ("ABS", "NOT")
@@ -62,7 +61,7 @@ def elementwise(op: Operation) -> output.Step:
     def results(memory: Memory) -> np.ndarray:
         a, *b = (scale(source(memory)) for source, scale in zip(sources, scales, strict=False))
         if mode == "SHR":  # it rounds as the output's scale would
-            return np.broadcast_to(replace(last, multiplier=1, shift=_places(*b))(a + 0 * b[0]), shape)
+            return np.broadcast_to(Scale(1, _places(*b), last.rounding)(a + 0 * b[0]), shape)
         values = _FUNCTIONS[mode](a, *b)
         return np.broadcast_to(last(values) if op["OFM_PRECISION.has_global_scale"] else values, shape)
 
@@ -84,9 +83,9 @@ def _operand_scales(op: Operation, mode: str) -> list[Scale]:
     if op.hardware.is_u85:
         return [output.scale_of(op, f"{name}_SCALE", f"{name}_PRECISION") for name in ("IFM", "IFM2")]
     if mode not in ("ADD", "SUB"):
-        return [Scale(), Scale()]
+        return [plain_scale()] * 2
     if (which := op["IFM_PRECISION.scaled_operand"]) == "BOTH":
-        return [Scale(op[f"{name}_SCALE.multiplier"] & 0xFFFF) for name in ("OPA", "OPB")]
+        return [plain_scale(op[f"{name}_SCALE.multiplier"] & 0xFFFF) for name in ("OPA", "OPB")]
     # The other operand moves left by an amount that no register gives.
-    headroom = Scale(2 ** (14 if op["IFM_PRECISION.log2_bytes"] else 19))
+    headroom = plain_scale(2 ** (14 if op["IFM_PRECISION.log2_bytes"] else 19))
     return [output.scale_of(op, "OPA_SCALE", "IFM_PRECISION"), headroom][:: 1 if which == "A" else -1]

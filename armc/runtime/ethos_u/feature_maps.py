@@ -10,10 +10,11 @@ from armc.runtime.ethos_u.stream import Operation, StreamFault, signed
 Source = Callable[[Memory], np.ndarray]
 Part = tuple[slice, slice, slice]
 BRICK = 16  # channels that NHCWB16 keeps together
+_DTYPES = [[np.dtype(f"{kind}{size}") for size in (1, 2, 4, 8)] for kind in "ui"]
 
 
 def dtype_of(op: Operation, name: str) -> np.dtype:
-    return np.dtype(f"{'i' if op[f'{name}_PRECISION.signed'] else 'u'}{2 ** op[f'{name}_PRECISION.log2_bytes']}")
+    return _DTYPES[op[f"{name}_PRECISION.signed"]][op[f"{name}_PRECISION.log2_bytes"]]
 
 
 def narrow_number(value: int, dtype: np.dtype) -> int:
@@ -41,8 +42,7 @@ def source(op: Operation, name: str, shape: Sequence[int]) -> Source:
         values = np.empty(shape, np.int64)
         for part, stored in parts:
             values[part] = stored.reshape(*stored.shape[:2], -1)
-        values -= zero_point
-        return values
+        return np.subtract(values, zero_point, out=values) if zero_point else values
 
     return from_memory
 
@@ -50,7 +50,8 @@ def source(op: Operation, name: str, shape: Sequence[int]) -> Source:
 def sink(op: Operation) -> Callable[[Memory, np.ndarray], None]:
     """Stores the output's low bits. The U85 may reverse and transpose it on the way."""
     order = ["HWC".index(axis) for axis in op["OFM_PRECISION.order"] or "HWC"]
-    flipped = tuple(at for at, axis in enumerate("HWC") if axis == op["OFM_PRECISION.reversed"])
+    reversed_axis = op["OFM_PRECISION.reversed"]
+    directions = tuple(slice(None, None, -1 if axis == reversed_axis else 1) for axis in "HWC")
     is_chained = op.one_of("OFM_PRECISION.storage", ("TILES", "CHAIN")) == "CHAIN"
     dtype, buffer, shape = dtype_of(op, "OFM"), _chain_buffer(op, "OFM"), output_shape(op)
     pieces = [] if is_chained else list(_pieces(op, "OFM", [shape[axis] for axis in order]))
@@ -58,7 +59,7 @@ def sink(op: Operation) -> Callable[[Memory, np.ndarray], None]:
     def store(memory: Memory, values: np.ndarray) -> None:
         if values.shape != shape:
             raise StreamFault(f"its inputs give {values.shape} values, and its output holds {shape}")
-        values = np.flip(values.astype(dtype), flipped).transpose(order)
+        values = values.astype(dtype)[directions].transpose(order)
         if is_chained:
             memory.chain[buffer] = values
         for part, span in pieces:
@@ -84,8 +85,8 @@ def _pieces(op: Operation, name: str, shape: Sequence[int]) -> Iterator[tuple[Pa
         is_low, is_right = divmod(tile, 2)
         rows = range(tops[is_right], height) if is_low else range(min(tops[is_right], height))
         columns = range(left, width) if is_right else range(min(left, width))
-        for first, groups, channels in ((0, whole, group), (whole, 1, rest)):
-            if rows and columns and groups * channels:
+        for first, groups, channels in ((0, whole, group), (whole, 1, rest)) if rows and columns else ():
+            if groups * channels:
                 kept = range(first * group, first * group + groups * channels)
                 part = tuple(slice(each.start, each.stop) for each in (rows, columns, kept))
                 sizes, strides = (len(rows), len(columns), groups, channels), (down, across, deep, dtype.itemsize)

@@ -12,6 +12,7 @@ CONSTANTS, SCRATCH, FAST_SCRATCH, INTERNAL = 0, 1, 2, 8
 MAX_ELEMENTS = 2**28  # of one access: strides of zero would let a few bytes stand for any number
 _NAMES = {CONSTANTS: "the constants", SCRATCH: "the scratch", FAST_SCRATCH: "the fast scratch", INTERNAL: "a table"}
 _BYTE = np.dtype("uint8")
+_WRITTEN = {size: ~np.zeros((), f"u{size}") for size in (1, 2, 4, 8)}  # every bit set, in an element of each size
 
 
 @dataclass(frozen=True)
@@ -34,13 +35,13 @@ class Memory:
 
     def __init__(self, constants: np.ndarray, sizes: dict[int, int], decoded: dict[Hashable, np.ndarray]) -> None:
         self.data = {CONSTANTS: constants} | {region: np.zeros(size, _BYTE) for region, size in sizes.items()}
-        self.written = {region: np.zeros(size, _BYTE) for region, size in sizes.items()}  # 0xFF for each byte
+        self.written = {region: np.zeros(size, _BYTE) for region, size in sizes.items()}
         self.chain: dict[str, np.ndarray] = {}  # what one operation of the U85 leaves inside it for the next
         self.decoded = decoded  # weights by their content, kept from call to call
 
     def read(self, span: Span) -> np.ndarray:
-        values = self._view(self.data, span, span.dtype)
-        if span.region != CONSTANTS and (self._marks(span) != -1).any():
+        values, written = self._view(self.data, span, span.dtype), _WRITTEN[span.dtype.itemsize]
+        if span.region != CONSTANTS and self._marks(span).min(initial=written) != written:
             raise StreamFault(f"it reads bytes of {_NAMES[span.region]} that nothing wrote, near {span.address:#x}")
         return values
 
@@ -48,13 +49,16 @@ class Memory:
         if span.region == CONSTANTS:
             raise StreamFault("it writes to the constants")
         self._view(self.data, span, span.dtype)[...] = values
-        self._marks(span)[...] = -1
+        self._marks(span).fill(_WRITTEN[span.dtype.itemsize])
 
     def copy(self, source: Span, target: Span) -> None:
         """Bytes that nothing wrote may be moved along with others, and stay so."""
-        marks = -1 if source.region == CONSTANTS else self._marks(source).copy()
+        marks = 0xFF if source.region == CONSTANTS else self._marks(source).copy()
         self.write(target, self._view(self.data, source, source.dtype))
         self._marks(target)[...] = marks
+
+    def forget(self, region: int) -> None:
+        self.written[region].fill(0)
 
     def held(self, buffer: str, shape: Sequence[int]) -> np.ndarray:
         if buffer not in self.chain or self.chain[buffer].shape != tuple(shape):
@@ -62,7 +66,7 @@ class Memory:
         return self.chain[buffer]
 
     def _marks(self, span: Span) -> np.ndarray:
-        return self._view(self.written, span, np.dtype(f"i{span.dtype.itemsize}"))
+        return self._view(self.written, span, _WRITTEN[span.dtype.itemsize].dtype)
 
     @staticmethod
     def _view(regions: dict[int, np.ndarray], span: Span, dtype: np.dtype) -> np.ndarray:

@@ -1,7 +1,7 @@
 """What every operation does last: add a bias, scale, add the zero point, clamp, look up, store."""
 
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,46 +15,47 @@ Number = np.ndarray | int
 _TABLE_BYTES, _SLOT_BYTES, _RECORD_BYTES = 2048, 256, 10
 _ACCUMULATORS = "accumulators"
 _TABLES = {"U8_U8": ("u1", "u1"), "S8_S8": ("i1", "i1"), "S16_S16": ("i2", "i2"), "S16_S32": ("i2", "i4")}
+_ACTIVATIONS = ("NONE", *_TABLES, *(f"TABLE_{slot}" for slot in range(8)))
 
 
-@dataclass(frozen=True)
 class Scale:
-    multiplier: Number = 1
-    shift: Number = 0
-    rounding: str = "HALF_UP"
-    first_rounding: int = 0  # a double rounding has its first half this many bits under bit 30
+    """`first_rounding` is how many bits under bit 30 a double rounding has its first half."""
+
+    def __init__(
+        self, multiplier: Number = 1, shift: Number = 0, rounding: str = "HALF_UP", first_rounding: int = 0
+    ) -> None:
+        self.multiplier, self.shift, self.rounding = multiplier, shift, rounding
+        half = 1 << np.minimum(shift, 62) >> 1
+        first = np.where(shift > 31 - first_rounding, 2**30 >> first_rounding, 0) if rounding == "DOUBLE" else 0
+        # What is added before the bits are dropped: to positive values, and to negative ones.
+        nudges = {"HALF_UP": (half, half), "DOUBLE": (half + first, half - first), "FLOOR": (0, 0)}
+        nudges["TO_ZERO"] = (0, 2 * half - (half > 0))
+        if rounding not in nudges:
+            raise unimplemented(f"the rounding {rounding}")
+        self._up, self._down = nudges[rounding]
+        self._is_lopsided = bool(np.any(self._up != self._down))
+        self._is_idle = bool(np.all((multiplier == 1) & (shift == 0)))
+        self._largest = (2**63 - 2**61) // max(int(np.max(multiplier)), 1)
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
-        if np.all(self.multiplier == 1) and not np.any(self.shift):
+        if self._is_idle:
             return values
-        if max(-int(values.min()), int(values.max())) * int(np.max(self.multiplier)) >= 2**63 - 2**61:
+        if max(-values.min(), values.max()) > self._largest:
             raise unimplemented("products of over 63 bits")
         product = values * self.multiplier
-        product += self._nudge(values)
+        product += np.where(values < 0, self._down, self._up) if self._is_lopsided else self._up
         product >>= self.shift
         return product
 
-    def _nudge(self, values: np.ndarray) -> Number:
-        """What is added before the bits are dropped."""
-        half = (1 << np.minimum(self.shift, 62)) >> 1
-        match self.rounding:
-            case "HALF_UP":
-                return half
-            case "FLOOR":
-                return 0
-            case "TO_ZERO":
-                return np.where(values < 0, np.maximum(2 * half - 1, 0), 0)
-            case "DOUBLE":
-                first = np.where(self.shift > 31 - self.first_rounding, 2**30 >> self.first_rounding, 0)
-                return np.asarray(half + np.where(values < 0, -first, first)) if first.any() else half
-        raise unimplemented(f"the rounding {self.rounding}")
+
+plain_scale = functools.lru_cache(1024)(Scale)
 
 
 def scale_of(op: Operation, register: str, precision: str) -> Scale:
     """The U85 keeps the rounding with the scale, and the others with the precision."""
     rounding = op[f"{register if op.hardware.is_u85 else precision}.rounding"]
     first = op[f"{register}.first_rounding"] if op.hardware.is_u85 else 0
-    return Scale(op[f"{register}.multiplier"], op[f"{register}.shift"], rounding, first)
+    return plain_scale(op[f"{register}.multiplier"], op[f"{register}.shift"], rounding, first)
 
 
 def output_scale(op: Operation) -> Scale:
@@ -115,18 +116,20 @@ def stored(op: Operation, results: feature_maps.Source) -> Step:
         clamps = op.one_of("ACTIVATION.range", ("OUTPUT", "INT16")) != "OUTPUT" or dtype.itemsize < 4
 
     def step(memory: Memory) -> None:
-        values = results(memory) + zero_point
+        values = results(memory) + zero_point if zero_point else results(memory)
         if clamps:
-            np.clip(values, low, high, out=values)
-        elif not op.hardware.is_u85 and (values.astype(dtype) != values).any():
+            values = np.minimum(np.maximum(values, low), high)
+        elif not op.hardware.is_u85 and not -(2**31) <= values.min() <= values.max() < 2**31:
             raise unimplemented("results that overflow int32")
+        if op.hardware.shares_table_memory and not table:
+            memory.forget(INTERNAL)
         store(memory, table(memory, values) if table else values)
 
     return step
 
 
 def _table(op: Operation, dtype: np.dtype) -> Callable[[Memory, np.ndarray], np.ndarray] | None:
-    function = op.one_of("ACTIVATION.function", ("NONE", *_TABLES, *(f"TABLE_{slot}" for slot in range(8))))
+    function = op.one_of("ACTIVATION.function", _ACTIVATIONS)
     if function == "NONE":
         return None
     if op.hardware.is_u85:

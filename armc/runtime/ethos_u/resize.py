@@ -1,7 +1,5 @@
 """The U85's RESIZE, which follows TOSA's."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from armc import windows
@@ -13,8 +11,8 @@ from armc.runtime.ethos_u.stream import Operation, signed
 def resize(op: Operation) -> output.Step:
     is_nearest = op.one_of("OP_RESIZE.mode", ("NEAREST", "BILINEAR")) == "NEAREST"
     source = feature_maps.source(op, "IFM", op.sizes("KERNEL_HEIGHT", "KERNEL_WIDTH", "OFM_DEPTH"))
-    scale = output.output_scale(op)
-    scale = replace(scale, shift=max(op["OFM_SCALE.shift"] - 16, 0))  # the hardware's sums have 16 bits of fraction
+    shift = max(op["OFM_SCALE.shift"] - 16, 0)  # the hardware's sums have 16 bits of fraction
+    scale = output.Scale(op["OFM_SCALE.multiplier"], shift, op["OFM_SCALE.rounding"])
 
     def results(memory: Memory) -> np.ndarray:
         values = source(memory)

@@ -39,6 +39,11 @@ class Hardware:
         return registers.U85 if self.is_u85 else registers.U55
 
     @property
+    def shares_table_memory(self) -> bool:
+        """The two smallest keep no room for tables, so an operation that uses none may overwrite them."""
+        return self.macs <= 64
+
+    @property
     def weight_streams(self) -> int:
         return min(max(self.macs // 256, 1), 4)
 
