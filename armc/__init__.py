@@ -4,8 +4,8 @@ Importing this package does not import torch; `compile` does.
 """
 
 from armc.api import Program, compile, read_report
-from armc.errors import ArmcError, UsageError
+from armc.core.errors import ArmcError, UsageError
+from armc.core.version import VERSION as __version__
 from armc.report.model import Report
-from armc.version import VERSION as __version__
 
 __all__ = ["ArmcError", "Program", "Report", "UsageError", "__version__", "compile", "read_report"]

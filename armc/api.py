@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from armc import files
-from armc.errors import ArmcError, UsageError, did_you_mean
+from armc.core import files
+from armc.core.errors import ArmcError, UsageError, did_you_mean
+from armc.firmware.header import c_header
 from armc.options import Options
 from armc.pte import bundle, reader
 from armc.report.comparison import compare
 from armc.report.gates import Gates
-from armc.report.header import c_header
 from armc.report.model import Report
 from armc.report.reading import report_of
 from armc.targets import find_target
@@ -23,7 +23,7 @@ from armc.targets import find_target
 if TYPE_CHECKING:
     import torch
 
-    from armc.loading.model import Model
+    from armc.frontend.model import Model
 
 FilePath = str | os.PathLike[str]
 
@@ -83,7 +83,7 @@ def compile(
     options.setdefault("int8", options.pop("int", not find_target(target).has_float))
     settings, gates = split_options(target=target, **options)
 
-    from armc.loading.model import Model
+    from armc.frontend.model import Model
 
     sources = {"calibration": calibration, "calibration_sequences": calibration_sequences, "tests": test_inputs}
     return build(Model.of(module, inputs, **sources), settings, gates)

@@ -17,17 +17,19 @@ import click
 from rich.table import Table
 from rich.text import Text
 
-from armc import api, files, native
-from armc.console import console_for, say, working
-from armc.errors import ArmcError, UsageError, first_line
-from armc.loading.locate import ModelFile
+from armc import api, native
+from armc.core import files
+from armc.core.errors import ArmcError, UsageError, first_line
+from armc.core.version import VERSION
+from armc.firmware import header
+from armc.frontend.locate import ModelFile
 from armc.options import parse_count
 from armc.pte import reader
-from armc.report import header, terminal, words
+from armc.report import terminal, words
+from armc.report.console import console_for, say, working
 from armc.report.model import Report
 from armc.report.page import html_page
 from armc.targets import TARGETS, find_target
-from armc.version import VERSION
 
 F = TypeVar("F", bound=Callable[..., Any])
 FAILED, WRONG_USAGE, GATE_FAILED, INTERRUPTED = 1, 2, 3, 130
@@ -153,7 +155,7 @@ def compile_command(
     with working(verbose=verbose) as progress, native.helpers(warm=2 * bool(options.vela)):
         progress("load")
         gc.disable()  # importing torch makes a great many objects, and no garbage
-        from armc.loading.model import load_model
+        from armc.frontend.model import load_model
 
         for needed_later in ("armc.pipeline.driver", "torch.export._trace"):
             importlib.import_module(needed_later)
@@ -214,7 +216,7 @@ def run_command(
     api.read_report(program)  # a damaged file fails here, before torch is imported
     notes: list[str] = []
     with working(verbose=verbose):
-        from armc.running import run_file
+        from armc.pipeline.running import run_file
 
         results = run_file(program, [*inputs, *more_inputs], intermediates, notes.append)
     for note in notes:
@@ -241,7 +243,7 @@ def ops_command(target: str, verbose: bool) -> int:
     """List the operators that a target takes, with their limits."""
     machine = find_target(target)
     with working(verbose=verbose):
-        from armc.catalog import operator_rows
+        from armc.pipeline.catalog import operator_rows
 
     rows = [
         (first, Text.assemble(names, (f"\n  ({limits})" if limits else "", "dim")))

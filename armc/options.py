@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from armc.errors import UsageError, did_you_mean
+from armc.core.errors import UsageError, did_you_mean
 from armc.targets import Core, Target, find_core, find_target
 from armc.targets.vela import Vela, configure
 

@@ -4,9 +4,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import armc
-from armc.errors import InternalError
+from armc.core.errors import InternalError
+from armc.core.qparams import Quant
 from armc.ops.prequantized import on_grid
-from armc.quant import Quant
 from tests.support import executor_of, snr_db
 
 FLOAT_DB = 70

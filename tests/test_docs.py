@@ -16,7 +16,8 @@ import torch
 from torch import nn
 
 import armc
-from armc import catalog, cli
+from armc import cli
+from armc.pipeline import catalog
 from armc.report import model, typed
 
 ROOT = Path(__file__).parents[1]

@@ -1,1 +1,1 @@
-"""What turns a placed graph into the bytes of one kind of target."""
+"""From a quantized module to the instructions and delegates of one kind of target."""

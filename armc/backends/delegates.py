@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from armc import native
-from armc.dag import Graph
-from armc.errors import ArmcError, Refusal, first_line
+from armc.core.dag import Graph
+from armc.core.errors import ArmcError, Refusal, first_line
+from armc.core.qparams import INT8
 from armc.pte import ethos_u
 from armc.pte.program import Delegate
-from armc.quant import INT8
 from armc.targets import Target
 from armc.targets.vela import Vela, VelaResult
 from armc.tosa import build

@@ -10,17 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from armc.errors import Refusal
-from armc.ops.base import Lowering, Node, Op, Scaling, Shape, Traced, Value, wide
+from armc.core.errors import Refusal
+from armc.core.qparams import INT32, Quant
+from armc.ir.graph import Lowering, Node, Op, Scaling, Shape, Traced, Value, wide
 from armc.ops.kernels import convolve, rounded
 from armc.ops.registry import converts, declare
 from armc.ops.tables import Table, tabulate
 from armc.ops.tracing import active
 from armc.ops.transposes import inverse, transpose
-from armc.quant import INT32, Quant
 from armc.tosa import build
+from armc.tosa.autotuner import Form
 from armc.tosa.build import largest_factor
-from armc.tosa.forms import Form
 
 Operand = Tensor | float
 NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16)

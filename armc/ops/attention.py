@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from armc.ops.base import Traced
+from armc.ir.graph import Traced
 from armc.ops.registry import converts
 
 

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from armc.dag import ordered
-from armc.errors import Refusal
+from armc.core.dag import ordered
+from armc.core.errors import Refusal
+from armc.core.qparams import INT8
+from armc.ir.graph import Lowering, Node, Op, Traced, Value
 from armc.ops.arithmetic import NARROW_INTEGERS
-from armc.ops.base import Lowering, Node, Op, Traced, Value
 from armc.ops.registry import converts, declare
 from armc.ops.tracing import active
-from armc.quant import INT8
 from armc.tosa import build
 
 

@@ -9,16 +9,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from armc.errors import Refusal
-from armc.ops.base import Lowering, Node, Op, Shape, Traced, Value
+from armc.core.errors import Refusal
+from armc.core.qparams import FLOAT, INT8, Quant
+from armc.ir.graph import Lowering, Node, Op, Shape, Traced, Value
 from armc.ops.convolution_forms import convolution
 from armc.ops.kernels import Kernel, Window, convolve, rounded
 from armc.ops.registry import converts, declare
 from armc.ops.tracing import active
 from armc.ops.transposes import transpose
-from armc.quant import FLOAT, INT8, Quant
 from armc.tosa import build
-from armc.tosa.forms import Form
+from armc.tosa.autotuner import Form
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from armc.errors import at_most
-from armc.ops.base import Lowering, Value
+from armc.core.errors import at_most
+from armc.ir.graph import Lowering, Value
 from armc.ops.kernels import Kernel, Window, convolve
 from armc.ops.transposes import transpose
 from armc.tosa import build
+from armc.tosa.autotuner import Form
 from armc.tosa.build import largest_factor
-from armc.tosa.forms import Form
 
 # Past these, Vela splits a convolution into many small ones.
 MAX_STRIDE, MAX_DILATION = 3, 2

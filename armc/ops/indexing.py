@@ -9,18 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from armc.errors import Refusal, Untraceable, at_most
-from armc.ops.base import Lowering, Node, Op, Scaling, Traced, Value
+from armc.core.errors import Refusal, Untraceable, at_most
+from armc.core.qparams import INT8, INT32, Quant
+from armc.ir.graph import Lowering, Node, Op, Scaling, Traced, Value
 from armc.ops.convolution import along, dense
 from armc.ops.kernels import Kernel
 from armc.ops.logic import compare, select
 from armc.ops.movement import slice_, take
 from armc.ops.registry import converts, declare
 from armc.ops.views import blank
-from armc.quant import INT8, INT32, Quant
 from armc.targets import Target
 from armc.tosa import build
-from armc.tosa.forms import Form
+from armc.tosa.autotuner import Form
 
 aten = torch.ops.aten
 MAX_PRODUCT_WORK = 2**18

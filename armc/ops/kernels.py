@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import numpy.typing as npt
 
-from armc.quant import FLOAT, INT8, Quant
+from armc.core.qparams import FLOAT, INT8, Quant
 from armc.tosa import build
 from armc.tosa.dialect import Node, Shape
 

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from armc.errors import Refusal
+from armc.core.errors import Refusal
+from armc.core.qparams import BOOL, INT8, INT32, Quant
+from armc.ir.graph import Lowering, Node, Op, Scaling, Value
 from armc.ops.arithmetic import NARROW_INTEGERS, Operand, aligned, promoted, result_type
-from armc.ops.base import Lowering, Node, Op, Scaling, Value
 from armc.ops.casts import as_bits
 from armc.ops.registry import converts
-from armc.quant import BOOL, INT8, INT32, Quant
 from armc.targets import Target
 from armc.tosa import build
 

@@ -9,14 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from armc.errors import Refusal
-from armc.ops.base import Lowering, Node, Op, Traced, Value, wide
+from armc.core.errors import Refusal
+from armc.core.qparams import Quant
+from armc.ir.graph import Lowering, Node, Op, Traced, Value, wide
 from armc.ops.convolution import multiplicand
 from armc.ops.kernels import ACCUMULATORS
 from armc.ops.registry import converts, declare
-from armc.quant import Quant
 from armc.tosa import build
-from armc.tosa.forms import Form
+from armc.tosa.autotuner import Form
 
 _WORTH_A_TRIAL = 4096  # elements
 _MOST_PARTS, _MOST_SINGLES = 7, 16

@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from armc.errors import Refusal
-from armc.ops.base import Lowering, Node, Op, Scaling, Shape, Value, node_of, tensor_of
+from armc.core.errors import Refusal
+from armc.ir.graph import Lowering, Node, Op, Scaling, Shape, Value, node_of, tensor_of
 from armc.ops.registry import converts, declare
 from armc.ops.transposes import inverse, transpose
 from armc.ops.views import blank
 from armc.tosa import build
-from armc.tosa.forms import Form
+from armc.tosa.autotuner import Form
 
 aten = torch.ops.aten
 

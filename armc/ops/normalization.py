@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from armc.errors import Refusal
+from armc.core.errors import Refusal
+from armc.ir.graph import Node, node_of, wide
 from armc.ops.arithmetic import Mul, Sub
-from armc.ops.base import Node, node_of, wide
 from armc.ops.convolution import Linear
 from armc.ops.matmul import MatMul
 from armc.ops.movement import OnAxis

@@ -11,9 +11,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from armc.errors import Refusal
+from armc.core.errors import Refusal
+from armc.core.qparams import INT16, INT32
+from armc.ir.graph import Lowering, Node, Op, Shape, Value, node_of, tensor_of
 from armc.ops.arithmetic import Affine, Mul
-from armc.ops.base import Lowering, Node, Op, Shape, Value, node_of, tensor_of
 from armc.ops.casts import Cast
 from armc.ops.movement import Concat, Expand
 from armc.ops.registry import converts
@@ -21,7 +22,6 @@ from armc.ops.tables import Table
 from armc.ops.tracing import active
 from armc.ops.transposes import Permute, inverse, permuted
 from armc.ops.views import Reshape, reshaped
-from armc.quant import INT16, INT32
 from armc.tosa import build
 
 _HEADROOM = 4  # times the positions that calibration saw

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from armc.errors import Refusal
-from armc.ops.base import Lowering, Node, Op, Scaling, Shape, Value
+from armc.core.errors import Refusal
+from armc.ir.graph import Lowering, Node, Op, Scaling, Shape, Value
 from armc.ops.convolution import Conv, along
 from armc.ops.convolution_forms import MAX_STRIDE
 from armc.ops.kernels import Window
@@ -19,8 +19,8 @@ from armc.ops.movement import slice_, take
 from armc.ops.portable import portable
 from armc.ops.registry import converts, declare
 from armc.tosa import build
+from armc.tosa.autotuner import Form
 from armc.tosa.build import largest_factor
-from armc.tosa.forms import Form
 
 aten = torch.ops.aten
 

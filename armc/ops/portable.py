@@ -12,8 +12,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
-from armc.errors import Refusal
-from armc.ops.base import Node, Op, Traced, node_of
+from armc.core.errors import Refusal
+from armc.ir.graph import Node, Op, Traced, node_of
 
 # An out variant takes these from its `out` tensor.
 TENSOR_OPTIONS = ("dtype", "layout", "device", "pin_memory")

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from armc.errors import Untraceable
+from armc.core.errors import Untraceable
+from armc.core.qparams import Quant
+from armc.ir.graph import Lowering, Node, Op, Scaling, Traced, Value, node_of, tensor_of
 from armc.ops.arithmetic import Clamp
-from armc.ops.base import Lowering, Node, Op, Scaling, Traced, Value, node_of, tensor_of
 from armc.ops.registry import converts
 from armc.ops.tracing import active
-from armc.quant import Quant
 from armc.tosa import build
 
 

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from armc.errors import Untraceable
-from armc.ops.base import Traced, tied
+from armc.core.errors import Untraceable
+from armc.ir.graph import Traced, tied
 from armc.ops.registry import converts
 
 State = tuple[Tensor, ...]

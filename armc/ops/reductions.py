@@ -10,18 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from armc.errors import Refusal
-from armc.ops.base import Lowering, Node, Op, Scaling, Shape, Value, wide
+from armc.core.errors import Refusal
+from armc.core.qparams import INT32, Quant
+from armc.ir.graph import Lowering, Node, Op, Scaling, Shape, Value, wide
 from armc.ops.casts import as_bits
 from armc.ops.convolution import along, multiplicand
 from armc.ops.kernels import Kernel, convolve
 from armc.ops.movement import OnAxis
 from armc.ops.registry import converts, declare
 from armc.ops.transposes import transpose
-from armc.quant import INT32, Quant
 from armc.tosa import build
+from armc.tosa.autotuner import Form
 from armc.tosa.build import largest_factor
-from armc.tosa.forms import Form
 
 Dims = int | Sequence[int] | None
 MAX_AREA, MAX_HEIGHT = 4096, 64  # of a U55's kernel

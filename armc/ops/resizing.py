@@ -10,16 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from armc.errors import at_most
-from armc.ops.base import Lowering, Node, Op, Scaling, Shape, Value
+from armc.core.errors import at_most
+from armc.core.qparams import Quant
+from armc.ir.graph import Lowering, Node, Op, Scaling, Shape, Value
 from armc.ops.convolution import along, dense
 from armc.ops.kernels import ACCUMULATORS, Kernel, convolve, rounded
 from armc.ops.movement import broadcast
 from armc.ops.registry import converts
 from armc.ops.transposes import transpose
-from armc.quant import Quant
 from armc.tosa import build
-from armc.tosa.forms import Form
+from armc.tosa.autotuner import Form
 
 aten = torch.ops.aten
 

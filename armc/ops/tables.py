@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from armc.errors import Refusal
-from armc.ops.base import Lowering, Node, Op, Traced, Value
+from armc.core.errors import Refusal
+from armc.core.qparams import INT16, INT32, Quant
+from armc.ir.graph import Lowering, Node, Op, Traced, Value
 from armc.ops.registry import CONVERSIONS, declare
-from armc.quant import INT16, INT32, Quant
 from armc.tosa import build
 
 # What TOSA computes in float. On a float target, every other function is written with these.

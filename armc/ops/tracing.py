@@ -10,9 +10,9 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
-from armc.dag import ordered
-from armc.errors import Refusal, Untraceable
-from armc.ops.base import TRACER, Traced, node_of
+from armc.core.dag import ordered
+from armc.core.errors import Refusal, Untraceable
+from armc.ir.graph import TRACER, Traced, node_of
 from armc.ops.portable import Portable, kernel_for, portable
 from armc.ops.registry import CONVERSIONS
 from armc.ops.tables import as_table

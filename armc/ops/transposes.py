@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from armc.ops.base import Lowering, Node, Op, Scaling, Shape, Value, node_of, tensor_of
+from armc.ir.graph import Lowering, Node, Op, Scaling, Shape, Value, node_of, tensor_of
 from armc.ops.kernels import Kernel, convolve
 from armc.ops.registry import converts, declare
 from armc.ops.views import reshaped
 from armc.tosa import build
+from armc.tosa.autotuner import Form
 from armc.tosa.build import largest_factor
-from armc.tosa.forms import Form
 
 
 @dataclass(frozen=True)

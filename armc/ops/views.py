@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from armc.errors import Untraceable
-from armc.ops.base import Lowering, Node, Op, Scaling, Shape, Value, node_of, tensor_of
+from armc.core.errors import Untraceable
+from armc.ir.graph import Lowering, Node, Op, Scaling, Shape, Value, node_of, tensor_of
 from armc.ops.registry import converts, declare
 from armc.tosa import build
 

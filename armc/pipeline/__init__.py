@@ -1,1 +1,1 @@
-"""One file for each stage that a model goes through, and `driver`, which chains them."""
+"""The order of the stages, the checks between them, and what is measured at the end."""

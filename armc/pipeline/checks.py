@@ -4,12 +4,12 @@ import itertools
 
 from torch import Tensor
 
-from armc.errors import ArmcError, InternalError
-from armc.loading.samples import Samples
-from armc.pipeline.export import Exported
-from armc.pipeline.network import Network
-from armc.pipeline.quantize import running
+from armc.core.errors import ArmcError, InternalError
+from armc.data.samples import Samples
+from armc.frontend.export import Exported
+from armc.ir.module import Network
 from armc.pipeline.verify import float_results
+from armc.quantization.planning import running
 
 
 def float_results_are_kept(exported: Exported, network: Network, samples: Samples) -> None:

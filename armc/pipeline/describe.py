@@ -4,14 +4,14 @@ import hashlib
 from collections import Counter
 
 from armc.backends.emitter import dtype_name
-from armc.dag import Origin
-from armc.ops.base import Node
+from armc.backends.lower import Region
+from armc.backends.place import Placement, is_view
+from armc.core.dag import Origin
+from armc.ir import module as model
+from armc.ir.graph import Node
+from armc.ir.module import Network
 from armc.ops.views import Reshape
 from armc.options import Options
-from armc.pipeline import network as model
-from armc.pipeline.lower import Region
-from armc.pipeline.network import Network
-from armc.pipeline.place import Placement, is_view
 from armc.report.model import Delegate, Facts, Layer, Port, Undelegated
 
 _EDGE = Origin(0, "input and output formats")

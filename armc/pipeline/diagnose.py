@@ -9,14 +9,14 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from armc.dag import Origin
-from armc.loading.samples import Samples
-from armc.ops.base import Node, Scaling
+from armc.core.dag import Origin
+from armc.data.samples import Samples
+from armc.ir.graph import Node, Scaling
+from armc.ir.module import Network
 from armc.ops.convolution import Conv
 from armc.ops.movement import Concat
 from armc.ops.prequantized import on_grid
 from armc.options import Options
-from armc.pipeline.network import Network
 from armc.pipeline.verify import Error
 from armc.report.model import POOR_DB, Accuracy, LayerError
 from armc.report.words import plural

@@ -8,30 +8,32 @@ from typing import Any, NamedTuple
 
 import torch
 
-from armc import files, native
+from armc import native
 from armc.backends.delegates import find_converter
-from armc.errors import ArmcError, InternalError, first_line
-from armc.loading.model import Model
-from armc.loading.sample_sets import SampleSets, read_sample_sets
+from armc.backends.package import constant_method, package, parameter_methods
+from armc.backends.place import Placement, lowering_for, place
+from armc.core import files
+from armc.core.errors import ArmcError, InternalError, first_line
+from armc.core.version import VERSION
+from armc.frontend import edges
+from armc.frontend.decompose import decompose
+from armc.frontend.export import Exported, export
+from armc.frontend.model import Model
+from armc.frontend.sample_sets import SampleSets, read_sample_sets
+from armc.ir.module import Network
 from armc.options import Options
-from armc.pipeline import checks, diagnose, edges, verify
-from armc.pipeline.decompose import decompose
+from armc.pipeline import checks, diagnose, verify
 from armc.pipeline.describe import describe
-from armc.pipeline.export import Exported, export
-from armc.pipeline.fit import Schedule, fit_sram
-from armc.pipeline.network import Network
-from armc.pipeline.package import constant_method, package, parameter_methods
-from armc.pipeline.place import Placement, lowering_for, place
-from armc.pipeline.quantize import keep_float, quantize
-from armc.pipeline.simplify import simplify
 from armc.pte import reader, writer
 from armc.pte.bundle import TestVectors
 from armc.pte.program import Method
+from armc.quantization.planning import keep_float, quantize
 from armc.report import record
 from armc.report.model import Facts, LayerError, Report
 from armc.report.reading import report_of, system_of
+from armc.rewrites.simplify import simplify
+from armc.search.fit import Schedule, fit_sram
 from armc.tosa import dialect
-from armc.version import VERSION
 
 _PRODUCTS_FOR_TWO_THREADS = 100_000_000
 

@@ -8,13 +8,13 @@ import numpy as np
 from torch import Tensor
 
 from armc import native
-from armc.loading.sample_sets import SampleSets
-from armc.loading.samples import Sample, Samples
-from armc.ops.base import Node
+from armc.data.samples import Sample, Samples
+from armc.frontend.export import Exported, Reference
+from armc.frontend.sample_sets import SampleSets
+from armc.ir.graph import Node
+from armc.ir.module import Network
 from armc.ops.convolution import Conv
 from armc.ops.matmul import MatMul
-from armc.pipeline.export import Exported, Reference
-from armc.pipeline.network import Network
 from armc.pte.bundle import TestVectors
 from armc.pte.program import Delegate, Method
 from armc.report.model import Accuracy, OutputAccuracy

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from armc.errors import ArmcError
+from armc.core.errors import ArmcError
 from armc.pte.flat import Buffer, Damaged, Table
 from armc.pte.program import (
     DTYPES,

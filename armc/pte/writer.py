@@ -8,7 +8,7 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-from armc.errors import ArmcError
+from armc.core.errors import ArmcError
 from armc.pte import flat
 from armc.pte.flat import Blob, Number, Numbers
 from armc.pte.program import (

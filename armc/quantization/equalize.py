@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from armc.dag import Graph
+from armc.core.dag import Graph
+from armc.ir.graph import Node
 from armc.ops.arithmetic import Clamp
-from armc.ops.base import Node
 from armc.ops.convolution import Conv
 from armc.ops.movement import Pad, Slice
 from armc.ops.pooling import Pool

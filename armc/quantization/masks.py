@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from armc.dag import Graph
-from armc.errors import Refusal
+from armc.core.dag import Graph
+from armc.core.errors import Refusal
+from armc.ir.graph import Node, Scaling
 from armc.ops.arithmetic import MASKED, Add, Affine, Clamp, Mul, Sub
-from armc.ops.base import Node, Scaling
 from armc.ops.normalization import Softmax
 from armc.ops.pooling import MaxPool
 from armc.ops.reductions import ArgMax, Extreme

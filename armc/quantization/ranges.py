@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from armc.quantization.statistics import Statistics
+from armc.quantization.observers import Statistics
 
 Response = Callable[[np.ndarray], np.ndarray]
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Iterator
 
-from armc.dag import Graph
-from armc.errors import Refusal
+from armc.core.dag import Graph
+from armc.core.errors import Refusal
+from armc.ir.graph import Node, Scaling
 from armc.ops.arithmetic import Affine
-from armc.ops.base import Node, Scaling
 from armc.ops.casts import Cast
 from armc.ops.convolution import Conv
 from armc.targets import Target

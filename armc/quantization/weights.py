@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from armc.ops.base import Node
+from armc.ir.graph import Node
 from armc.ops.convolution import Conv, ConvTranspose, Linear
 from armc.ops.kernels import weight_scales
 

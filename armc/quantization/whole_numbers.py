@@ -6,16 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from armc.dag import Graph
-from armc.errors import Refusal
+from armc.core.dag import Graph
+from armc.core.errors import Refusal
+from armc.core.qparams import Quant
+from armc.ir.graph import Node, Scaling
 from armc.ops.arithmetic import Add, Affine, Clamp, Mul, Sub
-from armc.ops.base import Node, Scaling
 from armc.ops.casts import Cast
 from armc.ops.convolution import Conv
 from armc.ops.logic import Compare
 from armc.ops.reductions import Sum
 from armc.ops.tables import Table, sample
-from armc.quant import Quant
 from armc.targets import Target
 
 _PROBES = 101

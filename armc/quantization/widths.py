@@ -2,9 +2,9 @@
 
 import math
 
-from armc.dag import Graph
+from armc.core.dag import Graph
+from armc.ir.graph import Input, Node, Scaling
 from armc.ops.arithmetic import Add, Affine, Clamp, Mul, Sub
-from armc.ops.base import Input, Node, Scaling
 from armc.ops.convolution import Conv
 from armc.ops.indexing import Gather
 from armc.ops.matmul import MatMul
@@ -12,8 +12,8 @@ from armc.ops.normalization import REACH_IN_8_BITS
 from armc.ops.reductions import Sum
 from armc.ops.tables import Table, sample
 from armc.ops.views import Reshape
-from armc.quantization.families import root
 from armc.quantization.masks import is_softmax_shift
+from armc.quantization.sharing import root
 
 # Noise, relative to a normalised row, past which 16 bits are used. Adding them up costs no cycles; a layer that
 # reads them takes twice as long.

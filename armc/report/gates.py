@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from armc.errors import UsageError
+from armc.core.errors import UsageError
 from armc.options import parse_size
 from armc.report import words
 from armc.report.model import Gate, MethodReport, Report

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import fields, replace
 
-from armc.errors import ArmcError
+from armc.core.errors import ArmcError
 from armc.pte import ethos_u, reader
 from armc.pte.flat import Damaged
 from armc.pte.program import Instruction, Method, Tensor, aligned

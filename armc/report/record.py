@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from armc.errors import ArmcError
+from armc.core.errors import ArmcError
 from armc.pte.flat import Damaged
 from armc.pte.program import Method, Tensor
 from armc.report import typed

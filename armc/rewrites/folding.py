@@ -3,8 +3,8 @@
 import math
 from dataclasses import replace
 
+from armc.ir.graph import Input, Node
 from armc.ops.arithmetic import Affine, Clamp, Mul
-from armc.ops.base import Input, Node
 from armc.ops.convolution import Conv, ConvTranspose, Linear
 from armc.ops.matmul import MatMul
 from armc.ops.movement import Pad, Slice

@@ -3,8 +3,8 @@
 import math
 from dataclasses import replace
 
+from armc.ir.graph import Node
 from armc.ops.arithmetic import Affine, Clamp
-from armc.ops.base import Node
 from armc.ops.convolution import Conv
 from armc.ops.movement import Concat, Expand, Pad, Slice
 from armc.ops.tables import Table

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from armc.ir.graph import Node, Op
 from armc.ops.arithmetic import MASKED, Affine, Mul
-from armc.ops.base import Node, Op
 from armc.ops.reductions import Sum
 from armc.ops.tables import Table
 

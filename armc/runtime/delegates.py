@@ -7,7 +7,7 @@ import numpy as np
 from tosa.TosaGraph import TosaGraph
 
 from armc import native
-from armc.errors import ArmcError, first_line
+from armc.core.errors import ArmcError, first_line
 from armc.pte.program import Delegate
 from armc.runtime.ethos_u import Interpreter
 

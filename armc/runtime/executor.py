@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from armc.errors import ArmcError, first_line
+from armc.core.errors import ArmcError, first_line
 from armc.pte.program import DTYPES, Delegate, Instruction, Method, Tensor
 from armc.runtime.delegates import Runner
 

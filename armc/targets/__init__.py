@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from armc.errors import UsageError, did_you_mean
+from armc.core.errors import UsageError, did_you_mean
 
 
 @dataclass(frozen=True)

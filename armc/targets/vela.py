@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from armc import native
-from armc.errors import ArmcError, UsageError, did_you_mean, first_line
+from armc.core.errors import ArmcError, UsageError, did_you_mean, first_line
 from armc.targets import Npu, Target
 
 STOCK_CONFIG = "Arm/vela.ini"

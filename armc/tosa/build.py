@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 import numpy.typing as npt
 
-from armc.quant import Quant
+from armc.core.qparams import Quant
 from armc.tosa.dialect import Node, Shape, with_size
 
 

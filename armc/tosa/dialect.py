@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from armc.dag import Graph, Vertex
-from armc.errors import Refusal, at_most
-from armc.quant import Quant, fixed_point
+from armc.core.dag import Graph, Vertex
+from armc.core.errors import Refusal, at_most
+from armc.core.qparams import Quant, fixed_point
 
 Shape = tuple[int, ...]
 MAX_RANK, MAX_KERNEL = 6, 8192  # level 8k

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from armc import windows
-from armc.dag import Graph
+from armc.core import windows
+from armc.core.dag import Graph
 from armc.tosa.dialect import Node, fixed_points
 
 Values = np.ndarray  # always int64

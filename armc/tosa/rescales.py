@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from armc.dag import Graph
-from armc.quant import Quant
+from armc.core.dag import Graph
+from armc.core.qparams import Quant
 from armc.tosa.build import as_int16, relabel, requantize
 from armc.tosa.dialect import Node, verify
 

@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 import tosa_serializer as ts
 
-from armc.dag import Graph
+from armc.core.dag import Graph
 from armc.tosa.dialect import Node, fixed_points
 
 _DTYPES = {"bool": "BOOL", "uint8": "INT8", "float32": "FP32"}

@@ -3,10 +3,10 @@
 import functools
 from collections.abc import Sequence
 
-from armc.dag import Graph
+from armc.core.dag import Graph
 from armc.tosa import build
+from armc.tosa.autotuner import Chooser, Form
 from armc.tosa.dialect import Node
-from armc.tosa.forms import Chooser, Form
 from armc.tosa.rescales import legalize
 from armc.tosa.workarounds import avoid_faults
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from armc.dag import Graph, Rule
-from armc.quant import INT32, Quant
+from armc.core.dag import Graph, Rule
+from armc.core.qparams import INT32, Quant
 from armc.targets import Npu
 from armc.tosa import build
 from armc.tosa.dialect import Node, fixed_points, with_size

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from armc.backends.cortex_m.kernels import multiplier_of
-from armc.errors import Refusal
+from armc.core.errors import Refusal
 from tests.support import M55, U55, build, calls
 
 M4 = "cortex-m4"

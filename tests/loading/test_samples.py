@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import armc
-from armc.loading.samples import Slot, gather
+from armc.data.samples import Slot, gather
 from tests.support import U55
 
 torch.manual_seed(0)

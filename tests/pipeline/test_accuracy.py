@@ -7,8 +7,8 @@ from torch import nn
 
 import armc
 from armc.quantization import equalize, weights, widths
+from armc.quantization.observers import Statistics
 from armc.quantization.ranges import best_range
-from armc.quantization.statistics import Statistics
 from tests.support import U55, Function, build
 
 IMAGE = (1, 8, 10, 10)

@@ -5,13 +5,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from armc.loading.model import Model
-from armc.ops.base import evaluate
+from armc.frontend.decompose import decompose
+from armc.frontend.export import export
+from armc.frontend.model import Model
+from armc.ir.graph import evaluate
 from armc.options import Options
-from armc.pipeline.decompose import decompose
-from armc.pipeline.export import export
-from armc.pipeline.simplify import simplify
 from armc.rewrites import folding, movement, tables
+from armc.rewrites.simplify import simplify
 from tests.support import U55, Function
 
 ROW, COLUMN = torch.linspace(0.5, 2, 8), torch.linspace(-1, 1, 8).view(8, 1, 1)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import armc
-from armc.pipeline.package import constant_method
+from armc.backends.package import constant_method
 from armc.pte import reader, writer
 from armc.pte.program import Tensor
 from armc.report import record

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from armc import native
-from armc.dag import Graph
-from armc.errors import Refusal
-from armc.quant import INT8, INT16, INT32, Quant, fixed_point
+from armc.core.dag import Graph
+from armc.core.errors import Refusal
+from armc.core.qparams import INT8, INT16, INT32, Quant, fixed_point
 from armc.tosa import build
 from armc.tosa.dialect import InvalidTosa, Node, verify
 from armc.tosa.rescales import fuse_rescales, insert_rescales, legalize

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from armc import native
-from armc.dag import Graph
-from armc.pipeline import lower
-from armc.quant import INT8, INT32
+from armc.backends import lower
+from armc.core.dag import Graph
+from armc.core.qparams import INT8, INT32
 from armc.runtime.delegates import ReferenceModel
 from armc.tosa import build, evaluate
 from armc.tosa.dialect import OPERATORS, Node

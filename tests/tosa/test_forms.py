@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from armc.errors import Refusal
-from armc.tosa.forms import Chooser
+from armc.core.errors import Refusal
+from armc.tosa.autotuner import Chooser
 from tests.support import U55, U85, build
 
 ROWS = {

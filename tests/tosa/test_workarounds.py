@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from armc.pipeline import stream_check
+from armc.backends import stream_check
 from armc.tosa import workarounds
-from armc.tosa.forms import Chooser
+from armc.tosa.autotuner import Chooser
 from tests.support import U55, U85, Function, build
 
 

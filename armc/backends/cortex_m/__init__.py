@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from armc.backends.cortex_m import arithmetic, layers, reductions  # noqa: F401  (they fill the table)
 from armc.backends.cortex_m.kernels import SUBSTITUTIONS, Codes, Kernels
 from armc.backends.cortex_m.tables import regrid
-from armc.errors import Refusal
-from armc.ops.base import Node
+from armc.core.errors import Refusal
+from armc.ir.graph import Node
 from armc.pte.program import Tensor
 
 

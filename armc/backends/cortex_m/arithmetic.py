@@ -7,8 +7,8 @@ from typing import Any
 from armc.backends.cortex_m.kernels import NO_CLAMP, Codes, Kernels, multiplier_of, substitutes
 from armc.backends.cortex_m.movement import expanded
 from armc.backends.cortex_m.tables import negated, regrid
+from armc.ir.graph import Node
 from armc.ops.arithmetic import Add, Div, Maximum, Minimum, Mul, Sub
-from armc.ops.base import Node
 from armc.pte.program import Tensor
 
 _ADD_HEADROOM_BITS = 20

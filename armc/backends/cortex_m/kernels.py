@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from armc.backends.emitter import Emitter, constant
-from armc.errors import at_most
-from armc.ops.base import Op, Shape
+from armc.core.errors import at_most
+from armc.core.qparams import Quant, fixed_point
+from armc.ir.graph import Op, Shape
 from armc.pte.program import Tensor
-from armc.quant import Quant, fixed_point
 from armc.targets import Core
 
 NO_CLAMP = (-128, 127)

@@ -8,9 +8,9 @@ import numpy as np
 from armc.backends.cortex_m.kernels import INT16_MAX, NO_CLAMP, UINT16_MAX, Codes, Kernels, multiplier_of, substitutes
 from armc.backends.cortex_m.movement import joined, padded, padded_for_windows, sliced, transposed
 from armc.backends.cortex_m.tables import lookup
-from armc.errors import at_most
+from armc.core.errors import at_most
+from armc.ir.graph import Node
 from armc.ops.arithmetic import Affine
-from armc.ops.base import Node
 from armc.ops.convolution import Conv, ConvTranspose, Linear, phase_kernel
 from armc.ops.kernels import Kernel, Window, rounded
 from armc.ops.matmul import MatMul

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from armc.backends.cortex_m.kernels import UINT16_MAX, Codes, Kernels, substitutes
 from armc.backends.cortex_m.tables import regrid
-from armc.ops.base import Node, Shape
+from armc.ir.graph import Node, Shape
 from armc.ops.kernels import Window
 from armc.ops.movement import Concat, Pad
 from armc.ops.transposes import Permute

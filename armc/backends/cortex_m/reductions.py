@@ -9,13 +9,13 @@ from armc.backends.cortex_m.kernels import NO_CLAMP, Codes, Kernels, multiplier_
 from armc.backends.cortex_m.layers import convolve
 from armc.backends.cortex_m.movement import padded_for_windows, transposed
 from armc.backends.cortex_m.tables import lookup, negated
-from armc.errors import at_most
-from armc.ops.base import Node, Shape
+from armc.core.errors import at_most
+from armc.core.qparams import Quant, fixed_point
+from armc.ir.graph import Node, Shape
 from armc.ops.kernels import Kernel, Window
 from armc.ops.normalization import Softmax
 from armc.ops.pooling import AvgPool, MaxPool
 from armc.ops.reductions import Extreme, Sum
-from armc.quant import Quant, fixed_point
 from armc.tosa.build import around
 
 SOFTMAX_GRID = Quant("int8", 1 / 256, -128)

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from armc.backends.cortex_m.kernels import Codes, Kernels, substitutes
+from armc.core.qparams import Quant
+from armc.ir.graph import Node
 from armc.ops.arithmetic import Clamp
-from armc.ops.base import Node
 from armc.ops.prequantized import Regrid
 from armc.ops.tables import Table, table_codes
-from armc.quant import Quant
 
 
 def lookup(k: Kernels, x: Codes, function: Callable[[torch.Tensor], torch.Tensor], out: Quant) -> Codes:

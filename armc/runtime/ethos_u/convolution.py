@@ -1,6 +1,6 @@
 """Convolutions, plain and depthwise, and the U85's product of two computed matrices."""
 
-from armc import windows
+from armc.core import windows
 from armc.runtime.ethos_u import feature_maps, output, weights
 from armc.runtime.ethos_u.stream import Operation
 from armc.runtime.ethos_u.window import Window

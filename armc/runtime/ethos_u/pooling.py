@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from armc import windows
+from armc.core import windows
 from armc.runtime.ethos_u import feature_maps, output
 from armc.runtime.ethos_u.memory import Memory
 from armc.runtime.ethos_u.stream import Operation

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from armc.errors import ArmcError
+from armc.core.errors import ArmcError
 from armc.runtime.ethos_u import registers
 from armc.runtime.ethos_u.registers import PAYLOAD, Register
 

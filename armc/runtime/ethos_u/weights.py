@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from armc import native
+from armc.core.windows import Pair
 from armc.runtime.ethos_u import feature_maps
 from armc.runtime.ethos_u.memory import MAX_ELEMENTS, Memory, Span
 from armc.runtime.ethos_u.stream import Operation, StreamFault
-from armc.windows import Pair
 
 Tap = tuple[int, int]
 _FILLER: Tap = (-1, -1)

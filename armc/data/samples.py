@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from armc.errors import ArmcError
-from armc.loading.arrays import StoredArray, data_files, opened
-from armc.loading.model import user_code
+from armc.core.errors import ArmcError
+from armc.data.arrays import StoredArray, data_files, opened
+from armc.frontend.model import user_code
 from armc.options import Format
 
 Sample = list[Tensor]

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from armc.errors import ArmcError
-from armc.loading.model import Model, user_code
-from armc.loading.samples import Samples, Slot, gather
+from armc.core.errors import ArmcError
+from armc.data.samples import Samples, Slot, gather
+from armc.frontend.model import Model, user_code
 
 
 @dataclass(frozen=True)

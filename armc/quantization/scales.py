@@ -7,9 +7,10 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from armc.dag import Graph
+from armc.core.dag import Graph
+from armc.core.qparams import BOOL, FLOAT, INT8, INT16, INT32, Quant
+from armc.ir.graph import Node, Scaling
 from armc.ops.arithmetic import Clamp
-from armc.ops.base import Node, Scaling
 from armc.ops.casts import Cast
 from armc.ops.matmul import MatMul
 from armc.ops.normalization import Softmax
@@ -17,9 +18,8 @@ from armc.ops.portable import Portable
 from armc.ops.prequantized import Regrid
 from armc.ops.reductions import ArgMax, Extreme, Sum
 from armc.ops.tables import ZOOM, Table, sample
-from armc.quant import BOOL, FLOAT, INT8, INT16, INT32, Quant
-from armc.quantization.families import Family, root
 from armc.quantization.ranges import Response, best_range, observed_range, sloping_part
+from armc.quantization.sharing import Family, root
 from armc.quantization.whole_numbers import whole_number_grid
 from armc.quantization.widths import is_summed_square
 from armc.targets import Target

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from armc.errors import ArmcError, UsageError
+from armc.core.errors import ArmcError, UsageError
 
 STANDARD_OUTPUT = Path("-")
 

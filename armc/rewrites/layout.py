@@ -8,8 +8,8 @@ import itertools
 import math
 from dataclasses import dataclass
 
-from armc.dag import Graph, Origin
-from armc.ops.base import Node, Shape
+from armc.core.dag import Graph, Origin
+from armc.ir.graph import Node, Shape
 from armc.ops.transposes import Permute, inverse, is_reshape, transposed
 from armc.ops.views import Reshape, reshaped
 

@@ -8,20 +8,20 @@ import torch
 
 from armc.backends import cortex_m
 from armc.backends.emitter import Emitter, constant, dtype_name
-from armc.dag import ordered
-from armc.errors import ArmcError, Refusal, Untraceable
-from armc.ops.base import Input, Node, Traced, node_of
+from armc.backends.lower import Region, port_dtype
+from armc.backends.place import Placement, is_view
+from armc.core.dag import ordered
+from armc.core.errors import ArmcError, Refusal, Untraceable
+from armc.core.qparams import Quant
+from armc.ir.graph import Input, Node, Traced, node_of
+from armc.ir.module import Network, Port, State
 from armc.ops.portable import Call, Portable
 from armc.ops.prequantized import Codes, FromCodes, Regrid
 from armc.ops.tracing import Tracer
 from armc.ops.views import Reshape
 from armc.options import Options
-from armc.pipeline.lower import Region, port_dtype
-from armc.pipeline.network import Network, Port, State
-from armc.pipeline.place import Placement, is_view
 from armc.pte import memory
 from armc.pte.program import SCALAR_TYPES, Instruction, Method, Tensor
-from armc.quant import Quant
 
 # A sixteenth of where Helium's quantize first wraps around, since samples may be louder than calibration's.
 _SAFE_STEPS = {"int8": 2**15 / 16, "int16": 3 * 2**22 / 16}

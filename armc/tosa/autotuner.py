@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from armc import native
-from armc.dag import Graph
-from armc.errors import Refusal
+from armc.core.dag import Graph
+from armc.core.errors import Refusal
 from armc.targets import Npu
 from armc.tosa import build
 from armc.tosa.dialect import Node

@@ -6,20 +6,20 @@ from collections.abc import Collection, Iterator
 import torch
 from torch import Tensor
 
-from armc.errors import ArmcError, Refusal, first_line
-from armc.loading.samples import Samples
-from armc.ops.base import Node
+from armc.core.errors import ArmcError, Refusal, first_line
+from armc.data.samples import Samples
+from armc.frontend.decompose import matching_pattern
+from armc.frontend.edges import mark_stored_tensors, pin_pixel_inputs
+from armc.ir.graph import Node
+from armc.ir.module import Network
 from armc.ops.convolution import Conv
 from armc.options import Options
-from armc.pipeline.decompose import matching_pattern
-from armc.pipeline.edges import mark_stored_tensors, pin_pixel_inputs
-from armc.pipeline.network import Network
 from armc.quantization import equalize, widths
-from armc.quantization.families import find_families
-from armc.quantization.grids import assign_grids, integer_grid
 from armc.quantization.masks import saturate_masks
+from armc.quantization.observers import Channels, Statistics
 from armc.quantization.raw_inputs import protect_inputs
-from armc.quantization.statistics import Channels, Statistics
+from armc.quantization.scales import assign_grids, integer_grid
+from armc.quantization.sharing import find_families
 from armc.quantization.weights import outlier_ratio, rounded_layers
 from armc.quantization.whole_numbers import mark_whole_numbers
 

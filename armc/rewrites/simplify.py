@@ -2,12 +2,12 @@
 
 from collections.abc import Hashable
 
-from armc.dag import Graph, Rule
-from armc.ops.base import Node
+from armc.core.dag import Graph, Rule
+from armc.ir.graph import Node
+from armc.ir.module import Network
 from armc.ops.normalization import normalize_after_product
-from armc.pipeline.layout import settle_layout
-from armc.pipeline.network import Network
 from armc.rewrites import folding, movement, tables
+from armc.rewrites.layout import settle_layout
 from armc.targets import Target
 
 

@@ -4,13 +4,13 @@ import bisect
 import itertools
 from collections.abc import Iterator
 
-from armc.errors import Refusal
-from armc.ops.base import Lowering, Node
+from armc.backends.lower import BARRIERS, Refused, Region, barrier_site, lower
+from armc.backends.stream_check import Miscompiled
+from armc.core.errors import Refusal
+from armc.ir.graph import Lowering, Node
 from armc.ops.views import Reshape
-from armc.pipeline.lower import BARRIERS, Refused, Region, barrier_site, lower
-from armc.pipeline.stream_check import Miscompiled
 from armc.targets.vela import Vela
-from armc.tosa.forms import Site
+from armc.tosa.autotuner import Site
 
 _MOST_FORMS = 6  # that are tried for one operator
 

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from armc.backends.delegates import Compiled, compile_tosa
-from armc.dag import Graph, ordered
-from armc.errors import InternalError, Refusal
-from armc.ops.base import Lowering, Node, Scaling, Value
-from armc.pipeline.stream_check import check_stream
-from armc.quant import Quant
+from armc.backends.stream_check import check_stream
+from armc.core.dag import Graph, ordered
+from armc.core.errors import InternalError, Refusal
+from armc.core.qparams import Quant
+from armc.ir.graph import Lowering, Node, Scaling, Value
 from armc.targets.vela import Vela
 from armc.tosa import build
+from armc.tosa.autotuner import Site
 from armc.tosa.dialect import MAX_RANK, InvalidTosa
-from armc.tosa.forms import Site
 from armc.tosa.rescales import legalize
 from armc.tosa.serialize import Serialized, serialize
 from armc.tosa.tuning import tune

@@ -13,7 +13,7 @@ from typing import IO, Any
 import numpy as np
 import torch
 
-from armc.errors import ArmcError, first_line
+from armc.core.errors import ArmcError, first_line
 
 SUFFIXES = (".npy", ".npz", ".pt", ".pth")
 

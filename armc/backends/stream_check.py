@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from armc.dag import Graph
-from armc.errors import Refusal
-from armc.ops.base import Node, Value
+from armc.core.dag import Graph
+from armc.core.errors import Refusal
+from armc.ir.graph import Node, Value
 from armc.report.words import plural
 from armc.runtime.ethos_u import Interpreter
 from armc.runtime.ethos_u.stream import StreamFault

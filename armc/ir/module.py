@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from armc.dag import Graph, Origin
-from armc.loading.samples import Sample, Samples, Slot
-from armc.ops.base import Node, Visitor, evaluate
+from armc.core.dag import Graph, Origin
+from armc.core.qparams import Quant
+from armc.data.samples import Sample, Samples, Slot
+from armc.ir.graph import Node, Visitor, evaluate
 from armc.options import Format
-from armc.quant import Quant
 
 
 @dataclass

@@ -16,8 +16,8 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from armc.errors import ArmcError
-from armc.loading.model import Model, user_code, working_copy
+from armc.core.errors import ArmcError
+from armc.frontend.model import Model, user_code, working_copy
 from armc.ops.tracing import functional_form
 
 MAX_WEIGHTS = 2**29

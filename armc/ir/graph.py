@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from armc.dag import Graph, Vertex
-from armc.errors import Refusal
-from armc.quant import BOOL, INT8, Quant
+from armc.core.dag import Graph, Vertex
+from armc.core.errors import Refusal
+from armc.core.qparams import BOOL, INT8, Quant
 from armc.targets import Target
 from armc.tosa import dialect
-from armc.tosa.forms import Chooser
+from armc.tosa.autotuner import Chooser
 
 if TYPE_CHECKING:
-    from armc.quantization.statistics import Statistics
+    from armc.quantization.observers import Statistics
 
 Value = dialect.Node  # a tensor of the TOSA graph that is being built
 Shape = dialect.Shape

@@ -18,8 +18,8 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from armc.errors import ArmcError, UsageError, did_you_mean, first_line
-from armc.loading.sources import user_line
+from armc.core.errors import ArmcError, UsageError, did_you_mean, first_line
+from armc.core.sources import user_line
 from armc.options import parse_input
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from armc.errors import ArmcError, UsageError, did_you_mean
+from armc.core.errors import ArmcError, UsageError, did_you_mean
 from armc.options import Options, parse_input
 
 _SUFFIXES = (".py", ".pt2", ".pt", ".pth")

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from armc import native
-from armc.dag import Graph
-from armc.errors import Refusal
-from armc.ops.base import Node
+from armc.backends.lower import Region
+from armc.backends.place import Placement, lowering_for, place
+from armc.core.dag import Graph
+from armc.core.errors import Refusal
+from armc.ir.graph import Node
 from armc.options import Options, parse_size
-from armc.pipeline.lower import Region
-from armc.pipeline.place import Placement, lowering_for, place
 from armc.report.model import Report
 from armc.targets.vela import Vela
 

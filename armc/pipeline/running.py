@@ -11,8 +11,8 @@ import torch
 
 from armc import native
 from armc.backends.delegates import is_converted_from
-from armc.errors import ArmcError, UsageError
-from armc.loading.samples import Samples, Slot, gather
+from armc.core.errors import ArmcError, UsageError
+from armc.data.samples import Samples, Slot, gather
 from armc.pte import reader
 from armc.pte.program import Delegate, Tensor
 from armc.report.model import Report

@@ -6,19 +6,19 @@ from dataclasses import dataclass, field
 
 from armc.backends import cortex_m, delegates
 from armc.backends.emitter import Emitter
-from armc.dag import Graph
-from armc.errors import ArmcError, Refusal
-from armc.ops.base import Lowering, Node
+from armc.backends.lower import Refused, Region
+from armc.backends.repair import build_region
+from armc.core.dag import Graph
+from armc.core.errors import ArmcError, Refusal
+from armc.ir.graph import Lowering, Node
 from armc.ops.movement import Pad
 from armc.ops.portable import Portable, kernel_for
 from armc.ops.prequantized import Codes, FromCodes, Regrid
 from armc.ops.views import Reshape
 from armc.options import Options
-from armc.pipeline.lower import Refused, Region
-from armc.pipeline.repair import build_region
 from armc.pte.program import Tensor
 from armc.targets import Core
-from armc.tosa.forms import Chooser
+from armc.tosa.autotuner import Chooser
 
 
 @dataclass

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from armc.dag import Graph, ordered
-from armc.ops.base import Node, Scaling
+from armc.core.dag import Graph, ordered
+from armc.ir.graph import Node, Scaling
 from armc.ops.prequantized import Regrid
 
 

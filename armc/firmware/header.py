@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 
-from armc.errors import UsageError
+from armc.core.errors import UsageError
 from armc.pte import reader
 from armc.pte.program import Tensor
 from armc.report.model import Port, Report

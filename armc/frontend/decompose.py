@@ -11,14 +11,14 @@ from torch import Tensor, fx
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
-from armc.dag import Graph, Origin, ordered
-from armc.errors import ArmcError, Refusal, Untraceable, UsageError, did_you_mean, first_line
-from armc.loading.sources import frames_of, user_line
-from armc.ops.base import Input, Node, Traced, node_of
+from armc.core.dag import Graph, Origin, ordered
+from armc.core.errors import ArmcError, Refusal, Untraceable, UsageError, did_you_mean, first_line
+from armc.core.sources import frames_of, user_line
+from armc.frontend.export import MAX_TENSOR_ELEMENTS, Exported
+from armc.ir.graph import Input, Node, Traced, node_of
+from armc.ir.module import Network, Port, State
 from armc.ops.tracing import Tracer, functional_form
 from armc.options import Options
-from armc.pipeline.export import MAX_TENSOR_ELEMENTS, Exported
-from armc.pipeline.network import Network, Port, State
 
 
 @dataclass

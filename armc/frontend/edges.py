@@ -5,16 +5,16 @@ from dataclasses import replace
 
 import torch
 
-from armc.errors import UsageError, did_you_mean
-from armc.loading.samples import Samples, Slot, describe
+from armc.core.errors import UsageError, did_you_mean
+from armc.core.qparams import Quant
+from armc.data.samples import Samples, Slot, describe
+from armc.ir.graph import Input, Node
+from armc.ir.module import Network, Port, State
 from armc.ops.arithmetic import Affine
-from armc.ops.base import Input, Node
 from armc.ops.prequantized import Codes, FromCodes, Regrid
 from armc.ops.transposes import permuted
 from armc.options import Format, Options
-from armc.pipeline.network import Network, Port, State
-from armc.quant import Quant
-from armc.quantization.grids import integer_grid
+from armc.quantization.scales import integer_grid
 
 
 def _find(flag: str, name: str | int, ports: Sequence[Port]) -> int:

@@ -1,0 +1,1 @@
+"""Samples, from wherever the user keeps them."""

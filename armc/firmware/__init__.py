@@ -1,0 +1,1 @@
+"""C that is made from a .pte. Nothing here imports torch."""

@@ -1,1 +1,0 @@
-"""The user's files as they are: models, and the samples that go with them."""

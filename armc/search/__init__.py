@@ -1,0 +1,1 @@
+"""Trials of plans and of choices, for a program that meets the user's budgets."""
