@@ -169,7 +169,7 @@ def compile_command(
         program = api.build(loaded, replace(options, progress=progress), gates, notes.append)
 
     written = {output: program.data}
-    if options.machine.backend == "TOSABackend" and not files.is_device(output):
+    if options.resolved_target.backend == "TOSABackend" and not files.is_device(output):
         suffixes = [".tosa"] if len(program.tosa) == 1 else [f".{n}.tosa" for n in range(len(program.tosa))]
         written |= {output.with_suffix(suffix): tosa for suffix, tosa in zip(suffixes, program.tosa, strict=True)}
     if bundle_path:

@@ -120,7 +120,7 @@ class Options:
     progress: Callable[[str], None] = lambda step: None
 
     def __post_init__(self) -> None:
-        target = self.machine
+        target = self.resolved_target
         for name in ("int16_layer", "cpu_layer"):
             if isinstance(getattr(self, name), str):
                 object.__setattr__(self, name, [getattr(self, name)])
@@ -148,33 +148,37 @@ class Options:
 
     def require_quantization(self) -> None:
         """For a float model."""
-        if not self.quantized and not self.machine.has_float:
-            raise UsageError(f"{self.machine.name} runs integers only and the model is float: add --int")
+        if not self.quantized and not self.resolved_target.has_float:
+            raise UsageError(f"{self.resolved_target.name} runs integers only and the model is float: add --int")
 
     @property
     def quantized(self) -> bool:
         return self.int8 or self.int16
 
     @functools.cached_property
-    def machine(self) -> Target:
+    def resolved_target(self) -> Target:
         return find_target(self.target)
 
     @property
     def core(self) -> Core | None:
         """The core whose CMSIS-NN kernels may be used."""
         return (
-            None if self.cpu and self.cpu.lower() == "none" else find_core(self.cpu) if self.cpu else self.machine.core
+            None
+            if self.cpu and self.cpu.lower() == "none"
+            else find_core(self.cpu)
+            if self.cpu
+            else self.resolved_target.core
         )
 
     @property
     def has_cortex_m_edges(self) -> bool:
-        return bool(self.core or (self.machine.npu and not self.cpu))
+        return bool(self.core or (self.resolved_target.npu and not self.cpu))
 
     @functools.cached_property
     def vela(self) -> Vela | None:
-        if not self.machine.npu:
+        if not self.resolved_target.npu:
             return None
         cache = None if self.arena_cache_size is None else parse_size(self.arena_cache_size)
         return configure(
-            self.machine, self.config, self.system_config, self.memory_mode, self.optimise.capitalize(), cache
+            self.resolved_target, self.config, self.system_config, self.memory_mode, self.optimise.capitalize(), cache
         )

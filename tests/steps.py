@@ -5,17 +5,17 @@ from torch.utils._pytree import tree_leaves
 
 import armc
 from armc.core.errors import InternalError
-from armc.core.qparams import Quant
-from armc.ops.prequantized import on_grid
+from armc.core.qparams import QParams
+from armc.ops.prequantized import fake_quantize
 from tests.support import executor_of, snr_db
 
 FLOAT_DB = 70
 
 
-def _on_own_grid(x):
+def _quantized_alone(x):
     """Or else rounding could take a divisor nearer to zero than calibration ever saw it."""
     finite = x.nan_to_num(0, 0, 0)
-    return torch.where(x.isfinite(), on_grid(x, Quant.covering(float(finite.min()), float(finite.max()))), x)
+    return torch.where(x.isfinite(), fake_quantize(x, QParams.covering(float(finite.min()), float(finite.max()))), x)
 
 
 def outcome(module, inputs, target, steps, exported=None):
@@ -24,7 +24,7 @@ def outcome(module, inputs, target, steps, exported=None):
     The inputs are int8, and PyTorch gets the values that the program does, so only the operator's own error counts.
     """
     is_float = "FP" in target
-    inputs = tuple(_on_own_grid(x) if x.is_floating_point() and x.numel() and not is_float else x for x in inputs)
+    inputs = tuple(_quantized_alone(x) if x.is_floating_point() and x.numel() and not is_float else x for x in inputs)
     try:
         program = armc.compile(exported or module, inputs, target, int_io=not is_float, verify=False)
     except InternalError:

@@ -8,7 +8,7 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "armc"
 # A package may import only from those before it.
 LAYERS = [
-    "version errors dag quant files native windows",
+    "version errors dag qparams files native windows",
     "tosa targets",
     "options pte",
     "report runtime",

@@ -7,17 +7,17 @@ from armc.backends.delegates import Compiled, compile_tosa
 from armc.backends.stream_check import check_stream
 from armc.core.dag import Graph, ordered
 from armc.core.errors import InternalError, Refusal
-from armc.core.qparams import Quant
-from armc.ir.graph import Lowering, Node, Scaling, Value
+from armc.core.qparams import QParams
+from armc.ir.graph import Lowering, Node, Scaling
 from armc.targets.vela import Vela
 from armc.tosa import build
 from armc.tosa.autotuner import Site
-from armc.tosa.dialect import MAX_RANK, InvalidTosa
+from armc.tosa.dialect import MAX_RANK, InvalidTosa, Value
 from armc.tosa.rescales import legalize
 from armc.tosa.serialize import Serialized, serialize
 from armc.tosa.tuning import tune
 
-UNSIGNED = Quant("uint8")
+UNSIGNED = QParams("uint8")
 # Copies of an operator's operands and of its result, across which Vela fuses nothing.
 BARRIERS = {
     "barrier before a miscompiled operator": (True, False),
@@ -33,7 +33,7 @@ class Refused(Exception):
 
 def port_dtype(node: Node) -> str:
     """The type in which a tensor enters or leaves a delegate."""
-    return "uint8" if node.quant == Quant("int8", 1, -128) and not node.is_float else node.quant.dtype
+    return "uint8" if node.qparams == QParams("int8", 1, -128) and not node.is_float else node.qparams.dtype
 
 
 @dataclass
@@ -48,12 +48,12 @@ class Region:
     compiled: Compiled | None = None  # None if it only hands its inputs on
     checked_inputs: int | None = None
 
-    def compile(self, b: Lowering, vela: Vela | None) -> None:
+    def compile(self, ctx: Lowering, vela: Vela | None) -> None:
         if self.graph.outputs:
             sizes = (
-                [x.size * x.quant.storage.itemsize for x in side] for side in (self.graph.inputs, self.graph.outputs)
+                [x.size * x.qparams.storage.itemsize for x in side] for side in (self.graph.inputs, self.graph.outputs)
             )
-            self.compiled = compile_tosa(b.target, vela, self.tosa.data, *sizes)
+            self.compiled = compile_tosa(ctx.target, vela, self.tosa.data, *sizes)
 
     def check(self) -> None:
         """Raises Miscompiled."""
@@ -62,26 +62,26 @@ class Region:
             self.checked_inputs = check_stream(blob, fast_scratch, self.graph, self.inputs)
 
 
-def lower(b: Lowering, nodes: Sequence[Node]) -> Region:
+def lower(ctx: Lowering, nodes: Sequence[Node]) -> Region:
     """Raises Refused for what the lowerings refuse, and Refusal for what only shows in the graph as a whole."""
     inside, values, ports = set(nodes), dict[Node, Value](), dict[Value, Node]()
-    refusals, lowered, b.choose.used = {}, set[Value](), []
+    refusals, lowered, ctx.choose.used = {}, set[Value](), []
     for node in nodes:
         for x in node.inputs:
             if x not in values and not x.is_constant:
-                port, values[x] = _entry(b, x)
-                _note_readers(b, x, values[x])
+                port, values[x] = _entry(ctx, x)
+                _note_readers(ctx, x, values[x])
                 ports[port] = x
         try:
-            value = _lowered(b, node, [_constant(x, node) if x.is_constant else values[x] for x in node.inputs])
-            if (value.shape, value.quant) != (node.shape or (1,), node.quant):
-                raise InvalidTosa(f"it gives {value.shape} {value.quant}, not {node.shape} {node.quant}")
+            value = _lowered(ctx, node, [_constant(x, node) if x.is_constant else values[x] for x in node.inputs])
+            if (value.shape, value.qparams) != (node.shape or (1,), node.qparams):
+                raise InvalidTosa(f"it gives {value.shape} {value.qparams}, not {node.shape} {node.qparams}")
         except Refusal as refusal:
-            refusals[node], value = refusal, build.placeholder(node.shape, node.quant)
+            refusals[node], value = refusal, build.placeholder(node.shape, node.qparams)
         except InvalidTosa as fault:
             raise InternalError("lower", f"{', '.join(map(str, node.origins[:1]))}: {fault}") from fault
         values[node] = value
-        _note_readers(b, node, value)
+        _note_readers(ctx, node, value)
         for made in ordered([value], lowered):
             lowered.add(made)
             made.origins = node.origins
@@ -89,12 +89,12 @@ def lower(b: Lowering, nodes: Sequence[Node]) -> Region:
         raise Refused(refusals)
 
     leaving = [node for node in nodes if node.exits or any(user not in inside for user in node.users)]
-    graph = Graph(list(ports), [_exit(b, node, values[node]) for node in leaving])
+    graph = Graph(list(ports), [_exit(ctx, node, values[node]) for node in leaving])
     try:
         legalize(graph)
-        b.choose.next_site = None
-        if b.choose.price:
-            tune(graph, b.choose)
+        ctx.choose.next_site = None
+        if ctx.target.npu:
+            tune(graph, ctx.choose)
     except InvalidTosa as fault:
         raise InternalError("legalize", fault) from fault
     # Tensors that are the same bytes cross the boundary once.
@@ -102,7 +102,7 @@ def lower(b: Lowering, nodes: Sequence[Node]) -> Region:
     for value in graph.outputs:
         if build.viewed(value).op != "INPUT":
             outputs.setdefault(
-                build.viewed(value), Value("IDENTITY", [value], value.quant) if value.op == "CONST" else value
+                build.viewed(value), Value("IDENTITY", [value], value.qparams) if value.op == "CONST" else value
             )
     results = {
         node: outputs.get(build.viewed(value), build.viewed(value))
@@ -112,7 +112,7 @@ def lower(b: Lowering, nodes: Sequence[Node]) -> Region:
     graph = Graph([port for port in ports if port in used], list(outputs.values()))
     passed = {node: ports[value] for node, value in results.items() if value in ports}
     return Region(
-        list(nodes), [ports[port] for port in graph.inputs], results, passed, graph, serialize(graph), b.choose.used
+        list(nodes), [ports[port] for port in graph.inputs], results, passed, graph, serialize(graph), ctx.choose.used
     )
 
 
@@ -120,35 +120,35 @@ def barrier_site(node: Node) -> Site:
     return Site(node, -1)
 
 
-def _lowered(b: Lowering, node: Node, operands: list[Value]) -> Value:
-    barrier, b.choose.next_site = b.choose.overrides.get(barrier_site(node)), Site(node, 0)
+def _lowered(ctx: Lowering, node: Node, operands: list[Value]) -> Value:
+    barrier, ctx.choose.next_site = ctx.choose.overrides.get(barrier_site(node)), Site(node, 0)
     before, after = BARRIERS.get(barrier or "", (False, False))
-    b.choose.used += [barrier] if barrier else []
-    value = node.op.lower(b, node, *(build.copied(x) if before and x.op != "CONST" else x for x in operands))
+    ctx.choose.used += [barrier] if barrier else []
+    value = node.op.lower(ctx, node, *(build.copied(x) if before and x.op != "CONST" else x for x in operands))
     return build.copied(value) if after else value
 
 
-def _note_readers(b: Lowering, node: Node, value: Value) -> None:
+def _note_readers(ctx: Lowering, node: Node, value: Value) -> None:
     if len(set(node.users)) > 1:
-        b.choose.shared.add(build.viewed(value))
+        ctx.choose.shared.add(build.viewed(value))
 
 
-def _entry(b: Lowering, node: Node) -> tuple[Value, Value]:
+def _entry(ctx: Lowering, node: Node) -> tuple[Value, Value]:
     shape = node.shape if node.rank <= MAX_RANK else (node.size,)
-    if b.target.npu and node.rank != 4:  # other consumers of TOSA want the model's own shapes
+    if ctx.target.npu and node.rank != 4:  # other consumers of TOSA want the model's own shapes
         shape = build.four_axes(shape)
     if port_dtype(node) == "uint8":
         port = build.placeholder(shape, UNSIGNED)
-        return port, build.reshape(build.rescale(port, 1, node.quant), node.shape)
-    port = build.placeholder(shape, node.quant)
+        return port, build.reshape(build.rescale(port, 1, node.qparams), node.shape)
+    port = build.placeholder(shape, node.qparams)
     return port, build.reshape(port, node.shape)
 
 
-def _exit(b: Lowering, node: Node, value: Value) -> Value:
-    value = build.as_produced(value) if b.target.npu or value.rank > MAX_RANK else value
+def _exit(ctx: Lowering, node: Node, value: Value) -> Value:
+    value = build.as_produced(value) if ctx.target.npu or value.rank > MAX_RANK else value
     return build.rescale(value, 1, UNSIGNED) if port_dtype(node) == "uint8" else value
 
 
 def _constant(x: Node, user: Node) -> Value:
     is_joined = user.op.scaling is Scaling.JOIN and x in user.op.carried(user)
-    return build.constant(x.example.numpy(), user.quant if is_joined else x.quant)
+    return build.constant(x.example.numpy(), user.qparams if is_joined else x.qparams)

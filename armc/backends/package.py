@@ -12,11 +12,11 @@ from armc.backends.lower import Region, port_dtype
 from armc.backends.place import Placement, is_view
 from armc.core.dag import ordered
 from armc.core.errors import ArmcError, Refusal, Untraceable
-from armc.core.qparams import Quant
+from armc.core.qparams import QParams
 from armc.ir.graph import Input, Node, Traced, node_of
 from armc.ir.module import Network, Port, State
 from armc.ops.portable import Call, Portable
-from armc.ops.prequantized import Codes, FromCodes, Regrid
+from armc.ops.prequantized import Dequantize, Quantize, Requantize
 from armc.ops.tracing import Tracer
 from armc.ops.views import Reshape
 from armc.options import Options
@@ -38,7 +38,7 @@ def package(network: Network, placement: Placement, options: Options) -> Method:
         initial = state.initial.numpy()
         tensor.name, tensor.storage.data = (
             state.name,
-            (state.quant.encode(initial) if state.quant else initial).tobytes(),
+            (state.qparams.encode(initial) if state.qparams else initial).tobytes(),
         )
     for step in placement.steps:
         host.run_region(step) if isinstance(step, Region) else host.run_node(step)
@@ -75,22 +75,22 @@ def parameter_methods(network: Network) -> list[Method]:
         constant_method(f"{side}{index}_{name}", value)
         for side, ports in sides.items()
         for index, port in enumerate(ports)
-        if port.quant
-        for name, value in (("scale", port.quant.scale), ("zp", port.quant.zero_point))
+        if port.qparams
+        for name, value in (("scale", port.qparams.scale), ("zp", port.qparams.zero_point))
     ]
 
 
-def _clipping_grid(node: Node, quant: Quant) -> Quant | None:
+def _clipping_grid(node: Node, qparams: QParams) -> QParams | None:
     """A grid to pass through first, if the tensor may lie so far off its own that `cortex_m::`'s kernel wraps around.
 
     To int16 with no zero point, the kernel saturates all but one band of negative steps. A negative scale turns
     that band away from masks.
     """
     low, high = node.statistics.range if node.statistics else (0.0, 0.0)
-    if not node.is_mask and max(-low, high) < _SAFE_STEPS[quant.dtype] * quant.scale:
+    if not node.is_mask and max(-low, high) < _SAFE_STEPS[qparams.dtype] * qparams.scale:
         return None
-    step = quant.scale / 128 if quant.dtype == "int8" else quant.scale  # the reach is then 256 steps of int8
-    return Quant("int16", -step if node.is_mask or -low >= high else step)
+    step = qparams.scale / 128 if qparams.dtype == "int8" else qparams.scale  # the reach is then 256 steps of int8
+    return QParams("int16", -step if node.is_mask or -low >= high else step)
 
 
 class _Host(Emitter):
@@ -117,49 +117,49 @@ class _Host(Emitter):
         if node.is_constant:
             return constant(node.example)
         if node not in self.stores:
-            if isinstance(node.op, Reshape) or node.op == Regrid():
+            if isinstance(node.op, Reshape) or node.op == Requantize():
                 return self.real(node.inputs[0]).view(node.shape)
-            if isinstance(node.op, Codes):
-                return self._on_grid(node.inputs[0], node.op.quant)
+            if isinstance(node.op, Quantize):
+                return self._on_grid(node.inputs[0], node.op.qparams)
         stored = self.stored(node)
         if stored.dtype == dtype_name(node.dtype):
             return stored
         return (
-            self._convert("dequantize", stored, node.quant)
+            self._convert("dequantize", stored, node.qparams)
             if node.is_float
             else self.copy(stored, dtype_name(node.dtype))
         )
 
     def _make_stored(self, node: Node) -> Tensor:
         if node.is_constant:
-            return constant(node.quant.encode(node.example.numpy()))
+            return constant(node.qparams.encode(node.example.numpy()))
         if node not in self.reals:
             if isinstance(node.op, Reshape):
                 return self.stored(node.inputs[0]).view(node.shape)
-            if isinstance(node.op, Regrid):
-                return self._on_grid(node.inputs[0], node.quant)
-            if isinstance(node.op, FromCodes):
+            if isinstance(node.op, Requantize):
+                return self._on_grid(node.inputs[0], node.qparams)
+            if isinstance(node.op, Dequantize):
                 return self.real(node.inputs[0])
         real = self.real(node)
         if real.dtype == port_dtype(node):
             return real
-        return self._quantize(node, node.quant) if node.is_float else self.copy(real, port_dtype(node))
+        return self._quantize(node, node.qparams) if node.is_float else self.copy(real, port_dtype(node))
 
-    def _on_grid(self, node: Node, quant: Quant) -> Tensor:
-        return self.stored(node) if node.quant == quant else self._quantize(node, quant)
+    def _on_grid(self, node: Node, qparams: QParams) -> Tensor:
+        return self.stored(node) if node.qparams == qparams else self._quantize(node, qparams)
 
-    def _quantize(self, node: Node, quant: Quant) -> Tensor:
+    def _quantize(self, node: Node, qparams: QParams) -> Tensor:
         real = self.real(node)
-        if self.options.has_cortex_m_edges and (clipping := _clipping_grid(node, quant)):
+        if self.options.has_cortex_m_edges and (clipping := _clipping_grid(node, qparams)):
             real = self._convert("dequantize", self._convert("quantize", real, clipping), clipping)
-        return self._convert("quantize", real, quant)
+        return self._convert("quantize", real, qparams)
 
-    def _convert(self, verb: str, x: Tensor, quant: Quant) -> Tensor:
+    def _convert(self, verb: str, x: Tensor, qparams: QParams) -> Tensor:
         space = "cortex_m" if self.options.has_cortex_m_edges else "quantized_decomposed"
-        args: list[Any] = [x, quant.scale, quant.zero_point, *quant.codes, SCALAR_TYPES[quant.dtype][0]]
+        args: list[Any] = [x, qparams.scale, qparams.zero_point, *qparams.limits, SCALAR_TYPES[qparams.dtype][0]]
         args += [None] * (verb == "dequantize" and space == "quantized_decomposed")
         return self.call(
-            f"{space}::{verb}_per_tensor.out", args, quant.dtype if verb == "quantize" else "float32", x.shape
+            f"{space}::{verb}_per_tensor.out", args, qparams.dtype if verb == "quantize" else "float32", x.shape
         )
 
     def run_region(self, region: Region) -> None:
@@ -180,12 +180,12 @@ class _Host(Emitter):
             assert self.options.core
             operands = [self.stored(x) for x in node.inputs]
             self.stores[node] = cortex_m.substitute(cortex_m.Kernels(self, self.options.core), node, operands)
-        elif node in self.placement.on_codes:
+        elif node in self.placement.on_quantized:
             carried = node.op.carried(node)
             operands = [
                 self.real(x)
                 if x not in carried
-                else constant(node.quant.encode(x.example.numpy()))
+                else constant(node.qparams.encode(x.example.numpy()))
                 if x.is_constant
                 else self.stored(x)
                 for x in node.inputs
@@ -216,7 +216,7 @@ class _Host(Emitter):
         ]
         tensors = {Node(Input(""), (), example): tensor for example, tensor in zip(examples, operands, strict=True)}
         try:
-            with Tracer(self.options.machine, quantized=False, refusal=Refusal("")).tracing():
+            with Tracer(self.options.resolved_target, quantized=False, refusal=Refusal("")).tracing():
                 result = node_of(node.op.evaluate(*map(Traced, tensors)))
         except Untraceable as error:
             raise ArmcError(

@@ -13,19 +13,19 @@ from armc.core.errors import ArmcError, Refusal
 from armc.ir.graph import Lowering, Node
 from armc.ops.movement import Pad
 from armc.ops.portable import Portable, kernel_for
-from armc.ops.prequantized import Codes, FromCodes, Regrid
+from armc.ops.prequantized import Dequantize, Quantize, Requantize
 from armc.ops.views import Reshape
 from armc.options import Options
 from armc.pte.program import Tensor
 from armc.targets import Core
-from armc.tosa.autotuner import Chooser
+from armc.tosa.autotuner import Autotuner
 
 
 @dataclass
 class Placement:
     steps: list[Region | Node]  # in the order in which they run
     on_cmsis: set[Node] = field(default_factory=set)
-    on_codes: set[Node] = field(default_factory=set)  # portable kernels that move int8 codes about
+    on_quantized: set[Node] = field(default_factory=set)  # portable kernels that move int8 codes about
 
     @property
     def regions(self) -> list[Region]:
@@ -34,17 +34,17 @@ class Placement:
 
 def is_view(node: Node) -> bool:
     """On the CPU these are another name for the same bytes, or the quantize step that an edge has anyway."""
-    if isinstance(node.op, (Codes, FromCodes)):
-        return node.op.quant.dtype != "uint8"
-    return isinstance(node.op, (Reshape, Regrid))
+    if isinstance(node.op, (Quantize, Dequantize)):
+        return node.op.qparams.dtype != "uint8"
+    return isinstance(node.op, (Reshape, Requantize))
 
 
-def lowering_for(options: Options, *, thrifty: bool = True) -> Lowering:
+def lowering_for(options: Options, *, optimize: bool = True) -> Lowering:
     price = functools.partial(delegates.price, options.vela) if options.vela else None
-    return Lowering(options.machine, Chooser(price, thrifty=thrifty, npu=options.machine.npu))
+    return Lowering(options.resolved_target, Autotuner(price, optimize=optimize, npu=options.resolved_target.npu))
 
 
-def place(graph: Graph[Node], options: Options, b: Lowering) -> Placement:
+def place(graph: Graph[Node], options: Options, ctx: Lowering) -> Placement:
     for node in graph.nodes():
         if isinstance(node.op, Portable) and not kernel_for(node.op.call.func):
             raise ArmcError(
@@ -52,10 +52,10 @@ def place(graph: Graph[Node], options: Options, b: Lowering) -> Placement:
             )
     forced = {node for node in graph.nodes() if node.refusal}
     steps: list[Region | Node] = [node for node in graph.nodes() if node.inputs]
-    while options.machine.backend:
+    while options.resolved_target.backend:
         try:
             steps = [
-                build_region(b, options.vela, step) if isinstance(step, list) else step for step in _partition(graph)
+                build_region(ctx, options.vela, step) if isinstance(step, list) else step for step in _partition(graph)
             ]
             break
         except Refused as refused:
@@ -73,14 +73,14 @@ def place(graph: Graph[Node], options: Options, b: Lowering) -> Placement:
                 placement.on_cmsis.add(node)
     for node in (node for node in on_cpu if node not in placement.on_cmsis):
         if _can_move_codes(node, placement):
-            placement.on_codes.add(node)
+            placement.on_quantized.add(node)
         elif not node.refusal:
             node.refusal = misfits.get(node)
     return placement
 
 
 def _changes_grid(node: Node) -> bool:
-    return isinstance(node.op, Regrid) and node.quant != node.inputs[0].quant and not node.inputs[0].refusal
+    return isinstance(node.op, Requantize) and node.qparams != node.inputs[0].qparams and not node.inputs[0].refusal
 
 
 def _partition(graph: Graph[Node]) -> list[list[Node] | Node]:
@@ -119,14 +119,14 @@ def _can_move_codes(node: Node, placement: Placement) -> bool:
         if isinstance(node.op, Reshape):
             return is_in_float(node.inputs[0])
         return not node.inputs or (
-            bool(node.refusal) and node not in placement.on_cmsis and node not in placement.on_codes
+            bool(node.refusal) and node not in placement.on_cmsis and node not in placement.on_quantized
         )
 
     carried = node.op.carried(node)
     # Padding adds the real value zero, which a portable kernel would take for a code.
     if not node.op.moves_data or is_view(node) or isinstance(node.op, Pad) or not carried or not node.is_float:
         return False
-    if not node.quant.is_narrow or any(x.quant != node.quant for x in carried if not x.is_constant):
+    if not node.qparams.is_narrow or any(x.qparams != node.qparams for x in carried if not x.is_constant):
         return False
     is_wanted = not any(user.refusal and user not in placement.on_cmsis for user in node.users)
     is_wanted &= bool(node.users) or not any(x.inputs for x in carried)

@@ -15,43 +15,43 @@ from armc.tosa.autotuner import Site
 _MOST_FORMS = 6  # that are tried for one operator
 
 
-def build_region(b: Lowering, vela: Vela | None, nodes: list[Node]) -> Region:
+def build_region(ctx: Lowering, vela: Vela | None, nodes: list[Node]) -> Region:
     """Raises Refused for the operators that have to leave it."""
     tried: set[tuple[Site, str]] = set()
 
     def fault_of(part: list[Node]) -> Refusal | None:
-        return outcome if isinstance(outcome := _attempt(b, vela, part), Refusal) else None
+        return outcome if isinstance(outcome := _attempt(ctx, vela, part), Refusal) else None
 
-    while isinstance(whole := _attempt(b, vela, nodes), Refusal):
+    while isinstance(whole := _attempt(ctx, vela, nodes), Refusal):
         if not isinstance(whole, Miscompiled):
             alone = {node: fault_of([node]) for node in nodes if not isinstance(node.op, Reshape)}
             if refusals := {node: why for node, why in alone.items() if why and not isinstance(why, Miscompiled)}:
                 raise Refused(refusals)
         end = bisect.bisect(range(1, len(nodes)), False, key=lambda end: fault_of(nodes[:end]) is not None)
-        culprit, before = nodes[end], b.choose.overrides
-        for site, form in [remedy for remedy in _remedies(b, culprit) if remedy not in tried]:
+        culprit, before = nodes[end], ctx.choose.overrides
+        for site, form in [remedy for remedy in _remedies(ctx, culprit) if remedy not in tried]:
             tried.add((site, form))
-            b.choose.overrides = {**before, site: form}
+            ctx.choose.overrides = {**before, site: form}
             if not fault_of(nodes[: end + 1]):
                 break
         else:
-            b.choose.overrides = before
+            ctx.choose.overrides = before
             raise Refused({culprit: whole})
     return whole
 
 
-def _attempt(b: Lowering, vela: Vela | None, nodes: list[Node]) -> Region | Refusal:
+def _attempt(ctx: Lowering, vela: Vela | None, nodes: list[Node]) -> Region | Refusal:
     try:
-        region = lower(b, nodes)
-        region.compile(b, vela)
+        region = lower(ctx, nodes)
+        region.compile(ctx, vela)
         region.check()
     except Refusal as refusal:
         return refusal
     return region
 
 
-def _remedies(b: Lowering, node: Node) -> Iterator[tuple[Site, str]]:
+def _remedies(ctx: Lowering, node: Node) -> Iterator[tuple[Site, str]]:
     """Other forms come first, since a barrier is one more pass over a tensor."""
-    others = ((site, form) for site, forms in b.choose.passed_over.items() if site.owner is node for form in forms)
+    others = ((site, form) for site, forms in ctx.choose.passed_over.items() if site.owner is node for form in forms)
     yield from itertools.islice(others, _MOST_FORMS)
-    yield from ((barrier_site(node), barrier) for barrier in BARRIERS if b.target.npu)
+    yield from ((barrier_site(node), barrier) for barrier in BARRIERS if ctx.target.npu)

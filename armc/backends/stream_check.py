@@ -7,10 +7,11 @@ import numpy as np
 
 from armc.core.dag import Graph
 from armc.core.errors import Refusal
-from armc.ir.graph import Node, Value
+from armc.ir.graph import Node
 from armc.report.words import plural
 from armc.runtime.ethos_u import Interpreter
 from armc.runtime.ethos_u.stream import StreamFault
+from armc.tosa.dialect import Value
 from armc.tosa.evaluate import Unpredictable, evaluate
 
 Case = tuple[list[np.ndarray], list[np.ndarray]]  # a graph's inputs and outputs
@@ -71,14 +72,14 @@ def _probes(graph: Graph[Value], sources: Sequence[Node]) -> Iterator[list[np.nd
     def probe(port: Value, source: Node, number: int) -> np.ndarray:
         example = source.example.numpy()
         if number == 1 or (number % 2 and not source.is_float and example.dtype != bool):
-            return port.quant.encode(example).reshape(port.shape)
+            return port.qparams.encode(example).reshape(port.shape)
         if example.dtype == bool:
-            return port.quant.encode(random.random(port.shape) < 0.6)
+            return port.qparams.encode(random.random(port.shape) < 0.6)
         if not source.is_float:
             low, high = source.statistics.range if source.statistics else (example.min(), example.max())
-            return port.quant.encode(random.integers(int(low), int(high), port.shape, endpoint=True))
+            return port.qparams.encode(random.integers(int(low), int(high), port.shape, endpoint=True))
         loudness = 1 if number % 3 == 2 else 0.3
-        return port.quant.encode(loudness * random.uniform(*port.quant.bounds, port.shape))
+        return port.qparams.encode(loudness * random.uniform(*port.qparams.bounds, port.shape))
 
     for number in range(2 * _MOST_CASES):
         yield [probe(port, source, number) for port, source in zip(graph.inputs, sources, strict=True)]

@@ -11,7 +11,7 @@ SMALLEST_SCALE = 2.0**-40
 
 
 @dataclass(frozen=True)
-class Quant:
+class QParams:
     """real = (code - zero_point) * scale. Floats, integers and booleans are stored as they are."""
 
     dtype: str
@@ -19,16 +19,16 @@ class Quant:
     zero_point: int = 0
 
     @staticmethod
-    def covering(low: float, high: float, dtype: str = "int8") -> "Quant":
+    def covering(low: float, high: float, dtype: str = "int8") -> "QParams":
         """The finest grid that holds `low`, `high` and zero. TOSA gives only int8 a zero point."""
         low, high = min(low, 0.0), max(high, 0.0)
         if low == high:
             low, high = -1.0, 1.0
         if dtype == "int16":
-            return Quant(dtype, _as_float32(max(-low, high) / 32767))
+            return QParams(dtype, _as_float32(max(-low, high) / 32767))
         below = min(max(round(255 * -low / (high - low)), int(low < 0)), 255 - int(high > 0))
         scale = max(-low / below if below else 0.0, high / (255 - below) if below < 255 else 0.0)
-        return Quant(dtype, _as_float32(scale), below - 128)
+        return QParams(dtype, _as_float32(scale), below - 128)
 
     @property
     def is_float(self) -> bool:
@@ -43,20 +43,20 @@ class Quant:
         return np.dtype("int64" if self.dtype == "int48" else self.dtype)
 
     @property
-    def codes(self) -> tuple[int, int]:
+    def limits(self) -> tuple[int, int]:
         limits = np.iinfo(self.storage)
         return int(limits.min), int(limits.max)
 
     @property
     def bounds(self) -> tuple[float, float]:
-        low, high = self.codes
+        low, high = self.limits
         return (low - self.zero_point) * self.scale, (high - self.zero_point) * self.scale
 
     def encode(self, real: npt.ArrayLike) -> np.ndarray:
         if self.dtype in ("float32", "bool"):
             return np.asarray(real).astype(self.storage)
         steps = np.nan_to_num(np.asarray(real, np.float64), posinf=1e200, neginf=-1e200) / self.scale
-        return np.asarray(np.clip(np.rint(steps) + self.zero_point, *self.codes)).astype(self.storage)
+        return np.asarray(np.clip(np.rint(steps) + self.zero_point, *self.limits)).astype(self.storage)
 
     def decode(self, codes: npt.ArrayLike) -> np.ndarray:
         return (np.asarray(codes, np.float64) - self.zero_point) * self.scale
@@ -66,8 +66,8 @@ class Quant:
         return self.dtype if plain else f"{self.dtype}(scale={self.scale:.6g}, zero={self.zero_point})"
 
 
-FLOAT, BOOL = Quant("float32"), Quant("bool")
-INT8, INT16, INT32 = Quant("int8"), Quant("int16"), Quant("int32")
+FLOAT, BOOL = QParams("float32"), QParams("bool")
+INT8, INT16, INT32 = QParams("int8"), QParams("int16"), QParams("int32")
 
 
 def _as_float32(scale: float) -> float:

@@ -40,7 +40,7 @@ def matching_pattern(module: str, patterns: Iterable[str]) -> str | None:
 
 def decompose(exported: Exported, options: Options, *, quantized: bool, warn: Callable[[str], None]) -> Network:
     program = exported.program
-    signature, tracer = program.graph_signature, Tracer(options.machine, quantized=quantized)
+    signature, tracer = program.graph_signature, Tracer(options.resolved_target, quantized=quantized)
     mutated = {
         spec.target
         for spec in signature.output_specs

@@ -6,15 +6,15 @@ from dataclasses import replace
 import torch
 
 from armc.core.errors import UsageError, did_you_mean
-from armc.core.qparams import Quant
+from armc.core.qparams import QParams
 from armc.data.samples import Samples, Slot, describe
 from armc.ir.graph import Input, Node
 from armc.ir.module import Network, Port, State
 from armc.ops.arithmetic import Affine
-from armc.ops.prequantized import Codes, FromCodes, Regrid
+from armc.ops.prequantized import Dequantize, Quantize, Requantize
 from armc.ops.transposes import permuted
 from armc.options import Format, Options
-from armc.quantization.scales import integer_grid
+from armc.quantization.scales import integer_qparams
 
 
 def _find(flag: str, name: str | int, ports: Sequence[Port]) -> int:
@@ -103,8 +103,8 @@ def _assign_formats(
             format = replace(format, dtype=None)
         if format.dtype and not quantized:
             raise UsageError(f"{format.dtype} inputs and outputs need a quantized model: add --int")
-        if format.dtype == "int16" and not options.machine.has_int16:
-            raise UsageError(f"{flag}: {options.machine.name} has no int16")
+        if format.dtype == "int16" and not options.resolved_target.has_int16:
+            raise UsageError(f"{flag}: {options.resolved_target.name} has no int16")
         if format.normalises and Slot(port.name, node.shape, node.dtype, format).channel_axis < 0:
             raise UsageError(f"{flag}: mean and std need one number, or one for each channel, and {tensor}")
         port.format = format
@@ -148,7 +148,7 @@ def mark_stored_tensors(network: Network) -> dict[Node, str]:
     graph, widths = network.graph, {}
     for index, node in enumerate(graph.outputs):
         if node.is_float and (index >= len(network.outputs) or network.outputs[index].format.dtype):
-            graph.outputs[index] = Node(Regrid(getattr(node.op, "quant", None)), [node], node.example)
+            graph.outputs[index] = Node(Requantize(getattr(node.op, "qparams", None)), [node], node.example)
     for ports, nodes in ((network.inputs, graph.inputs), (network.outputs, graph.outputs)):
         for port, node in zip(ports, nodes, strict=False):
             if port.format.dtype:
@@ -169,22 +169,22 @@ def store_codes(network: Network, *, fold_state: bool) -> None:
         if fold_state and read.is_float and not (write.refusal or read.refusal):
             edges.append((state, len(network.inputs) + index, len(network.outputs) + index))
     for edge, source, result in edges:
-        quant = (graph.inputs[source] if source is not None else graph.outputs[result or 0]).quant
+        qparams = (graph.inputs[source] if source is not None else graph.outputs[result or 0]).qparams
         if isinstance(edge, Port) and edge.format.dtype == "uint8":
-            quant = Quant("uint8", quant.scale, quant.zero_point + 128)
-        edge.quant = quant
+            qparams = QParams("uint8", qparams.scale, qparams.zero_point + 128)
+        edge.qparams = qparams
         if result is not None:
-            graph.outputs[result] = _as_codes(Codes(quant), graph.outputs[result])
+            graph.outputs[result] = _as_codes(Quantize(qparams), graph.outputs[result])
             graph.link()
         if source is not None:
             old = graph.inputs[source]
-            new = Node(Input(edge.name), (), Codes(quant).evaluate(old.example))
-            new.quant, real = integer_grid(new.dtype), Node(FromCodes(quant), [new], old.example)
-            real.quant, real.statistics = old.quant, old.statistics
+            new = Node(Input(edge.name), (), Quantize(qparams).evaluate(old.example))
+            new.qparams, real = integer_qparams(new.dtype), Node(Dequantize(qparams), [new], old.example)
+            real.qparams, real.statistics = old.qparams, old.statistics
             _replace_input(network, source, new, real)
 
 
-def _as_codes(op: Codes, node: Node) -> Node:
+def _as_codes(op: Quantize, node: Node) -> Node:
     codes = Node(op, [node], op.evaluate(node.example))
-    codes.quant = integer_grid(codes.dtype)
+    codes.qparams = integer_qparams(codes.dtype)
     return codes

@@ -13,16 +13,13 @@ from torch import Tensor
 
 from armc.core.dag import Graph, Vertex
 from armc.core.errors import Refusal
-from armc.core.qparams import BOOL, INT8, Quant
+from armc.core.qparams import BOOL, INT8, QParams
 from armc.targets import Target
-from armc.tosa import dialect
-from armc.tosa.autotuner import Chooser
+from armc.tosa.autotuner import Autotuner
+from armc.tosa.dialect import Shape, Value
 
 if TYPE_CHECKING:
-    from armc.quantization.observers import Statistics
-
-Value = dialect.Node  # a tensor of the TOSA graph that is being built
-Shape = dialect.Shape
+    from armc.quantization.observers import Observer
 
 
 class Scaling(enum.Enum):
@@ -39,10 +36,10 @@ class Lowering:
     """What a lowering may ask of the back end."""
 
     target: Target
-    choose: Chooser
+    choose: Autotuner
 
     @property
-    def truth(self) -> Quant:
+    def truth(self) -> QParams:
         """Where there are no booleans, int8 zeros and ones stand in."""
         return BOOL if self.target.has_bool else INT8
 
@@ -111,10 +108,10 @@ class Node(Vertex):
         self.bounds: tuple[float, float] | None = None  # a range that needs no calibration
         self.tie: Hashable = None  # nodes with the same tie share a grid
         self.refusal: Refusal | None = None  # why it runs on the CPU's portable kernels
-        self.statistics: Statistics | None = None
+        self.statistics: Observer | None = None
         self.outlier = 1.0  # how far one channel's largest weight stands above the others'
         self.blamed_on: Node | None = None  # the layer whose outliers made this one's weights coarser
-        self.quant = INT8
+        self.qparams = INT8
 
     @property
     def kind(self) -> Hashable:

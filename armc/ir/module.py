@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from armc.core.dag import Graph, Origin
-from armc.core.qparams import Quant
+from armc.core.qparams import QParams
 from armc.data.samples import Sample, Samples, Slot
 from armc.ir.graph import Node, Visitor, evaluate
 from armc.options import Format
@@ -20,7 +20,7 @@ class Port:
     name: str
     format: Format = Format()
     slot: Slot | None = None
-    quant: Quant | None = None  # set where firmware exchanges codes
+    qparams: QParams | None = None  # set where firmware exchanges codes
 
     def from_model(self, tensor: Tensor) -> Tensor:
         """The real values that this port holds for one of the model's tensors."""
@@ -33,17 +33,17 @@ class Port:
         return self.slot.normalised(tensor) if self.slot and self.format.normalises else tensor
 
     def encode(self, real: Tensor) -> Tensor:
-        return torch.from_numpy(self.quant.encode(real.numpy())) if self.quant else real
+        return torch.from_numpy(self.qparams.encode(real.numpy())) if self.qparams else real
 
     def decode(self, stored: Tensor) -> Tensor:
-        return torch.as_tensor(self.quant.decode(stored.numpy())).float() if self.quant else stored
+        return torch.as_tensor(self.qparams.decode(stored.numpy())).float() if self.qparams else stored
 
 
 @dataclass
 class State:
     name: str
     initial: Tensor
-    quant: Quant | None = None  # set where it is stored quantized
+    qparams: QParams | None = None  # set where it is stored quantized
 
 
 @dataclass
@@ -79,7 +79,7 @@ class Network:
         for node, number in numbers.items():
             plain = {key: value for key, value in vars(node.op).items() if isinstance(value, (int, float, str, tuple))}
             operands = [*(f"%{numbers[x]}" for x in node.inputs), *(f"{key}={value}" for key, value in plain.items())]
-            kind = node.quant if node.statistics else str(node.dtype).removeprefix("torch.")
+            kind = node.qparams if node.statistics else str(node.dtype).removeprefix("torch.")
             notes = [*map(str, node.origins[:1]), *([f"CPU: {node.refusal}"] if node.refusal else [])]
             lines.append(
                 f"%{number} = {type(node.op).__name__}({', '.join(operands)}): {list(node.shape)} {kind}"

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from armc.core.errors import Refusal
-from armc.core.qparams import INT32, Quant
-from armc.ir.graph import Lowering, Node, Op, Scaling, Shape, Traced, Value, wide
+from armc.core.qparams import INT32, QParams
+from armc.ir.graph import Lowering, Node, Op, Scaling, Shape, Traced, wide
 from armc.ops.kernels import convolve, rounded
 from armc.ops.registry import converts, declare
 from armc.ops.tables import Table, tabulate
@@ -21,6 +21,7 @@ from armc.ops.transposes import inverse, transpose
 from armc.tosa import build
 from armc.tosa.autotuner import Form
 from armc.tosa.build import largest_factor
+from armc.tosa.dialect import Value
 
 Operand = Tensor | float
 NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16)
@@ -36,29 +37,29 @@ class Binary(Op):
     def evaluate(self, x: Tensor, y: Tensor) -> Tensor:
         return type(self).function(x, y)
 
-    def lower(self, b: Lowering, node: Node, x: Value, y: Value) -> Value:
+    def lower(self, ctx: Lowering, node: Node, x: Value, y: Value) -> Value:
         if node.dtype in NARROW_INTEGERS and self.scaling is Scaling.OWN:
             raise Refusal(f"{node.dtype} arithmetic wraps around, and the NPU saturates", "convert to float or int32")
-        return _with_constant(b, self.tosa, [x, y], node.quant)
+        return _with_constant(ctx, self.tosa, [x, y], node.qparams)
 
 
-def _with_constant(b: Lowering, op: str, operands: list[Value], out: Quant) -> Value:
+def _with_constant(ctx: Lowering, op: str, operands: list[Value], out: QParams) -> Value:
     """The NPU reads flash slowly in short rows, and again for each broadcast. A copy in long rows may be cheaper."""
-    fixed = next((x for x in operands if x.op == "CONST" and x.quant.is_narrow and x.size >= _WORTH_A_COPY), None)
+    fixed = next((x for x in operands if x.op == "CONST" and x.qparams.is_narrow and x.size >= _WORTH_A_COPY), None)
     others = [x for x in operands if x.op != "CONST"]
-    if not fixed or not others or not b.choose.price:
+    if not fixed or not others or not ctx.target.npu:
         return build.elementwise(op, operands, out)
 
     def form(other: Value, depth: int = 0) -> Value:
-        copy = build.times_one(build.reshape(fixed, (1, 1, -1, depth)), 1, fixed.quant) if depth else fixed
+        copy = build.times_one(build.reshape(fixed, (1, 1, -1, depth)), 1, fixed.qparams) if depth else fixed
         return build.elementwise(op, [build.reshape(copy, x.shape) if x is fixed else other for x in operands], out)
 
     # Vela's price for the shortest rows swings fortyfold with their neighbours, so a trial alone cannot clear them.
-    is_risky = b.target.has_slow_flash and build.viewed(others[0]).shape[-1] < 16 and fixed.size % 16 == 0
+    is_risky = ctx.target.has_slow_flash and build.viewed(others[0]).shape[-1] < 16 and fixed.size % 16 == 0
     forms: dict[str, Form] = {} if is_risky else {"constant read in place": form}
     for depth in sorted({math.gcd(fixed.size, 16), largest_factor(fixed.size, 128)}):
         forms[f"constant copied to SRAM, {depth}"] = functools.partial(form, depth=depth)
-    return b.choose(forms, *others)
+    return ctx.choose(forms, *others)
 
 
 class _Additive(Binary):
@@ -93,8 +94,8 @@ class Mul(Binary):
     def resolution(self, *steps: float) -> float:
         return math.prod(steps) * self.factor
 
-    def lower(self, b: Lowering, node: Node, x: Value, y: Value) -> Value:
-        return super().lower(b, node, build.scaled(x, self.factor), y)
+    def lower(self, ctx: Lowering, node: Node, x: Value, y: Value) -> Value:
+        return super().lower(ctx, node, build.scaled(x, self.factor), y)
 
 
 class Div(Binary):
@@ -149,49 +150,49 @@ class Affine(Op):
             self if self.axis is None else replace(self, **{k: v.permute(inverse(perm)) for k, v in vars(self).items()})
         )
 
-    def lower(self, b: Lowering, node: Node, x: Value) -> Value:
-        if x.quant.is_float:
-            return self._by_elements(x, node.quant)
+    def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
+        if x.qparams.is_float:
+            return self._by_elements(x, node.qparams)
         if self.axis is None:
             if self.scale.item() > 0 and not self.offset.item():
-                return build.requantize(build.scaled(x, self.scale.item()), node.quant)
-            if x.dtype == node.quant.dtype == "int8":
-                return tabulate(b, x, self.evaluate, node.quant, node.inputs[0])
-            return self._by_elements(x, node.quant)
+                return build.requantize(build.scaled(x, self.scale.item()), node.qparams)
+            if x.dtype == node.qparams.dtype == "int8":
+                return tabulate(ctx, x, self.evaluate, node.qparams, node.inputs[0])
+            return self._by_elements(x, node.qparams)
         outer, channels, inner = build.around(x.shape, self.axis)
         forms: dict[str, Form] = {}
-        if x.dtype == "int16" and not b.target.has_int16:
-            return self._by_elements(x, node.quant)
+        if x.dtype == "int16" and not ctx.target.has_int16:
+            return self._by_elements(x, node.qparams)
         if inner > 1:
-            forms["scale and offset by elements"] = lambda x: self._by_elements(x, node.quant)
+            forms["scale and offset by elements"] = lambda x: self._by_elements(x, node.qparams)
 
             def channels_last(x: Value) -> Value:
-                moved = transpose(b, build.reshape(x, (outer, channels, inner)), (0, 2, 1))
-                return transpose(b, self._depthwise(moved, node.quant, 1), (0, 2, 1))
+                moved = transpose(ctx, build.reshape(x, (outer, channels, inner)), (0, 2, 1))
+                return transpose(ctx, self._depthwise(moved, node.qparams, 1), (0, 2, 1))
 
             forms["scale and offset as a depthwise convolution"] = channels_last
         else:
             for fold in sorted({1, largest_factor(outer, max(48 // channels, 1))}):
                 name = f"scale and offset on several pixels at a time, {fold}"
-                forms[name] = functools.partial(self._depthwise, out=node.quant, fold=fold)
-        return build.reshape(b.choose(forms, x), x.shape)
+                forms[name] = functools.partial(self._depthwise, out=node.qparams, fold=fold)
+        return build.reshape(ctx.choose(forms, x), x.shape)
 
-    def _depthwise(self, x: Value, out: Quant, fold: int) -> Value:
+    def _depthwise(self, x: Value, out: QParams, fold: int) -> Value:
         scale, offset = (np.tile(each.flatten().numpy(), fold) for each in (self.scale, self.offset))
-        kernel = replace(rounded(scale.reshape(-1, 1, 1, 1), offset, x.quant, out), groups=len(scale))
+        kernel = replace(rounded(scale.reshape(-1, 1, 1, 1), offset, x.qparams, out), groups=len(scale))
         return build.reshape(convolve(build.as_rows(x, len(scale)), kernel), x.shape)
 
-    def _by_elements(self, x: Value, out: Quant) -> Value:
+    def _by_elements(self, x: Value, out: QParams) -> Value:
         def operand(values: Tensor, like: Value) -> Value:
             array = values.numpy().reshape(values.shape if self.axis is not None else (1,) * x.rank)
             return build.constant(
-                array, like.quant if out.is_float else Quant.covering(array.min(), array.max(), "int16")
+                array, like.qparams if out.is_float else QParams.covering(array.min(), array.max(), "int16")
             )
 
         has_offset = bool(self.offset.any())
         if not bool((self.scale == 1).all()):
             reach = max(map(abs, out.bounds)) + float(self.offset.abs().max()) if out.is_narrow else 0
-            product = Quant.covering(-reach, reach, "int16") if has_offset and reach else out
+            product = QParams.covering(-reach, reach, "int16") if has_offset and reach else out
             x = build.elementwise("MUL", [x, operand(self.scale, x)], product)
         return build.elementwise("ADD", [x, operand(self.offset, x)], out) if has_offset else build.requantize(x, out)
 
@@ -207,15 +208,15 @@ class Clamp(Op):
     def evaluate(self, x: Tensor) -> Tensor:
         return x.relu() if (self.low, self.high) == (0, math.inf) else x.clamp(self.low, self.high)
 
-    def lower(self, b: Lowering, node: Node, x: Value) -> Value:
-        x = build.requantize(x, node.quant)
-        low, high = (x.quant.encode(end).item() for end in (self.low, self.high))
-        if x.quant.is_narrow and (low, high) == x.quant.codes:
+    def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
+        x = build.requantize(x, node.qparams)
+        low, high = (x.qparams.encode(end).item() for end in (self.low, self.high))
+        if x.qparams.is_narrow and (low, high) == x.qparams.limits:
             return x
-        if x.dtype == "int16" and not b.target.has_int16:
-            raised = build.elementwise("MAXIMUM", [x, build.scalar(self.low, x)], x.quant)
-            return build.elementwise("MINIMUM", [raised, build.scalar(self.high, x)], x.quant)
-        return build.unary("CLAMP", x, x.quant, low=low, high=high)
+        if x.dtype == "int16" and not ctx.target.has_int16:
+            raised = build.elementwise("MAXIMUM", [x, build.scalar(self.low, x)], x.qparams)
+            return build.elementwise("MINIMUM", [raised, build.scalar(self.high, x)], x.qparams)
+        return build.unary("CLAMP", x, x.qparams, low=low, high=high)
 
 
 @dataclass(frozen=True)
@@ -228,21 +229,21 @@ class FloorDivide(Op):
     def evaluate(self, x: Tensor) -> Tensor:
         return torch.div(x, self.divisor, rounding_mode="floor")
 
-    def lower(self, b: Lowering, node: Node, x: Value) -> Value:
+    def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
         # floor(x / d) = round((2x - d + 1) / 2d), and that is never a tie.
         x = build.requantize(x, INT32)
         centred = Value("SUB", [Value("ADD", [x, x], INT32), build.scalar(self.divisor - 1, x)], INT32)
-        return build.requantize(build.rescale(centred, 0.5 / self.divisor, INT32), node.quant)
+        return build.requantize(build.rescale(centred, 0.5 / self.divisor, INT32), node.qparams)
 
 
 class TruncDivide(Binary):
     tosa, function = "INTDIV", functools.partial(torch.div, rounding_mode="trunc")
 
-    def lower(self, b: Lowering, node: Node, x: Value, y: Value) -> Value:
-        if not b.target.has_gather:
-            raise Refusal(f"{b.target.name} divides integers only by a positive constant")
+    def lower(self, ctx: Lowering, node: Node, x: Value, y: Value) -> Value:
+        if not ctx.target.has_gather:
+            raise Refusal(f"{ctx.target.name} divides integers only by a positive constant")
         quotient = build.elementwise("INTDIV", [build.requantize(each, INT32) for each in (x, y)], INT32)
-        return build.requantize(quotient, node.quant)
+        return build.requantize(quotient, node.qparams)
 
 
 def aligned(*operands: Operand, dtype: torch.dtype) -> list[Tensor]:

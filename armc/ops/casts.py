@@ -10,11 +10,12 @@ from torch import Tensor
 from armc.core.dag import ordered
 from armc.core.errors import Refusal
 from armc.core.qparams import INT8
-from armc.ir.graph import Lowering, Node, Op, Traced, Value
+from armc.ir.graph import Lowering, Node, Op, Traced
 from armc.ops.arithmetic import NARROW_INTEGERS
 from armc.ops.registry import converts, declare
 from armc.ops.tracing import active
 from armc.tosa import build
+from armc.tosa.dialect import Value
 
 
 @dataclass(frozen=True)
@@ -25,13 +26,13 @@ class Cast(Op):
     def evaluate(self, x: Tensor) -> Tensor:
         return x.to(self.dtype)
 
-    def lower(self, b: Lowering, node: Node, x: Value) -> Value:
+    def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
         source = node.inputs[0]
         if source.is_float and not source.is_whole:
             raise Refusal("it truncates floats to integers, and TOSA's CAST rounds them", "stay in float")
         if self.dtype in NARROW_INTEGERS and source.dtype != torch.bool and not _stays_within(source, self.dtype):
             raise Refusal(f"a cast to {self.dtype} wraps around, and the NPU saturates", "cast to int32")
-        return build.requantize(x, node.quant)
+        return build.requantize(x, node.qparams)
 
 
 def _stays_within(source: Node, dtype: torch.dtype) -> bool:

@@ -10,15 +10,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from armc.core.errors import Refusal
-from armc.core.qparams import FLOAT, INT8, Quant
-from armc.ir.graph import Lowering, Node, Op, Shape, Traced, Value
+from armc.core.qparams import FLOAT, INT8, QParams
+from armc.ir.graph import Lowering, Node, Op, Shape, Traced
 from armc.ops.convolution_forms import convolution
-from armc.ops.kernels import Kernel, Window, convolve, rounded
+from armc.ops.kernels import ConvParams, Window, convolve, rounded
 from armc.ops.registry import converts, declare
 from armc.ops.tracing import active
 from armc.ops.transposes import transpose
 from armc.tosa import build
 from armc.tosa.autotuner import Form
+from armc.tosa.dialect import Value
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,19 +46,19 @@ class Conv(Op):
     def resolution(self, *steps: float) -> float:
         return steps[0] * max(map(abs, map(float, torch.aminmax(self.weight)))) / 127
 
-    def kernel(self, x: Quant, out: Quant) -> Kernel:
+    def kernel(self, x: QParams, out: QParams) -> ConvParams:
         scales = None if self.scales is None else self.scales.numpy()
         kernel = rounded(self.weight.numpy(), self.bias.numpy(), x, out, scales)
         if x.dtype == "int8" and np.abs(kernel.bias / kernel.scales).max() >= x.scale * 2**30:
             raise Refusal("its bias does not fit int32 at the scales that the model came with")
         return replace(kernel, window=self.window, groups=self.groups)
 
-    def lower(self, b: Lowering, node: Node, x: Value) -> Value:
-        x = multiplicand(x, node.inputs[0], b.target.has_int16)
-        return self.emit(b, x, self.kernel(x.quant, node.quant))
+    def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
+        x = multiplicand(x, node.inputs[0], ctx.target.has_int16)
+        return self.emit(ctx, x, self.kernel(x.qparams, node.qparams))
 
-    def emit(self, b: Lowering, x: Value, kernel: Kernel) -> Value:
-        return convolution(b, x, kernel)
+    def emit(self, ctx: Lowering, x: Value, kernel: ConvParams) -> Value:
+        return convolution(ctx, x, kernel)
 
     def per_input(self, vector: Tensor) -> Tensor:
         """A value for each input channel, laid out to broadcast against the weight."""
@@ -90,8 +91,8 @@ class Linear(Conv):
     def permuted(self, perm: Shape) -> Self | None:
         return self if perm[-1] == len(perm) - 1 else None
 
-    def emit(self, b: Lowering, x: Value, kernel: Kernel) -> Value:
-        return dense(b, x, kernel)
+    def emit(self, ctx: Lowering, x: Value, kernel: ConvParams) -> Value:
+        return dense(ctx, x, kernel)
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,13 +107,13 @@ class ConvTranspose(Conv):
     def after_offset(self, offset: Tensor) -> None:
         return None
 
-    def emit(self, b: Lowering, x: Value, kernel: Kernel) -> Value:
+    def emit(self, ctx: Lowering, x: Value, kernel: ConvParams) -> Value:
         forms: dict[str, Form] = {}
         crops = self.window.pad
         if all(0 <= crop < kernel.taps[end // 2] for end, crop in enumerate(crops)):
             forms["transposed convolution"] = lambda x: _transposed(x, kernel)
-        forms["transposed convolution as depth-to-space"] = lambda x: _by_phases(b, x, kernel)
-        return b.choose(forms, x)
+        forms["transposed convolution as depth-to-space"] = lambda x: _by_phases(ctx, x, kernel)
+        return ctx.choose(forms, x)
 
 
 def multiplicand(x: Value, source: Node, takes_int16: bool) -> Value:
@@ -120,25 +121,25 @@ def multiplicand(x: Value, source: Node, takes_int16: bool) -> Value:
         return x
     seen = source.statistics
     return build.requantize(
-        x, Quant.covering(*source.bounds or (seen.range if seen and seen.is_finite else x.quant.bounds))
+        x, QParams.covering(*source.bounds or (seen.range if seen and seen.is_finite else x.qparams.bounds))
     )
 
 
-def dense(b: Lowering, x: Value, kernel: Kernel) -> Value:
+def dense(ctx: Lowering, x: Value, kernel: ConvParams) -> Value:
     """A 1x1 kernel over the last axis. The other axes may be laid out as any picture."""
-    is_picture = x.rank == 4 and x.shape[0] == 1 < min(x.shape[1:3]) and build.viewed(x) not in b.choose.shared
+    is_picture = x.rank == 4 and x.shape[0] == 1 < min(x.shape[1:3]) and build.viewed(x) not in ctx.choose.shared
     rows = x if is_picture else build.as_rows(x, x.shape[-1])
-    return build.reshape(convolution(b, rows, kernel), (*x.shape[:-1], -1))
+    return build.reshape(convolution(ctx, rows, kernel), (*x.shape[:-1], -1))
 
 
-def _transposed(x: Value, kernel: Kernel) -> Value:
+def _transposed(x: Value, kernel: ConvParams) -> Value:
     weight, bias = kernel.parameters(x)
-    operands = [x, build.raw_constant(weight, FLOAT if x.quant.is_float else INT8), bias]
+    operands = [x, build.raw_constant(weight, FLOAT if x.qparams.is_float else INT8), bias]
     pad = tuple(-crop for crop in kernel.window.pad)
-    return kernel.finish(Value("TRANSPOSE_CONV2D", operands, bias.quant, stride=kernel.window.stride, pad=pad), x)
+    return kernel.finish(Value("TRANSPOSE_CONV2D", operands, bias.qparams, stride=kernel.window.stride, pad=pad), x)
 
 
-def phase_kernel(kernel: Kernel, shape: Shape) -> tuple[Kernel, list[tuple[int, int]]]:
+def phase_kernel(kernel: ConvParams, shape: Shape) -> tuple[ConvParams, list[tuple[int, int]]]:
     """Each phase of a transposed convolution's stride is a plain convolution with every stride-th tap, in reverse.
 
     Gives them all as one kernel, and the start and size of what to keep of each axis once they are interleaved.
@@ -159,12 +160,12 @@ def phase_kernel(kernel: Kernel, shape: Shape) -> tuple[Kernel, list[tuple[int, 
     return replace(kernel.outputs(repeated), weight=weight, window=Window(pad=tuple(pad))), kept
 
 
-def _by_phases(b: Lowering, x: Value, kernel: Kernel) -> Value:
+def _by_phases(ctx: Lowering, x: Value, kernel: ConvParams) -> Value:
     (down, across), outputs = kernel.window.stride, len(kernel.weight)
     plain, kept = phase_kernel(kernel, x.shape)
     phases = convolve(x, plain)
     batch, height, width, _ = phases.shape
-    rows = transpose(b, build.reshape(phases, (batch * height, width, down, across * outputs)), (0, 2, 1, 3))
+    rows = transpose(ctx, build.reshape(phases, (batch * height, width, down, across * outputs)), (0, 2, 1, 3))
     result = build.reshape(rows, (batch, height * down, width * across, outputs))
     return build.narrow(build.narrow(result, 1, *kept[0]), 2, *kept[1])
 

@@ -8,12 +8,13 @@ from dataclasses import replace
 import numpy as np
 
 from armc.core.errors import at_most
-from armc.ir.graph import Lowering, Value
-from armc.ops.kernels import Kernel, Window, convolve
+from armc.ir.graph import Lowering
+from armc.ops.kernels import ConvParams, Window, convolve
 from armc.ops.transposes import transpose
 from armc.tosa import build
 from armc.tosa.autotuner import Form
 from armc.tosa.build import largest_factor
+from armc.tosa.dialect import Value
 
 # Past these, Vela splits a convolution into many small ones.
 MAX_STRIDE, MAX_DILATION = 3, 2
@@ -21,50 +22,50 @@ MAX_STRIDE, MAX_DILATION = 3, 2
 MAX_TRIAL_WEIGHTS = 2**19
 
 
-def convolution(b: Lowering, x: Value, kernel: Kernel) -> Value:
+def convolution(ctx: Lowering, x: Value, kernel: ConvParams) -> Value:
     channels, outputs = x.shape[3], len(kernel.weight)
     if (stride := kernel.window.strides(x, kernel.taps)) != kernel.window.stride:
         x, pad = kernel.window.fit(x, kernel.taps)
         kernel = replace(kernel, window=replace(kernel.window, stride=stride, pad=pad))
     window = kernel.window
     if x.shape[0] > 1 and x.shape[1] == kernel.taps[0] == 1 and not any(window.pad[:2]):
-        rows = convolution(b, build.reshape(x, (1, x.shape[0], *x.shape[2:])), kernel)
+        rows = convolution(ctx, build.reshape(x, (1, x.shape[0], *x.shape[2:])), kernel)
         return build.reshape(rows, (x.shape[0], 1, *rows.shape[2:]))
     if kernel.groups > 1 and (kernel.groups, outputs) != (channels, channels):
-        return b.choose(_group_forms(b, kernel, channels), x)
+        return ctx.choose(_group_forms(ctx, kernel, channels), x)
 
     def plain(x: Value) -> Value:
-        if b.choose.price and max(window.stride) > MAX_STRIDE:  # Vela would take minutes to make one for each
+        if ctx.target.npu and max(window.stride) > MAX_STRIDE:  # Vela would take minutes to make one for each
             at_most("the number of pixels at so large a stride", x.shape[0] * math.prod(_output_size(x, kernel)), 16)
         return convolve(x, kernel)
 
     forms: dict[str, Form] = {"convolution": plain}
-    if not b.choose.price:
-        return b.choose(forms, x)
+    if not ctx.target.npu:
+        return ctx.choose(forms, x)
     if max(window.stride) > MAX_STRIDE:
         if kernel.groups == 1:
-            forms["stride as space-to-depth"] = lambda x: _space_to_depth(b, x, kernel)
+            forms["stride as space-to-depth"] = lambda x: _space_to_depth(ctx, x, kernel)
         if kernel.groups > 1 or max(window.stride) <= 8:
-            forms["stride as subsampling"] = lambda x: _subsampled(b, x, kernel)
+            forms["stride as subsampling"] = lambda x: _subsampled(ctx, x, kernel)
     elif any(step > MAX_DILATION and taps > 1 for step, taps in zip(window.dilation, kernel.taps, strict=True)):
         if window.stride == (1, 1):
-            forms["dilation as interleaved convolutions"] = lambda x: _interleaved(b, x, kernel)
+            forms["dilation as interleaved convolutions"] = lambda x: _interleaved(ctx, x, kernel)
     elif kernel.groups == 1 and min(channels, outputs) < 16:
         whole = x.shape[2] + -x.shape[2] % window.stride[1]
         for fold in sorted({fold for fold in (2, 3, 4, 6, 8) if 2 * fold <= whole} | {whole} - {1}):
             if fold % window.stride[1] == 0 and fold * min(channels, outputs) <= 32:
                 forms[f"width folded into depth, {fold}"] = functools.partial(_width_folded, kernel=kernel, fold=fold)
     elif x.shape[1] == kernel.taps[0] == 1 and window.dilation[1] == 2 and window.stride == (1, 1):
-        forms["dilation as interleaved convolutions"] = lambda x: _interleaved(b, x, kernel)
-    return b.choose(forms, x)
+        forms["dilation as interleaved convolutions"] = lambda x: _interleaved(ctx, x, kernel)
+    return ctx.choose(forms, x)
 
 
-def _output_size(x: Value, kernel: Kernel) -> tuple[int, int]:
+def _output_size(x: Value, kernel: ConvParams) -> tuple[int, int]:
     height, width = (kernel.window.output_size(axis, x.shape[1 + axis], kernel.taps[axis]) for axis in (0, 1))
     return height, width
 
 
-def _fold(x: Value, kernel: Kernel, axis: int, fold: int) -> tuple[Value, Kernel]:
+def _fold(x: Value, kernel: ConvParams, axis: int, fold: int) -> tuple[Value, ConvParams]:
     """Pad one axis to whole blocks of `fold` pixels, and give the kernel that reads each block as one pixel."""
     window, size, taps = kernel.window, x.shape[1 + axis], kernel.taps[axis]
     stride, count = window.stride[axis], window.output_size(axis, size, taps)
@@ -90,10 +91,10 @@ def _fold(x: Value, kernel: Kernel, axis: int, fold: int) -> tuple[Value, Kernel
 
     window = Window(changed(window.stride, 1), changed(window.pad, -first, after), changed(window.dilation, 1))
     scales, bias = np.tile(kernel.scales, at_once), np.tile(kernel.bias, at_once)
-    return build.pad(x, 1 + axis, 0, int(blocks * fold - size)), Kernel(weight, scales, bias, kernel.out, window)
+    return build.pad(x, 1 + axis, 0, int(blocks * fold - size)), ConvParams(weight, scales, bias, kernel.out, window)
 
 
-def _width_folded(x: Value, kernel: Kernel, fold: int) -> Value:
+def _width_folded(x: Value, kernel: ConvParams, fold: int) -> Value:
     """Neighbouring pixels are neighbours in memory, so they become channels for free, and so do the results."""
     height, width = _output_size(x, kernel)
     x, folded = _fold(x, kernel, 1, fold)
@@ -102,29 +103,29 @@ def _width_folded(x: Value, kernel: Kernel, fold: int) -> Value:
     return build.narrow(build.reshape(result, (x.shape[0], height, -1, len(kernel.weight))), 2, 0, width)
 
 
-def _space_to_depth(b: Lowering, x: Value, kernel: Kernel) -> Value:
+def _space_to_depth(ctx: Lowering, x: Value, kernel: ConvParams) -> Value:
     down, across = kernel.window.stride
     x, kernel = _fold(x, kernel, 1, across)
     x = build.reshape(x, (*x.shape[:2], -1, across * x.shape[3]))
     if down > MAX_STRIDE:
         x, kernel = _fold(x, kernel, 0, down)
         batch, height, width, depth = x.shape
-        blocks = transpose(b, build.reshape(x, (batch * height // down, down, width, depth)), (0, 2, 1, 3))
+        blocks = transpose(ctx, build.reshape(x, (batch * height // down, down, width, depth)), (0, 2, 1, 3))
         x = build.reshape(blocks, (batch, height // down, width, down * depth))
     return convolve(x, kernel)
 
 
-def _subsampled(b: Lowering, x: Value, kernel: Kernel) -> Value:
+def _subsampled(ctx: Lowering, x: Value, kernel: ConvParams) -> Value:
     """Take small strides, and keep the results that the large ones would have given."""
     counts = _output_size(x, kernel)
     small = tuple(largest_factor(stride, MAX_STRIDE) for stride in kernel.window.stride)
-    result = convolution(b, x, replace(kernel, window=replace(kernel.window, stride=small)))
+    result = convolution(ctx, x, replace(kernel, window=replace(kernel.window, stride=small)))
     for axis in (0, 1):
         result = build.every_nth(result, 1 + axis, 0, counts[axis], kernel.window.stride[axis] // small[axis])
     return result
 
 
-def _interleaved(b: Lowering, x: Value, kernel: Kernel) -> Value:
+def _interleaved(ctx: Lowering, x: Value, kernel: ConvParams) -> Value:
     """Pixels that lie one dilation apart form a smaller picture, on which the kernel is dense."""
     counts, window = _output_size(x, kernel), kernel.window
     steps = [step if taps > 1 else 1 for step, taps in zip(window.dilation, kernel.taps, strict=True)]
@@ -139,15 +140,15 @@ def _interleaved(b: Lowering, x: Value, kernel: Kernel) -> Value:
         result = convolve(build.reshape(x, (batch, -1, steps[1], channels)), upright)
         return build.narrow(build.reshape(result, (batch, 1, -1, result.shape[3])), 2, 0, counts[1])
     split = build.reshape(x, (batch, height // steps[0], steps[0], width // steps[1], steps[1], channels))
-    pictures = transpose(b, split, (0, 2, 4, 1, 3, 5))
+    pictures = transpose(ctx, split, (0, 2, 4, 1, 3, 5))
     dense = replace(kernel, window=Window(pad=tuple(pad)))
     result = convolve(build.reshape(pictures, (-1, *pictures.shape[3:])), dense)
-    merged = transpose(b, build.reshape(result, (batch, *steps, *result.shape[1:])), (0, 3, 1, 4, 2, 5))
+    merged = transpose(ctx, build.reshape(result, (batch, *steps, *result.shape[1:])), (0, 3, 1, 4, 2, 5))
     result = build.reshape(merged, (batch, result.shape[1] * steps[0], result.shape[2] * steps[1], -1))
     return build.narrow(build.narrow(result, 1, 0, counts[0]), 2, 0, counts[1])
 
 
-def _group_forms(b: Lowering, kernel: Kernel, channels: int) -> dict[str, Form]:
+def _group_forms(ctx: Lowering, kernel: ConvParams, channels: int) -> dict[str, Form]:
     """TOSA has no groups, and Vela is slow on depthwise multipliers."""
     inputs, outputs = channels // kernel.groups, len(kernel.weight) // kernel.groups
 
@@ -161,12 +162,12 @@ def _group_forms(b: Lowering, kernel: Kernel, channels: int) -> dict[str, Form]:
             part = replace(part, weight=diagonal.reshape(count * outputs, *kernel.taps, -1), groups=1)
             piece = build.narrow(x, 3, first * inputs, count * inputs)
             parts.append(
-                convolution(b, piece, part) if max(kernel.window.stride) > MAX_STRIDE else convolve(piece, part)
+                convolution(ctx, piece, part) if max(kernel.window.stride) > MAX_STRIDE else convolve(piece, part)
             )
         return build.concat(parts, 3)
 
     forms: dict[str, Form] = {}
-    if inputs == 1 and not b.choose.price:
+    if inputs == 1 and not ctx.target.npu:
         forms["depthwise convolution"] = functools.partial(convolve, kernel=kernel)
     sizes = sorted({min(max(depth // inputs, 1), kernel.groups) for depth in (1, 8, 16, 32)})
     for together in [size for size in sizes if kernel.groups <= 32 * size] or sizes[-1:]:

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from armc.core.errors import Refusal, Untraceable, at_most
-from armc.core.qparams import INT8, INT32, Quant
-from armc.ir.graph import Lowering, Node, Op, Scaling, Traced, Value
+from armc.core.qparams import INT8, INT32, QParams
+from armc.ir.graph import Lowering, Node, Op, Scaling, Traced
 from armc.ops.convolution import along, dense
-from armc.ops.kernels import Kernel
+from armc.ops.kernels import ConvParams
 from armc.ops.logic import compare, select
 from armc.ops.movement import slice_, take
 from armc.ops.registry import converts, declare
@@ -21,6 +21,7 @@ from armc.ops.views import blank
 from armc.targets import Target
 from armc.tosa import build
 from armc.tosa.autotuner import Form
+from armc.tosa.dialect import Value
 
 aten = torch.ops.aten
 MAX_PRODUCT_WORK = 2**18
@@ -37,8 +38,8 @@ class Gather(Op):
             return values.squeeze(0).index_select(0, indices.flatten().long()).unsqueeze(0)
         return values.gather(1, indices.long().unsqueeze(2).expand(-1, -1, values.shape[2]))
 
-    def lower(self, b: Lowering, node: Node, values: Value, indices: Value) -> Value:
-        if b.target.has_gather:
+    def lower(self, ctx: Lowering, node: Node, values: Value, indices: Value) -> Value:
+        if ctx.target.has_gather:
             return _on_numbers("GATHER", values, _within(indices, values.shape[1]))
         # With no GATHER, a row of zeros and a one picks a row out of a product. That reads the whole table.
         (batch, rows, depth), count = values.shape, indices.shape[1]
@@ -51,12 +52,14 @@ class Gather(Op):
                 else "int8 values"
             )
             advice = "look the rows up in the firmware and pass them in, or use an Ethos-U85"
-            raise Refusal(f"{b.target.name} has no GATHER, and a product in its place needs {cost}", advice)
-        one_hot = _one_hot(b, build.reshape(_within(indices, rows), (batch, count, 1)), rows)
+            raise Refusal(f"{ctx.target.name} has no GATHER, and a product in its place needs {cost}", advice)
+        one_hot = _one_hot(ctx, build.reshape(_within(indices, rows), (batch, count, 1)), rows)
         if is_table:
             weight = values.attrs["values"][0].T.reshape(depth, 1, 1, rows)
-            return build.relabel(dense(b, one_hot, Kernel.exact(weight, 1, INT8)), values.quant)
-        return build.requantize(Value("MATMUL", [one_hot, values], Quant("int32", values.quant.scale)), values.quant)
+            return build.relabel(dense(ctx, one_hot, ConvParams.exact(weight, 1, INT8)), values.qparams)
+        return build.requantize(
+            Value("MATMUL", [one_hot, values], QParams("int32", values.qparams.scale)), values.qparams
+        )
 
 
 @dataclass(frozen=True)
@@ -72,28 +75,30 @@ class Scatter(Op):
     def carried(self, node: Node) -> Sequence[Node]:
         return node.inputs[::2]
 
-    def lower(self, b: Lowering, node: Node, values: Value, indices: Value, updates: Value) -> Value:
-        values, updates = (build.requantize(x, node.quant) for x in (values, updates))
+    def lower(self, ctx: Lowering, node: Node, values: Value, indices: Value, updates: Value) -> Value:
+        values, updates = (build.requantize(x, node.qparams) for x in (values, updates))
         indices, (batch, rows, _), count = build.requantize(indices, INT32), values.shape, indices.shape[1]
-        if b.target.has_gather and count <= rows:
-            negative = build.requantize(compare(b, "GREATER", build.scalar(0, indices), indices), INT32)
+        if ctx.target.has_gather and count <= rows:
+            negative = build.requantize(compare(ctx, "GREATER", build.scalar(0, indices), indices), INT32)
             wrapped = Value("ADD", [indices, Value("MUL", [negative, build.scalar(rows, indices)], INT32)], INT32)
             return _on_numbers("SCATTER", values, build.concat([_within(wrapped, rows)] * batch, 0), updates)
 
         ramps = build.constant(np.stack([np.arange(rows), np.arange(rows) - rows], 1)[..., None], INT32)
-        hits = build.requantize(compare(b, "EQUAL", ramps, build.reshape(indices, (1, 1, count))), INT8)
+        hits = build.requantize(compare(ctx, "EQUAL", ramps, build.reshape(indices, (1, 1, count))), INT8)
         one_hot = build.elementwise("ADD", [build.narrow(hits, 1, side, 1) for side in (0, 1)], INT8)
         one_hot = build.reshape(one_hot, (1, rows, count))
-        if count > 2 and values.dtype == "int8" and not b.target.has_bool:
-            product = Value("MATMUL", [build.concat([one_hot] * batch, 0), updates], Quant("int32", node.quant.scale))
+        if count > 2 and values.dtype == "int8" and not ctx.target.has_bool:
+            product = Value(
+                "MATMUL", [build.concat([one_hot] * batch, 0), updates], QParams("int32", node.qparams.scale)
+            )
             return select(
-                b, Value("REDUCE_MAX", [one_hot], INT8, axis=2), build.requantize(product, node.quant), values
+                ctx, Value("REDUCE_MAX", [one_hot], INT8, axis=2), build.requantize(product, node.qparams), values
             )
         at_most("the number of rows written at computed indices", count, 64)
         for at in range(count):
             mask = build.narrow(one_hot, 2, at, 1)
-            mask = build.requantize(mask, b.truth)
-            values = select(b, mask, build.narrow(updates, 1, at, 1), values)
+            mask = build.requantize(mask, ctx.truth)
+            values = select(ctx, mask, build.narrow(updates, 1, at, 1), values)
         return values
 
 
@@ -106,25 +111,25 @@ def _within(indices: Value, rows: int) -> Value:
     return Value("MINIMUM", [raised, build.scalar(rows - 1, indices)], INT32)
 
 
-def _one_hot(b: Lowering, indices: Value, rows: int) -> Value:
+def _one_hot(ctx: Lowering, indices: Value, rows: int) -> Value:
     ramp = np.arange(rows)
 
     def by_convolution(x: Value) -> Value:  # Vela stores a whole int32 tensor when both operands broadcast
-        kernel = Kernel(np.ones((rows, 1, 1, 1)), np.ones(rows), -ramp, INT8)
-        distances = dense(b, build.requantize(x, Quant("int16")), kernel)
+        kernel = ConvParams(np.ones((rows, 1, 1, 1)), np.ones(rows), -ramp, INT8)
+        distances = dense(ctx, build.requantize(x, QParams("int16")), kernel)
         return build.lookup(distances, np.arange(-128, 128) == 0, INT8)
 
-    forms: dict[str, Form] = {"comparison": lambda x: compare(b, "EQUAL", x, build.constant(ramp[None, None], INT32))}
+    forms: dict[str, Form] = {"comparison": lambda x: compare(ctx, "EQUAL", x, build.constant(ramp[None, None], INT32))}
     if rows <= 2**15:
         forms["one-hot rows as a convolution"] = by_convolution
-    return b.choose(forms, indices)
+    return ctx.choose(forms, indices)
 
 
 def _on_numbers(op: str, values: Value, *rest: Value) -> Value:
     if values.dtype != "bool":
-        return Value(op, [values, *rest], values.quant)
+        return Value(op, [values, *rest], values.qparams)
     operands = [build.requantize(x, INT8) if x.dtype == "bool" else x for x in (values, *rest)]
-    return Value("CAST", [Value(op, operands, INT8)], values.quant)
+    return Value("CAST", [Value(op, operands, INT8)], values.qparams)
 
 
 def _read_limits(target: Target) -> str:

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import numpy.typing as npt
 
-from armc.core.qparams import FLOAT, INT8, Quant
+from armc.core.qparams import FLOAT, INT8, QParams
 from armc.tosa import build
-from armc.tosa.dialect import Node, Shape
+from armc.tosa.dialect import Shape, Value
 
 ACCUMULATORS = {"int8": "int32", "int16": "int48", "float32": "float32"}
 
@@ -24,7 +24,7 @@ class Window:
     def reach(self, axis: int, taps: int) -> int:
         return (taps - 1) * self.dilation[axis] + 1
 
-    def fit(self, x: Node, taps: Shape) -> tuple[Node, Shape]:
+    def fit(self, x: Value, taps: Shape) -> tuple[Value, Shape]:
         """TOSA wants the last window to end at the padded edge: trim the padding, and then the input."""
         pad = list(self.pad)
         for axis in (0, 1):
@@ -36,48 +36,50 @@ class Window:
             x = build.narrow(x, 1 + axis, 0, min(size, end - before))
         return x, tuple(pad)
 
-    def strides(self, x: Node, taps: Shape) -> Shape:
+    def strides(self, x: Value, taps: Shape) -> Shape:
         """A stride that is never taken would still cost Vela a split, so it becomes 1."""
         return tuple(self.stride[i] if self.output_size(i, x.shape[1 + i], taps[i]) > 1 else 1 for i in (0, 1))
 
 
 @dataclass(frozen=True)
-class Kernel:
+class ConvParams:
     """result = convolution(x, weight * scales) + bias, stored on the grid `out`."""
 
     weight: np.ndarray  # [out, height, width, in / groups]: whole numbers, unless the target is float
     scales: np.ndarray
     bias: np.ndarray
-    out: Quant
+    out: QParams
     window: Window = Window()
     groups: int = 1
 
     @staticmethod
-    def exact(weight: np.ndarray, scale: float, out: Quant, window: Window | None = None, groups: int = 1) -> "Kernel":
+    def exact(
+        weight: np.ndarray, scale: float, out: QParams, window: Window | None = None, groups: int = 1
+    ) -> "ConvParams":
         count = len(weight)
-        return Kernel(weight, np.full(count, scale), np.zeros(count), out, window or Window(), groups)
+        return ConvParams(weight, np.full(count, scale), np.zeros(count), out, window or Window(), groups)
 
     @property
     def taps(self) -> Shape:
         return self.weight.shape[1:3]
 
-    def outputs(self, channels: npt.NDArray[np.int64] | slice) -> "Kernel":
+    def outputs(self, channels: npt.NDArray[np.int64] | slice) -> "ConvParams":
         return replace(self, weight=self.weight[channels], scales=self.scales[channels], bias=self.bias[channels])
 
-    def parameters(self, x: Node) -> tuple[np.ndarray, Node]:
+    def parameters(self, x: Value) -> tuple[np.ndarray, Value]:
         """The weight to store, and the bias as a constant."""
-        if x.quant.is_float:
+        if x.qparams.is_float:
             return self.weight * self.scales.reshape(-1, 1, 1, 1), build.constant(self.bias, FLOAT)
-        codes = np.rint(self.bias / (self.scales * x.quant.scale))
-        return self.weight, build.raw_constant(codes, Quant(ACCUMULATORS[x.dtype]))
+        codes = np.rint(self.bias / (self.scales * x.qparams.scale))
+        return self.weight, build.raw_constant(codes, QParams(ACCUMULATORS[x.dtype]))
 
-    def finish(self, sums: Node, x: Node) -> Node:
-        if x.quant.is_float:
+    def finish(self, sums: Value, x: Value) -> Value:
+        if x.qparams.is_float:
             return sums
-        return build.rescale(sums, self.scales * x.quant.scale / self.out.scale, self.out)
+        return build.rescale(sums, self.scales * x.qparams.scale / self.out.scale, self.out)
 
 
-def weight_scales(weight: np.ndarray, bias: np.ndarray, x: Quant) -> np.ndarray:
+def weight_scales(weight: np.ndarray, bias: np.ndarray, x: QParams) -> np.ndarray:
     """One scale for each output channel: the finest at which its weights fit int8 and its bias fits the sum."""
     largest = np.abs(weight.reshape(len(weight), -1)).max(axis=1).astype(np.float64)
     room = 2**29 if x.dtype == "int8" else 2**37  # the NPU's bias has 40 bits
@@ -85,16 +87,18 @@ def weight_scales(weight: np.ndarray, bias: np.ndarray, x: Quant) -> np.ndarray:
     return np.where(scales > 1e-30, scales, 1e-30)
 
 
-def rounded(weight: np.ndarray, bias: np.ndarray, x: Quant, out: Quant, scales: np.ndarray | None = None) -> Kernel:
+def rounded(
+    weight: np.ndarray, bias: np.ndarray, x: QParams, out: QParams, scales: np.ndarray | None = None
+) -> ConvParams:
     if x.is_float:
-        return Kernel(weight, np.ones(len(weight)), bias, out)
+        return ConvParams(weight, np.ones(len(weight)), bias, out)
     if scales is None:
         scales = weight_scales(weight, bias, x)
     codes = np.clip(np.rint(weight / scales.astype(weight.dtype).reshape(-1, 1, 1, 1)), -128, 127).astype(np.int8)
-    return Kernel(codes, scales.astype(np.float64), bias.astype(np.float64), out)
+    return ConvParams(codes, scales.astype(np.float64), bias.astype(np.float64), out)
 
 
-def convolve(x: Node, kernel: Kernel) -> Node:
+def convolve(x: Value, kernel: ConvParams) -> Value:
     """One CONV2D, or one DEPTHWISE_CONV2D if each channel is a group."""
     window, op = kernel.window, "CONV2D"
     stride = window.strides(x, kernel.taps)
@@ -103,5 +107,5 @@ def convolve(x: Node, kernel: Kernel) -> Node:
     weight, bias = kernel.parameters(x)
     if kernel.groups > 1:
         op, weight = "DEPTHWISE_CONV2D", weight.reshape(kernel.groups, -1, *kernel.taps).transpose(2, 3, 0, 1)
-    operands = [x, build.raw_constant(weight, FLOAT if x.quant.is_float else INT8), bias]
-    return kernel.finish(Node(op, operands, bias.quant, stride=stride, pad=pad, dilation=dilation), x)
+    operands = [x, build.raw_constant(weight, FLOAT if x.qparams.is_float else INT8), bias]
+    return kernel.finish(Value(op, operands, bias.qparams, stride=stride, pad=pad, dilation=dilation), x)

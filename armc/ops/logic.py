@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 
 from armc.core.errors import Refusal
-from armc.core.qparams import BOOL, INT8, INT32, Quant
-from armc.ir.graph import Lowering, Node, Op, Scaling, Value
+from armc.core.qparams import BOOL, INT8, INT32, QParams
+from armc.ir.graph import Lowering, Node, Op, Scaling
 from armc.ops.arithmetic import NARROW_INTEGERS, Operand, aligned, promoted, result_type
 from armc.ops.casts import as_bits
 from armc.ops.registry import converts
 from armc.targets import Target
 from armc.tosa import build
+from armc.tosa.dialect import Value
 
-_CODES = np.arange(-128, 128)
+_INT8_VALUES = np.arange(-128, 128)
 _RELATIONS: dict[str, Any] = {"GREATER": torch.gt, "GREATER_EQUAL": torch.ge, "EQUAL": torch.eq}
 
 
@@ -30,30 +31,30 @@ class Compare(Op):
         result: Tensor = _RELATIONS[self.relation](x, y)
         return result
 
-    def lower(self, b: Lowering, node: Node, x: Value, y: Value) -> Value:
+    def lower(self, ctx: Lowering, node: Node, x: Value, y: Value) -> Value:
         for side, (fixed, other) in enumerate(((node.inputs[0], y), (node.inputs[1], x))):
-            if fixed.is_constant and other.quant.is_narrow:
+            if fixed.is_constant and other.qparams.is_narrow:
                 # Against a constant, codes compare exactly: no rounding of the threshold may flip an answer.
-                codes = build.requantize(build.relabel(other, Quant(other.dtype)), INT32)
-                threshold = build.raw_constant(self._threshold(fixed, other.quant, side), INT32)
+                codes = build.requantize(build.relabel(other, QParams(other.dtype)), INT32)
+                threshold = build.raw_constant(self._threshold(fixed, other.qparams, side), INT32)
                 x, y = (codes, threshold) if side else (threshold, codes)
-        return compare(b, self.relation, x, y)
+        return compare(ctx, self.relation, x, y)
 
-    def _threshold(self, fixed: Node, quant: Quant, side: int) -> np.ndarray:
-        exact = np.clip(fixed.example.double().numpy() / quant.scale + quant.zero_point, -(2**16), 2**16)
+    def _threshold(self, fixed: Node, qparams: QParams, side: int) -> np.ndarray:
+        exact = np.clip(fixed.example.double().numpy() / qparams.scale + qparams.zero_point, -(2**16), 2**16)
         exact = np.where(np.abs(exact - np.rint(exact)) < 1e-3, np.rint(exact), exact)
         if self.relation == "EQUAL":
             return np.rint(exact)
         return np.asarray(np.floor(exact) if (self.relation == "GREATER") == bool(side) else np.ceil(exact))
 
 
-def compare(b: Lowering, relation: str, x: Value, y: Value) -> Value:
-    if b.target.has_bool:
+def compare(ctx: Lowering, relation: str, x: Value, y: Value) -> Value:
+    if ctx.target.has_bool:
         return build.elementwise(relation, [x, y], BOOL)
     # Saturation keeps the sign of the difference, and a table turns the sign into the answer.
-    unit = max(x.quant.scale, y.quant.scale) / (1 if x.quant.scale == y.quant.scale else 256)
-    difference = build.elementwise("SUB", [x, y], Quant("int8", unit))
-    return build.lookup(difference, _RELATIONS[relation](torch.from_numpy(_CODES), 0).numpy(), INT8)
+    unit = max(x.qparams.scale, y.qparams.scale) / (1 if x.qparams.scale == y.qparams.scale else 256)
+    difference = build.elementwise("SUB", [x, y], QParams("int8", unit))
+    return build.lookup(difference, _RELATIONS[relation](torch.from_numpy(_INT8_VALUES), 0).numpy(), INT8)
 
 
 @dataclass(frozen=True)
@@ -67,13 +68,13 @@ class Logic(Op):
         result: Tensor = getattr(torch, f"bitwise_{self.name}")(*operands)
         return result
 
-    def lower(self, b: Lowering, node: Node, *operands: Value) -> Value:
-        if node.dtype == torch.bool and b.target.has_bool:
+    def lower(self, ctx: Lowering, node: Node, *operands: Value) -> Value:
+        if node.dtype == torch.bool and ctx.target.has_bool:
             return build.elementwise(f"LOGICAL_{self.name.upper()}", operands, BOOL)
         if node.dtype == torch.bool:
             ones = operands[0] if self.name == "not" else build.elementwise("ADD", operands, INT8)
             counts = {"not": [0], "and": [2], "or": [1, 2], "xor": [1]}[self.name]
-            return build.lookup(ones, np.isin(_CODES, counts), INT8)
+            return build.lookup(ones, np.isin(_INT8_VALUES, counts), INT8)
         shifts = {"left_shift": "LOGICAL_LEFT_SHIFT", "right_shift": "ARITHMETIC_RIGHT_SHIFT"}
         wide = [build.requantize(x, INT32) for x in operands]
         if node.dtype in NARROW_INTEGERS and (
@@ -85,11 +86,11 @@ class Logic(Op):
             if low < 0 or high > 31:
                 raise Refusal(f"it shifts by {low:g} to {high:g} bits, and TOSA allows 0 to 31")
         elif self.name == "not":
-            return build.requantize(build.elementwise("SUB", [build.scalar(-1, wide[0]), *wide], INT32), node.quant)
-        elif not b.target.has_bool:
-            raise Refusal(f"{b.target.name} has no bitwise operators for integers", "use booleans, or an Ethos-U85")
+            return build.requantize(build.elementwise("SUB", [build.scalar(-1, wide[0]), *wide], INT32), node.qparams)
+        elif not ctx.target.has_bool:
+            raise Refusal(f"{ctx.target.name} has no bitwise operators for integers", "use booleans, or an Ethos-U85")
         result = build.elementwise(shifts.get(self.name, f"BITWISE_{self.name.upper()}"), wide, INT32)
-        return build.requantize(result, node.quant)
+        return build.requantize(result, node.qparams)
 
 
 @dataclass(frozen=True)
@@ -102,29 +103,33 @@ class Select(Op):
     def carried(self, node: Node) -> Sequence[Node]:
         return node.inputs[1:]
 
-    def lower(self, b: Lowering, node: Node, mask: Value, x: Value, y: Value) -> Value:
-        return select(b, mask, build.requantize(x, node.quant), build.requantize(y, node.quant))
+    def lower(self, ctx: Lowering, node: Node, mask: Value, x: Value, y: Value) -> Value:
+        return select(ctx, mask, build.requantize(x, node.qparams), build.requantize(y, node.qparams))
 
 
-def select(b: Lowering, mask: Value, x: Value, y: Value) -> Value:
+def select(ctx: Lowering, mask: Value, x: Value, y: Value) -> Value:
     """Exact on every target: one of the two products is always zero."""
-    quant = x.quant
-    if b.target.has_bool:
-        return build.elementwise("SELECT", [mask, x, y], quant)
+    qparams = x.qparams
+    if ctx.target.has_bool:
+        return build.elementwise("SELECT", [mask, x, y], qparams)
     mask, shape = as_bits(mask), np.broadcast_shapes(mask.shape, x.shape, y.shape)
     others = (
-        build.constant(1 - mask.attrs["values"], INT8) if mask.op == "CONST" else build.lookup(mask, _CODES == 0, INT8)
+        build.constant(1 - mask.attrs["values"], INT8)
+        if mask.op == "CONST"
+        else build.lookup(mask, _INT8_VALUES == 0, INT8)
     )
     products = []
     for weights, values in ((mask, x), (others, y)):
         if weights.op == values.op == "CONST":
-            products.append(build.constant(weights.attrs["values"] * quant.decode(values.attrs["values"]), quant))
+            products.append(build.constant(weights.attrs["values"] * qparams.decode(values.attrs["values"]), qparams))
         else:
-            products.append(build.elementwise("MUL", [values, build.requantize(weights, Quant(quant.dtype))], quant))
+            products.append(
+                build.elementwise("MUL", [values, build.requantize(weights, QParams(qparams.dtype))], qparams)
+            )
     for kept, dropped in ((products[0], y), (products[1], x)):
-        if dropped.op == "CONST" and not quant.decode(dropped.attrs["values"]).any() and kept.shape == shape:
+        if dropped.op == "CONST" and not qparams.decode(dropped.attrs["values"]).any() and kept.shape == shape:
             return kept
-    return build.elementwise("ADD", products, quant)
+    return build.elementwise("ADD", products, qparams)
 
 
 def _register_comparison(name: str, relation: str, *, swap: bool = False, negate: bool = False) -> None:

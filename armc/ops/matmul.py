@@ -10,13 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from armc.core.errors import Refusal
-from armc.core.qparams import Quant
-from armc.ir.graph import Lowering, Node, Op, Traced, Value, wide
+from armc.core.qparams import QParams
+from armc.ir.graph import Lowering, Node, Op, Traced, wide
 from armc.ops.convolution import multiplicand
 from armc.ops.kernels import ACCUMULATORS
 from armc.ops.registry import converts, declare
 from armc.tosa import build
 from armc.tosa.autotuner import Form
+from armc.tosa.dialect import Value
 
 _WORTH_A_TRIAL = 4096  # elements
 _MOST_PARTS, _MOST_SINGLES = 7, 16
@@ -34,8 +35,8 @@ class MatMul(Op):
     def resolution(self, *steps: float) -> float:
         return math.prod(steps) * self.factor
 
-    def lower(self, b: Lowering, node: Node, x: Value, y: Value) -> Value:
-        has_16_bits = b.target.has_int16 and b.target.has_int16_matmul
+    def lower(self, ctx: Lowering, node: Node, x: Value, y: Value) -> Value:
+        has_16_bits = ctx.target.has_int16 and ctx.target.has_int16_matmul
         x, y = (
             build.reshape(multiplicand(each, source, has_16_bits), (-1, *each.shape[-2:]))
             for each, source in zip((x, y), node.inputs, strict=True)
@@ -44,10 +45,10 @@ class MatMul(Op):
             x, y = build.as_int16(x), build.as_int16(y)
 
         def whole(x: Value, y: Value) -> Value:
-            sums = Value("MATMUL", [x, y], Quant(ACCUMULATORS[x.dtype], x.quant.scale * y.quant.scale))
-            if x.quant.is_float:
+            sums = Value("MATMUL", [x, y], QParams(ACCUMULATORS[x.dtype], x.qparams.scale * y.qparams.scale))
+            if x.qparams.is_float:
                 return build.scaled(sums, self.factor)
-            return build.rescale(sums, sums.quant.scale * self.factor / node.quant.scale, node.quant)
+            return build.rescale(sums, sums.qparams.scale * self.factor / node.qparams.scale, node.qparams)
 
         def transposed(x: Value, y: Value) -> Value:
             return _swapped(whole(_swapped(y), _swapped(x)))
@@ -57,18 +58,18 @@ class MatMul(Op):
             return build.concat([whole(build.narrow(x, 0, at, size), build.narrow(y, 0, at, size)) for at in starts], 0)
 
         forms: dict[str, Form] = {"matmul": whole}
-        if not b.target.has_int16_matmul and x.size >= _WORTH_A_TRIAL:
+        if not ctx.target.has_int16_matmul and x.size >= _WORTH_A_TRIAL:
             # The U55 holds one int32 product for each element of the left operand, and that usually sets the peak.
             forms["matmul of the transposes"] = transposed
             batch = x.shape[0]
             if parts := next((n for n in range(2, _MOST_PARTS + 1) if batch % n == 0), None):
                 for size in dict.fromkeys([batch // parts, *[1] * (batch <= _MOST_SINGLES)]):
                     forms[f"matmul in parts, {size} at a time"] = functools.partial(in_parts, size=size)
-        return build.reshape(b.choose(forms, x, y, max_slowdown=1.1, scratch_weight=0.5), node.shape)
+        return build.reshape(ctx.choose(forms, x, y, max_slowdown=1.1, scratch_weight=0.5), node.shape)
 
 
 def _swapped(x: Value) -> Value:
-    return Value("TRANSPOSE", [x], x.quant, perm=(0, 2, 1))
+    return Value("TRANSPOSE", [x], x.qparams, perm=(0, 2, 1))
 
 
 @converts("matmul mm bmm mv dot", lambda target: "" if target.has_int16_matmul else "computed operands are int8")

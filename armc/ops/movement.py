@@ -10,12 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from armc.core.errors import Refusal
-from armc.ir.graph import Lowering, Node, Op, Scaling, Shape, Value, node_of, tensor_of
+from armc.ir.graph import Lowering, Node, Op, Scaling, Shape, node_of, tensor_of
 from armc.ops.registry import converts, declare
 from armc.ops.transposes import inverse, transpose
 from armc.ops.views import blank
 from armc.tosa import build
 from armc.tosa.autotuner import Form
+from armc.tosa.dialect import Value
 
 aten = torch.ops.aten
 
@@ -40,7 +41,7 @@ class Slice(OnAxis):
         result: Tensor = aten.slice.Tensor(x, self.axis, self.start, stop, self.step)
         return result
 
-    def lower(self, b: Lowering, node: Node, x: Value) -> Value:
+    def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
         return build.every_nth(x, self.axis, self.start, self.count, self.step)
 
 
@@ -51,8 +52,8 @@ class Concat(OnAxis):
     def evaluate(self, *parts: Tensor) -> Tensor:
         return torch.cat(parts, self.axis)
 
-    def lower(self, b: Lowering, node: Node, *parts: Value) -> Value:
-        return build.concat([build.requantize(part, node.quant) for part in parts], self.axis)
+    def lower(self, ctx: Lowering, node: Node, *parts: Value) -> Value:
+        return build.concat([build.requantize(part, node.qparams) for part in parts], self.axis)
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class Pad(OnAxis):
     def evaluate(self, x: Tensor) -> Tensor:
         return F.pad(x, (0, 0) * (x.dim() - 1 - self.axis) + (self.before, self.after))
 
-    def lower(self, b: Lowering, node: Node, x: Value) -> Value:
+    def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
         return build.pad(x, self.axis, self.before, self.after)
 
 
@@ -77,22 +78,22 @@ class Reverse(OnAxis):
     def evaluate(self, x: Tensor) -> Tensor:
         return x.flip(self.axis)
 
-    def lower(self, b: Lowering, node: Node, x: Value) -> Value:
+    def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
         outer, size, inner = build.around(x.shape, self.axis)
 
         def direct(x: Value) -> Value:
-            return Value("REVERSE", [x], x.quant, axis=2)
+            return Value("REVERSE", [x], x.qparams, axis=2)
 
         forms: dict[str, Form] = {"reverse": direct}
         if inner == 1 < outer:
             forms["reverse between transposes"] = lambda x: transpose(
-                b, direct(transpose(b, x, (0, 3, 2, 1))), (0, 3, 2, 1)
+                ctx, direct(transpose(ctx, x, (0, 3, 2, 1))), (0, 3, 2, 1)
             )
         if size <= 64:
             forms["reverse by slices"] = lambda x: build.concat(
                 [build.narrow(x, 2, n, 1) for n in range(size)][::-1], 2
             )
-        return build.reshape(b.choose(forms, build.reshape(x, (1, outer, size, inner))), x.shape)
+        return build.reshape(ctx.choose(forms, build.reshape(x, (1, outer, size, inner))), x.shape)
 
 
 @dataclass(frozen=True)
@@ -106,24 +107,24 @@ class Expand(Op):
     def permuted(self, perm: Shape) -> Self:
         return replace(self, shape=tuple(self.shape[axis] for axis in inverse(perm)))
 
-    def lower(self, b: Lowering, node: Node, x: Value) -> Value:
-        return broadcast(b, x, self.shape)
+    def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
+        return broadcast(ctx, x, self.shape)
 
 
-def broadcast(b: Lowering, x: Value, shape: Shape) -> Value:
+def broadcast(ctx: Lowering, x: Value, shape: Shape) -> Value:
     for axis in reversed(range(len(shape))):
         if x.shape[axis] != shape[axis]:
-            rows = b.choose(_repeat_forms(shape[axis], x), build.reshape(x, build.around(x.shape, axis)))
+            rows = ctx.choose(_repeat_forms(shape[axis], x), build.reshape(x, build.around(x.shape, axis)))
             x = build.reshape(rows, (*x.shape[:axis], *shape[axis:]))
     return x
 
 
 def _repeat_forms(times: int, x: Value) -> dict[str, Form]:
     def by_addition(x: Value) -> Value:
-        zeros = build.constant([[[0]] * times], x.quant)
-        return build.elementwise("ADD", [x, zeros], x.quant)
+        zeros = build.constant([[[0]] * times], x.qparams)
+        return build.elementwise("ADD", [x, zeros], x.qparams)
 
-    forms: dict[str, Form] = {"tile": lambda x: Value("TILE", [x], x.quant, multiples=(1, times, 1))}
+    forms: dict[str, Form] = {"tile": lambda x: Value("TILE", [x], x.qparams, multiples=(1, times, 1))}
     if times <= 8:
         forms["repeat by concatenation"] = lambda x: build.concat([x] * times, 1)
     if x.dtype != "bool":

@@ -13,7 +13,7 @@ from armc.ops.arithmetic import Mul, Sub
 from armc.ops.convolution import Linear
 from armc.ops.matmul import MatMul
 from armc.ops.movement import OnAxis
-from armc.ops.reductions import Extreme, Sum
+from armc.ops.reductions import ReduceMinMax, Sum
 from armc.ops.registry import converts, declare
 from armc.ops.tables import Table
 from armc.ops.tracing import active
@@ -29,7 +29,9 @@ class Softmax(OnAxis):
 
     def parts(self, x: Node, *, wide: bool) -> tuple[Node, Node]:
         """The exponentials, and the reciprocal of their sum."""
-        below = Sub().on(x, Extreme((self.axis,), largest=True).on(x)).hinted(wide=wide, bounds=(-REACH_IN_16_BITS, 0))
+        below = (
+            Sub().on(x, ReduceMinMax((self.axis,), largest=True).on(x)).hinted(wide=wide, bounds=(-REACH_IN_16_BITS, 0))
+        )
         powers = Table(torch.exp, "exp").on(below).hinted(wide=wide, bounds=(0, 1))
         total = Sum((self.axis,)).on(powers).hinted(wide=True, bounds=(1, x.shape[self.axis]))
         return powers, Table(torch.reciprocal, "reciprocal").on(total).hinted(wide=True, bounds=(0, 1))

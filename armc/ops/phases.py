@@ -13,7 +13,7 @@ from torch import Tensor
 
 from armc.core.errors import Refusal
 from armc.core.qparams import INT16, INT32
-from armc.ir.graph import Lowering, Node, Op, Shape, Value, node_of, tensor_of
+from armc.ir.graph import Lowering, Node, Op, Shape, node_of, tensor_of
 from armc.ops.arithmetic import Affine, Mul
 from armc.ops.casts import Cast
 from armc.ops.movement import Concat, Expand
@@ -23,12 +23,13 @@ from armc.ops.tracing import active
 from armc.ops.transposes import Permute, inverse, permuted
 from armc.ops.views import Reshape, reshaped
 from armc.tosa import build
+from armc.tosa.dialect import Value
 
 _HEADROOM = 4  # times the positions that calibration saw
 
 
 @dataclass(frozen=True, eq=False)
-class Phase(Op):
+class RangeReduce(Op):
     """position * frequencies, brought into -pi to pi."""
 
     frequencies: Tensor
@@ -39,7 +40,7 @@ class Phase(Op):
     def permuted(self, perm: Shape) -> Self:
         return replace(self, frequencies=self.frequencies.permute(inverse(perm)))
 
-    def lower(self, b: Lowering, node: Node, positions: Value) -> Value:
+    def lower(self, ctx: Lowering, node: Node, positions: Value) -> Value:
         seen, turns = node.inputs[0].statistics, self.frequencies.double().numpy() / (2 * math.pi)
         furthest = max(_HEADROOM * max(map(abs, seen.range)) if seen else 0, 1024) * max(abs(turns).max(), 2**-10)
         bits = min(30 - math.ceil(math.log2(furthest)), 28)
@@ -49,7 +50,7 @@ class Phase(Op):
         product = build.elementwise("MUL", [build.requantize(positions, INT32), steps], INT32)
         shifted = build.elementwise("ARITHMETIC_RIGHT_SHIFT", [product, build.scalar(bits - 16, product)], INT32)
         phase = build.relabel(build.unary("CAST", shifted, INT16), replace(INT16, scale=math.pi / 32767))
-        return build.requantize(phase, node.quant)
+        return build.requantize(phase, node.qparams)
 
 
 def _as_product(angle: Node) -> tuple[Node, Tensor] | None:
@@ -87,7 +88,7 @@ def _register(name: str) -> None:
         found = _as_product(node_of(angle)) if active().quantized and not active().target.core else None
         if found is None:
             return NotImplemented
-        phase = Phase(found[1]).on(found[0]).hinted(wide=True, bounds=(-math.pi, math.pi))
+        phase = RangeReduce(found[1]).on(found[0]).hinted(wide=True, bounds=(-math.pi, math.pi))
         return tensor_of(Table(getattr(torch, name), name).on(phase))
 
 

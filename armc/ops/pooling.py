@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from armc.core.errors import Refusal
-from armc.ir.graph import Lowering, Node, Op, Scaling, Shape, Value
+from armc.ir.graph import Lowering, Node, Op, Scaling, Shape
 from armc.ops.convolution import Conv, along
 from armc.ops.convolution_forms import MAX_STRIDE
 from armc.ops.kernels import Window
@@ -21,6 +21,7 @@ from armc.ops.registry import converts, declare
 from armc.tosa import build
 from armc.tosa.autotuner import Form
 from armc.tosa.build import largest_factor
+from armc.tosa.dialect import Value
 
 aten = torch.ops.aten
 
@@ -31,9 +32,9 @@ class Pool(Op):
     window: Window
     tosa: ClassVar[str]
 
-    def lower(self, b: Lowering, node: Node, x: Value) -> Value:
+    def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
         strides = self.window.strides(x, self.taps)
-        small = tuple(largest_factor(stride, MAX_STRIDE) for stride in strides) if b.choose.price else strides
+        small = tuple(largest_factor(stride, MAX_STRIDE) for stride in strides) if ctx.target.npu else strides
         x, pad = self.window.fit(x, self.taps)
 
         def pool(x: Value, axes: Shape = (0, 1)) -> Value:
@@ -41,12 +42,12 @@ class Pool(Op):
                 tuple(each[axis] if axis in axes else 1 for axis in (0, 1)) for each in (self.taps, small)
             )
             own = tuple(amount if end // 2 in axes else 0 for end, amount in enumerate(pad))
-            return Value(self.tosa, [x], x.quant, kernel=kernel, stride=stride, pad=own)
+            return Value(self.tosa, [x], x.qparams, kernel=kernel, stride=stride, pad=own)
 
         forms: dict[str, Form] = {"pool": pool}
         if self.scaling is Scaling.PICK and min(self.taps) > 1 and small == (1, 1):
             forms["max pool by rows and then columns"] = lambda x: pool(pool(x, (0,)), (1,))
-        result = b.choose(forms, x)
+        result = ctx.choose(forms, x)
         for axis in (0, 1):
             result = build.every_nth(result, 1 + axis, 0, node.shape[1 + axis], strides[axis] // small[axis])
         return result

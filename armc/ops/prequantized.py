@@ -7,80 +7,81 @@ import torch
 from torch import Tensor
 
 from armc.core.errors import Untraceable
-from armc.core.qparams import Quant
-from armc.ir.graph import Lowering, Node, Op, Scaling, Traced, Value, node_of, tensor_of
+from armc.core.qparams import QParams
+from armc.ir.graph import Lowering, Node, Op, Scaling, Traced, node_of, tensor_of
 from armc.ops.arithmetic import Clamp
 from armc.ops.registry import converts
 from armc.ops.tracing import active
 from armc.tosa import build
+from armc.tosa.dialect import Value
 
 
 @dataclass(frozen=True)
-class Regrid(Op):
+class Requantize(Op):
     """The same values, on the given grid or on one that calibration finds."""
 
-    quant: Quant | None = None
+    qparams: QParams | None = None
     scaling, pointwise, moves_data = Scaling.JOIN, True, True
 
     def evaluate(self, x: Tensor) -> Tensor:
-        return on_grid(x, self.quant) if self.quant else x
+        return fake_quantize(x, self.qparams) if self.qparams else x
 
-    def lower(self, b: Lowering, node: Node, x: Value) -> Value:
-        return build.requantize(x, node.quant)
+    def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
+        return build.requantize(x, node.qparams)
 
 
-def on_grid(x: Tensor, quant: Quant) -> Tensor:
-    low, high = (code - quant.zero_point for code in quant.codes)
-    return torch.round(x * (1 / quant.scale)).clamp(low, high) * quant.scale
+def fake_quantize(x: Tensor, qparams: QParams) -> Tensor:
+    low, high = (code - qparams.zero_point for code in qparams.limits)
+    return torch.round(x * (1 / qparams.scale)).clamp(low, high) * qparams.scale
 
 
 @dataclass(frozen=True)
-class Codes(Op):
+class Quantize(Op):
     """A tensor's codes as integers. The grid must be the one that its operand is on."""
 
-    quant: Quant
+    qparams: QParams
     pointwise, moves_data = True, True
 
     def evaluate(self, x: Tensor) -> Tensor:
-        codes = torch.round(x * (1 / self.quant.scale)) + self.quant.zero_point
-        return codes.clamp(*self.quant.codes).to(getattr(torch, self.quant.dtype))
+        codes = torch.round(x * (1 / self.qparams.scale)) + self.qparams.zero_point
+        return codes.clamp(*self.qparams.limits).to(getattr(torch, self.qparams.dtype))
 
-    def lower(self, b: Lowering, node: Node, x: Value) -> Value:
-        return build.relabel(build.requantize(x, signed(self.quant)), node.quant)
+    def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
+        return build.relabel(build.requantize(x, signed(self.qparams)), node.qparams)
 
 
 @dataclass(frozen=True)
-class FromCodes(Op):
-    quant: Quant
+class Dequantize(Op):
+    qparams: QParams
     pointwise, moves_data = True, True
 
     def evaluate(self, codes: Tensor) -> Tensor:
-        return (codes.float() - self.quant.zero_point) * self.quant.scale
+        return (codes.float() - self.qparams.zero_point) * self.qparams.scale
 
-    def lower(self, b: Lowering, node: Node, codes: Value) -> Value:
-        return build.requantize(build.relabel(codes, signed(self.quant)), node.quant)
+    def lower(self, ctx: Lowering, node: Node, codes: Value) -> Value:
+        return build.requantize(build.relabel(codes, signed(self.qparams)), node.qparams)
 
 
-def signed(quant: Quant) -> Quant:
-    return Quant("int8", quant.scale, quant.zero_point - 128) if quant.dtype == "uint8" else quant
+def signed(qparams: QParams) -> QParams:
+    return QParams("int8", qparams.scale, qparams.zero_point - 128) if qparams.dtype == "uint8" else qparams
 
 
 @converts("quantize_per_tensor", "from PT2E or QAT; the scales are kept")
 def quantize(x: Tensor, scale: Any, zero_point: Any, low: int, high: int, dtype: torch.dtype) -> Tensor:
     if isinstance(scale, Traced):
         raise Untraceable("it is quantized dynamically, and the NPU needs fixed scales: export the float model")
-    quant = Quant(str(dtype).removeprefix("torch."), float(scale), int(zero_point))
-    if quant.dtype not in ("int8", "uint8", "int16") or (quant.dtype == "int16" and quant.zero_point):
-        raise Untraceable(f"an activation is quantized to {quant}; TOSA takes int8, or int16 with no zero point")
-    if (low, high) != quant.codes:
-        x = Clamp(*(float(end) for end in quant.decode([low, high])))(x)
-    return Codes(quant)(Regrid(signed(quant))(x))
+    qparams = QParams(str(dtype).removeprefix("torch."), float(scale), int(zero_point))
+    if qparams.dtype not in ("int8", "uint8", "int16") or (qparams.dtype == "int16" and qparams.zero_point):
+        raise Untraceable(f"an activation is quantized to {qparams}; TOSA takes int8, or int16 with no zero point")
+    if (low, high) != qparams.limits:
+        x = Clamp(*(float(end) for end in qparams.decode([low, high])))(x)
+    return Quantize(qparams)(Requantize(signed(qparams))(x))
 
 
 @converts("dequantize_per_tensor", "from PT2E or QAT; the scales are kept")
 def dequantize(codes: Tensor, scale: Any, zero_point: Any, *_: Any, **__: Any) -> Tensor:
     node, grid = node_of(codes), (float(scale), int(zero_point))
-    if isinstance(node.op, Codes) and (node.op.quant.scale, node.op.quant.zero_point) == grid:
+    if isinstance(node.op, Quantize) and (node.op.qparams.scale, node.op.qparams.zero_point) == grid:
         return tensor_of(node.inputs[0])
     real = (codes.float() - grid[1]) * grid[0]
     if node.is_constant:

@@ -11,17 +11,18 @@ import torch
 from torch import Tensor
 
 from armc.core.errors import Refusal
-from armc.core.qparams import INT32, Quant
-from armc.ir.graph import Lowering, Node, Op, Scaling, Shape, Value, wide
+from armc.core.qparams import INT32, QParams
+from armc.ir.graph import Lowering, Node, Op, Scaling, Shape, wide
 from armc.ops.casts import as_bits
 from armc.ops.convolution import along, multiplicand
-from armc.ops.kernels import Kernel, convolve
+from armc.ops.kernels import ConvParams, convolve
 from armc.ops.movement import OnAxis
 from armc.ops.registry import converts, declare
 from armc.ops.transposes import transpose
 from armc.tosa import build
 from armc.tosa.autotuner import Form
 from armc.tosa.build import largest_factor
+from armc.tosa.dialect import Value
 
 Dims = int | Sequence[int] | None
 MAX_AREA, MAX_HEIGHT = 4096, 64  # of a U55's kernel
@@ -40,12 +41,12 @@ class Reduction(Op):
         order = [*range(self.axes[0]), *between, *self.axes, *range(self.axes[-1] + 1, len(shape))]
         return order, math.prod(shape[axis] for axis in self.axes), math.prod(shape[self.axes[-1] + 1 :])
 
-    def lower(self, b: Lowering, node: Node, x: Value) -> Value:
+    def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
         order, count, inner = self.gathering(x.shape)
-        rows = build.reshape(transpose(b, x, order), (-1, count, inner))
-        return build.reshape(self.reduce(b, rows, node.quant), node.shape)
+        rows = build.reshape(transpose(ctx, x, order), (-1, count, inner))
+        return build.reshape(self.reduce(ctx, rows, node.qparams), node.shape)
 
-    def reduce(self, b: Lowering, x: Value, out: Quant) -> Value:
+    def reduce(self, ctx: Lowering, x: Value, out: QParams) -> Value:
         """The middle axis of three."""
         raise NotImplementedError
 
@@ -61,8 +62,8 @@ class Sum(Reduction):
     def resolution(self, *steps: float) -> float:
         return steps[0] * self.factor
 
-    def reduce(self, b: Lowering, x: Value, out: Quant) -> Value:
-        return _sum(b, build.scaled(x, self.factor), out)
+    def reduce(self, ctx: Lowering, x: Value, out: QParams) -> Value:
+        return _sum(ctx, build.scaled(x, self.factor), out)
 
 
 def _plane(x: Value) -> tuple[int, int]:
@@ -75,46 +76,46 @@ def _plane(x: Value) -> tuple[int, int]:
     return height, count // height
 
 
-def _sum(b: Lowering, x: Value, out: Quant) -> Value:
+def _sum(ctx: Lowering, x: Value, out: QParams) -> Value:
     """Sums are exact, and partial sums have 16 bits."""
     outer, count, inner = x.shape
-    if not x.quant.is_narrow or out.dtype == "int32":
+    if not x.qparams.is_narrow or out.dtype == "int32":
         return build.reduce("REDUCE_SUM", x, 1, out)
     height, width = _plane(x)
 
-    def partial(count: int) -> Quant:
-        return Quant.covering(count * x.quant.bounds[0], count * x.quant.bounds[1], "int16")
+    def partial(count: int) -> QParams:
+        return QParams.covering(count * x.qparams.bounds[0], count * x.qparams.bounds[1], "int16")
 
     def in_parts(x: Value) -> Value:
         part = factor if (factor := largest_factor(count, 512)) >= 64 else 256
         pieces = build.reshape(build.pad(x, 1, 0, -count % part), (-1, part, inner))
-        return _sum(b, build.reshape(_sum(b, pieces, partial(part)), (outer, -1, inner)), out)
+        return _sum(ctx, build.reshape(_sum(ctx, pieces, partial(part)), (outer, -1, inner)), out)
 
     def last_axis(x: Value) -> Value:
-        return build.reduce("REDUCE_SUM", transpose(b, x, (0, 2, 1)), 2, out)
+        return build.reduce("REDUCE_SUM", transpose(ctx, x, (0, 2, 1)), 2, out)
 
     def dense(x: Value, together: int) -> Value:
         weight = np.kron(np.eye(together), np.tile(np.eye(inner), count))
-        return convolve(build.as_rows(x, together * count * inner), Kernel.exact(weight[:, None, None], 1.0, out))
+        return convolve(build.as_rows(x, together * count * inner), ConvParams.exact(weight[:, None, None], 1.0, out))
 
-    def window(x: Value, taps: Shape, out: Quant) -> Value:
-        return convolve(x, Kernel.exact(np.ones((inner, *taps, 1)), 1.0, out, groups=inner))
+    def window(x: Value, taps: Shape, out: QParams) -> Value:
+        return convolve(x, ConvParams.exact(np.ones((inner, *taps, 1)), 1.0, out, groups=inner))
 
     def in_two_steps(x: Value, first: Shape) -> Value:
         lines = window(build.reshape(x, (outer, height, width, inner)), first, partial(math.prod(first)))
         return (
-            _sum(b, build.reshape(lines, (outer, -1, inner)), out)
+            _sum(ctx, build.reshape(lines, (outer, -1, inner)), out)
             if lines.size > 64 * inner
             else window(lines, lines.shape[1:3], out)
         )
 
     forms: dict[str, Form] = {"sum": last_axis if count <= MAX_AREA else in_parts}
-    if b.choose.price and inner <= 8 and inner * count <= MAX_AREA:
+    if ctx.target.npu and inner <= 8 and inner * count <= MAX_AREA:
         for together in sorted({1, largest_factor(outer, 8 // inner) if count <= 256 else 1}):
             forms[f"sum as a convolution, {together}"] = functools.partial(dense, together=together)
-    if b.choose.price and inner > 1 and count <= MAX_AREA:
+    if ctx.target.npu and inner > 1 and count <= MAX_AREA:
         forms["sum as a depthwise convolution"] = lambda x: window(build.reshape(x, (1, *x.shape)), (1, count), out)
-    if b.choose.price and inner > 1 and outer <= 8 and height > 1 and 1 < width <= MAX_AREA:
+    if ctx.target.npu and inner > 1 and outer <= 8 and height > 1 and 1 < width <= MAX_AREA:
         if height <= MAX_HEIGHT and count <= MAX_AREA:
             picture = (outer, height, width, inner)
             forms["sum as a depthwise convolution, whole"] = lambda x: window(
@@ -122,27 +123,27 @@ def _sum(b: Lowering, x: Value, out: Quant) -> Value:
             )
         for first in [(1, width), *[(height, 1)] * (height <= MAX_HEIGHT)]:
             forms[f"sum in two steps, {first}"] = functools.partial(in_two_steps, first=first)
-    return b.choose(forms, x)
+    return ctx.choose(forms, x)
 
 
 @dataclass(frozen=True)
-class Extreme(Reduction):
+class ReduceMinMax(Reduction):
     largest: bool
     scaling = Scaling.PICK
 
     def evaluate(self, x: Tensor) -> Tensor:
         return (x.amax if self.largest else x.amin)(self.axes, keepdim=True)
 
-    def reduce(self, b: Lowering, x: Value, out: Quant) -> Value:
+    def reduce(self, ctx: Lowering, x: Value, out: QParams) -> Value:
         if x.dtype == "bool":
-            return build.requantize(self.reduce(b, as_bits(x), out), out)
+            return build.requantize(self.reduce(ctx, as_bits(x), out), out)
         (outer, count, inner), own = x.shape, build.viewed(x).shape
 
         def along(x: Value, axis: int = 1) -> Value:
-            return build.reduce("REDUCE_MAX" if self.largest else "REDUCE_MIN", x, axis, x.quant)
+            return build.reduce("REDUCE_MAX" if self.largest else "REDUCE_MIN", x, axis, x.qparams)
 
         def rows_last(x: Value) -> Value:
-            return along(build.reshape(transpose(b, x, (1, 0, 2)), (1, x.shape[1], -1)))
+            return along(build.reshape(transpose(ctx, x, (1, 0, 2)), (1, x.shape[1], -1)))
 
         def in_two_steps(x: Value, depth: int) -> Value:
             return rows_last(build.reshape(along(build.reshape(x, (outer, -1, depth))), (outer, depth, 1)))
@@ -150,12 +151,12 @@ class Extreme(Reduction):
         def by_halves(x: Value) -> Value:
             while (size := x.shape[1]) > 1:  # the halves overlap if the size is odd
                 halves = [build.narrow(x, 1, start, size - size // 2) for start in (0, size // 2)]
-                x = build.elementwise("MAXIMUM" if self.largest else "MINIMUM", halves, x.quant)
+                x = build.elementwise("MAXIMUM" if self.largest else "MINIMUM", halves, x.qparams)
             return x
 
         forms: dict[str, Form] = {"extreme": along}
         if x.dtype == "int32":  # which the U55 cannot reduce
-            return b.choose(forms | {"extreme by halves": by_halves}, x)
+            return ctx.choose(forms | {"extreme by halves": by_halves}, x)
         if inner < 8 and outer > 1:
             forms["extreme after a transpose"] = rows_last
         if inner == 1 and len(own) > 2 and own[-1] == count and 1 < own[-2] < outer:
@@ -163,7 +164,7 @@ class Extreme(Reduction):
                 Value(
                     "TRANSPOSE",
                     [build.as_produced(x)],
-                    x.quant,
+                    x.qparams,
                     perm=(*range(len(own) - 2), len(own) - 1, len(own) - 2),
                 ),
                 len(own) - 2,
@@ -173,7 +174,7 @@ class Extreme(Reduction):
                 forms[f"extreme in two steps, {depth}"] = functools.partial(in_two_steps, depth=depth)
         elif (plane := _plane(x))[0] > 1:
             forms["extreme in two steps"] = lambda x: along(along(build.reshape(x, (outer, *plane, inner))), 2)
-        return b.choose(forms, x)
+        return ctx.choose(forms, x)
 
 
 @dataclass(frozen=True)
@@ -181,12 +182,12 @@ class ArgMax(OnAxis):
     def evaluate(self, x: Tensor) -> Tensor:
         return x.argmax(self.axis, keepdim=True)
 
-    def lower(self, b: Lowering, node: Node, x: Value) -> Value:
+    def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
         if x.dtype == "int32":
             raise Refusal("TOSA's ARGMAX does not take int32", "convert its operand to float")
         outer, count, inner = build.around(x.shape, self.axis)
         rows = transpose(
-            b, build.reshape(multiplicand(x, node.inputs[0], b.target.has_int16), (outer, count, inner)), (0, 2, 1)
+            ctx, build.reshape(multiplicand(x, node.inputs[0], ctx.target.has_int16), (outer, count, inner)), (0, 2, 1)
         )
 
         def direct(x: Value) -> Value:
@@ -194,21 +195,21 @@ class ArgMax(OnAxis):
 
         def by_ranks(x: Value) -> Value:
             # Mark the maxima, weigh each mark by its distance from the end, and take the largest.
-            largest = Extreme((1,), largest=True)
-            top = largest.reduce(b, build.reshape(x, (-1, count, 1)), x.quant)
+            largest = ReduceMinMax((1,), largest=True)
+            top = largest.reduce(ctx, build.reshape(x, (-1, count, 1)), x.qparams)
             gap = build.elementwise(
-                "SUB", [build.reshape(x, (-1, count)), build.reshape(top, (-1, 1))], Quant("int8", x.quant.scale)
+                "SUB", [build.reshape(x, (-1, count)), build.reshape(top, (-1, 1))], QParams("int8", x.qparams.scale)
             )
-            marks = build.lookup(gap, np.arange(-128, 128) == 0, Quant("int8"))
-            weights = build.constant(np.arange(count, 0, -1)[None], Quant("int16"))
-            ranks = build.elementwise("MUL", [marks, weights], Quant("int16"))
-            first = build.requantize(largest.reduce(b, build.reshape(ranks, (-1, count, 1)), ranks.quant), INT32)
+            marks = build.lookup(gap, np.arange(-128, 128) == 0, QParams("int8"))
+            weights = build.constant(np.arange(count, 0, -1)[None], QParams("int16"))
+            ranks = build.elementwise("MUL", [marks, weights], QParams("int16"))
+            first = build.requantize(largest.reduce(ctx, build.reshape(ranks, (-1, count, 1)), ranks.qparams), INT32)
             return Value("SUB", [build.scalar(count, first), first], INT32)
 
         forms: dict[str, Form] = {"argmax": direct}
-        if count < 2**15 and b.choose.price:
+        if count < 2**15 and ctx.target.npu:
             forms["argmax from the maximum"] = by_ranks
-        return build.reshape(b.choose(forms, build.reshape(rows, (1, 1, outer * inner, count))), node.shape)
+        return build.reshape(ctx.choose(forms, build.reshape(rows, (1, 1, outer * inner, count))), node.shape)
 
 
 def _axes(x: Tensor, dims: Dims) -> Shape:
@@ -236,12 +237,12 @@ def mean(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dty
 
 @converts("amax")
 def amax(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    return _reduced(x, dim, keepdim, functools.partial(Extreme, largest=True))
+    return _reduced(x, dim, keepdim, functools.partial(ReduceMinMax, largest=True))
 
 
 @converts("amin")
 def amin(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    return _reduced(x, dim, keepdim, functools.partial(Extreme, largest=False))
+    return _reduced(x, dim, keepdim, functools.partial(ReduceMinMax, largest=False))
 
 
 @converts("any")

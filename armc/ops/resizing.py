@@ -11,15 +11,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from armc.core.errors import at_most
-from armc.core.qparams import Quant
-from armc.ir.graph import Lowering, Node, Op, Scaling, Shape, Value
+from armc.core.qparams import QParams
+from armc.ir.graph import Lowering, Node, Op, Scaling, Shape
 from armc.ops.convolution import along, dense
-from armc.ops.kernels import ACCUMULATORS, Kernel, convolve, rounded
+from armc.ops.kernels import ACCUMULATORS, ConvParams, convolve, rounded
 from armc.ops.movement import broadcast
 from armc.ops.registry import converts
 from armc.ops.transposes import transpose
 from armc.tosa import build
 from armc.tosa.autotuner import Form
+from armc.tosa.dialect import Value
 
 aten = torch.ops.aten
 
@@ -34,23 +35,23 @@ class Nearest(Op):
         blocks = x.reshape(batch * height, 1, width, 1, channels).expand(-1, self.factor, -1, self.factor, -1)
         return blocks.reshape(batch, height * self.factor, width * self.factor, channels)
 
-    def lower(self, b: Lowering, node: Node, x: Value) -> Value:
-        return _enlarged(b, x, self.factor)
+    def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
+        return _enlarged(ctx, x, self.factor)
 
 
-def _enlarged(b: Lowering, x: Value, factor: int) -> Value:
+def _enlarged(ctx: Lowering, x: Value, factor: int) -> Value:
     batch, height, width, channels = x.shape
 
     def resize(x: Value) -> Value:
         # The U55 takes whole factors only in this half-pixel spelling.
         geometry = {"scale": (2 * factor, 2) * 2, "offset": (1 - factor,) * 2, "border": (factor - 1,) * 2}
-        return Value("RESIZE", [x], x.quant, mode="NEAREST", **geometry)
+        return Value("RESIZE", [x], x.qparams, mode="NEAREST", **geometry)
 
     def repeat(x: Value) -> Value:
         blocks = build.reshape(x, (batch * height, 1, width, 1, channels))
-        return broadcast(b, blocks, (batch * height, factor, width, factor, channels))
+        return broadcast(ctx, blocks, (batch * height, factor, width, factor, channels))
 
-    result = b.choose({"resize": resize, "upsampling by repeats": repeat}, x)
+    result = ctx.choose({"resize": resize, "upsampling by repeats": repeat}, x)
     return build.reshape(result, (batch, height * factor, width * factor, channels))
 
 
@@ -64,15 +65,15 @@ class Bilinear(Op):
         result: Tensor = aten.upsample_bilinear2d.vec(x.permute(0, 3, 1, 2), self.size, self.align_corners, None)
         return result.permute(0, 2, 3, 1)
 
-    def lower(self, b: Lowering, node: Node, x: Value) -> Value:
+    def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
         factor = self.size[0] // x.shape[1]
         forms: dict[str, Form] = {}
-        if b.target.has_bool and min(*self.size, *x.shape[1:3]) > 1:
+        if ctx.target.has_bool and min(*self.size, *x.shape[1:3]) > 1:
             forms["resize"] = self._resize
         if factor in (2, 4, 8) and self.size == (factor * x.shape[1], factor * x.shape[2]) and not self.align_corners:
-            forms["bilinear as nearest and a filter"] = lambda x: _smoothed(b, x, factor)
-        forms["bilinear as two matrices"] = lambda x: self._by_matrices(b, x)
-        return b.choose(forms, x)
+            forms["bilinear as nearest and a filter"] = lambda x: _smoothed(ctx, x, factor)
+        forms["bilinear as two matrices"] = lambda x: self._by_matrices(ctx, x)
+        return ctx.choose(forms, x)
 
     def _resize(self, x: Value) -> Value:
         scale, offset, border = [], [], []
@@ -84,32 +85,34 @@ class Bilinear(Op):
             scale += [up, down]
             offset.append(0 if self.align_corners else (down - up) // 2)
             border.append((new - 1) * down - (old - 1) * up + offset[-1])
-        sums = x.quant if x.quant.is_float else Quant(ACCUMULATORS[x.dtype], x.quant.scale / (scale[0] * scale[2]))
+        sums = (
+            x.qparams if x.qparams.is_float else QParams(ACCUMULATORS[x.dtype], x.qparams.scale / (scale[0] * scale[2]))
+        )
         result = Value(
             "RESIZE", [x], sums, mode="BILINEAR", scale=tuple(scale), offset=tuple(offset), border=tuple(border)
         )
         # The weights add up to one, so the zero point comes through with the codes.
-        return build.relabel(build.requantize(result, Quant(x.dtype, x.quant.scale)), x.quant)
+        return build.relabel(build.requantize(result, QParams(x.dtype, x.qparams.scale)), x.qparams)
 
-    def _by_matrices(self, b: Lowering, x: Value) -> Value:
+    def _by_matrices(self, ctx: Lowering, x: Value) -> Value:
         for new in self.size:
-            x = transpose(b, x, (0, 2, 3, 1))
+            x = transpose(ctx, x, (0, 2, 3, 1))
             basis = torch.eye(x.shape[3])[None]
             matrix = F.interpolate(basis, new, mode="linear", align_corners=self.align_corners)[0].T.numpy()
-            x = dense(b, x, rounded(matrix[:, None, None], np.zeros(new), x.quant, x.quant))
-        return transpose(b, x, (0, 2, 3, 1))
+            x = dense(ctx, x, rounded(matrix[:, None, None], np.zeros(new), x.qparams, x.qparams))
+        return transpose(ctx, x, (0, 2, 3, 1))
 
 
-def _smoothed(b: Lowering, x: Value, factor: int) -> Value:
+def _smoothed(ctx: Lowering, x: Value, factor: int) -> Value:
     """Half-pixel interpolation by an even factor is repetition, then an average as wide as the factor."""
     for axis in (1, 2):
         x = build.concat([build.narrow(x, axis, 0, 1), x, build.narrow(x, axis, x.shape[axis] - 1, 1)], axis)
-    x = _enlarged(b, x, factor)
+    x = _enlarged(ctx, x, factor)
     for axis in (1, 2):
         x = build.narrow(x, axis, factor // 2, x.shape[axis] - factor)
     taps = np.array([1, *[2] * (factor - 1), 1])
     weight = np.broadcast_to(np.outer(taps, taps)[..., None], (x.shape[3], factor + 1, factor + 1, 1))
-    return convolve(x, Kernel.exact(weight, (2 * factor) ** -2, x.quant, groups=x.shape[3]))
+    return convolve(x, ConvParams.exact(weight, (2 * factor) ** -2, x.qparams, groups=x.shape[3]))
 
 
 def _resampled(x: Tensor, func: Any, size: Sequence[int], flags: list[Any], scales: list[Any]) -> Tensor:

@@ -11,10 +11,11 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from armc.core.errors import Refusal
-from armc.core.qparams import INT16, INT32, Quant
-from armc.ir.graph import Lowering, Node, Op, Traced, Value
+from armc.core.qparams import INT16, INT32, QParams
+from armc.ir.graph import Lowering, Node, Op, Traced
 from armc.ops.registry import CONVERSIONS, declare
 from armc.tosa import build
+from armc.tosa.dialect import Value
 
 # What TOSA computes in float. On a float target, every other function is written with these.
 _FLOAT_OPERATORS = ("exp", "log", "tanh", "sigmoid", "erf", "sin", "cos", "rsqrt", "reciprocal", "floor", "ceil", "abs")
@@ -31,12 +32,12 @@ class Table(Op):
     def evaluate(self, x: Tensor) -> Tensor:
         return self.function(x)
 
-    def lower(self, b: Lowering, node: Node, x: Value) -> Value:
-        if not x.quant.is_float:
-            return tabulate(b, x, self.function, node.quant, node.inputs[0])
+    def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
+        if not x.qparams.is_float:
+            return tabulate(ctx, x, self.function, node.qparams, node.inputs[0])
         if self.name not in _FLOAT_OPERATORS:
             raise Refusal(f"TOSA has no float operator for {self.name}")
-        return build.unary(self.name.upper(), x, x.quant)
+        return build.unary(self.name.upper(), x, x.qparams)
 
 
 def sample(function: Callable[[Tensor], Tensor], points: np.ndarray) -> np.ndarray:
@@ -48,18 +49,18 @@ def sample(function: Callable[[Tensor], Tensor], points: np.ndarray) -> np.ndarr
     return np.asarray(values[defined[np.searchsorted(defined, np.arange(len(values))).clip(max=len(defined) - 1)]])
 
 
-def table_codes(function: Callable[[Tensor], Tensor], x: Quant, out: Quant) -> np.ndarray:
+def table_entries(function: Callable[[Tensor], Tensor], x: QParams, out: QParams) -> np.ndarray:
     return out.encode(sample(function, x.decode(np.arange(-128, 128))))
 
 
-def tabulate(b: Lowering, x: Value, function: Callable[[Tensor], Tensor], out: Quant, source: Node) -> Value:
+def tabulate(ctx: Lowering, x: Value, function: Callable[[Tensor], Tensor], out: QParams, source: Node) -> Value:
     if x.dtype == out.dtype == "int8":
-        return build.lookup(x, table_codes(function, x.quant, out), out)
-    fine = out if out.dtype == "int16" else Quant.covering(*out.bounds, "int16")
+        return build.lookup(x, table_entries(function, x.qparams, out), out)
+    fine = out if out.dtype == "int16" else QParams.covering(*out.bounds, "int16")
     x = build.as_int16(x)  # each code lands on a knot
     # An int32 operand has as many more bits as the zoomed tables can use.
-    zooms = {"int8": (), "int16": (ZOOM,), "int32": (ZOOM, ZOOM**2)}[source.quant.dtype]
-    grid = x.quant if x.dtype == "int16" else Quant("int16", x.quant.scale * ZOOM**2)
+    zooms = {"int8": (), "int16": (ZOOM,), "int32": (ZOOM, ZOOM**2)}[source.qparams.dtype]
+    grid = x.qparams if x.dtype == "int16" else QParams("int16", x.qparams.scale * ZOOM**2)
 
     def exact(codes: np.ndarray) -> np.ndarray:
         return fine.encode(sample(function, grid.decode(codes))).astype(np.int64)
@@ -74,9 +75,9 @@ def tabulate(b: Lowering, x: Value, function: Callable[[Tensor], Tensor], out: Q
         tolerance = np.maximum(np.abs(exact(near)) / 256, 2 * out.scale / fine.scale)
         if np.any(np.abs(missed[reached]) > tolerance[reached]):
             tables[zoom] = _limit_slopes(INT16.encode(missed).astype(np.int64))
-    lookup = build.lookup if b.target.has_int16 else _gathered
+    lookup = build.lookup if ctx.target.has_int16 else _gathered
     parts = [
-        lookup(build.requantize(x, Quant("int16", grid.scale / zoom)), table, fine) for zoom, table in tables.items()
+        lookup(build.requantize(x, QParams("int16", grid.scale / zoom)), table, fine) for zoom, table in tables.items()
     ]
     return build.requantize(
         functools.reduce(lambda total, part: build.elementwise("ADD", [total, part], fine), parts), out
@@ -84,7 +85,7 @@ def tabulate(b: Lowering, x: Value, function: Callable[[Tensor], Tensor], out: Q
 
 
 def _plausible_range(node: Node) -> tuple[float, float]:
-    low, high = node.statistics.range if node.statistics else node.quant.bounds
+    low, high = node.statistics.range if node.statistics else node.qparams.bounds
     return min(low, low / 4), max(high, high / 4)
 
 
@@ -97,7 +98,7 @@ def _limit_slopes(codes: np.ndarray) -> np.ndarray:
     return np.maximum(codes, -32767)
 
 
-def _gathered(x: Value, table: np.ndarray, out: Quant) -> Value:
+def _gathered(x: Value, table: np.ndarray, out: QParams) -> Value:
     """An int16 TABLE needs TOSA's int16 extension. This is the same arithmetic without it."""
 
     def apply(op: str, x: Value, other: Value | int) -> Value:

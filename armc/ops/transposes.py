@@ -10,13 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from armc.ir.graph import Lowering, Node, Op, Scaling, Shape, Value, node_of, tensor_of
-from armc.ops.kernels import Kernel, convolve
+from armc.ir.graph import Lowering, Node, Op, Scaling, Shape, node_of, tensor_of
+from armc.ops.kernels import ConvParams, convolve
 from armc.ops.registry import converts, declare
 from armc.ops.views import reshaped
 from armc.tosa import build
 from armc.tosa.autotuner import Form
 from armc.tosa.build import largest_factor
+from armc.tosa.dialect import Value
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,8 @@ class Permute(Op):
     def evaluate(self, x: Tensor) -> Tensor:
         return x.permute(self.perm)
 
-    def lower(self, b: Lowering, node: Node, x: Value) -> Value:
-        return transpose(b, x, self.perm)
+    def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
+        return transpose(ctx, x, self.perm)
 
 
 def inverse(perm: Sequence[int]) -> Shape:
@@ -48,7 +49,7 @@ def transposed(x: Node, perm: Sequence[int]) -> Node:
     return reshaped(x, [x.shape[axis] for axis in perm]) if is_reshape(x.shape, perm) else permuted(x, perm)
 
 
-def transpose(b: Lowering, x: Value, perm: Sequence[int]) -> Value:
+def transpose(ctx: Lowering, x: Value, perm: Sequence[int]) -> Value:
     shape, merged = build.merge_axes(x.shape, perm)
     if len(merged) <= 1 or x.op == "CONST":
         return build.transpose(x, perm)
@@ -56,22 +57,22 @@ def transpose(b: Lowering, x: Value, perm: Sequence[int]) -> Value:
     own = build.viewed(x).shape
     if len(own) in (3, 4) and own != build.four_axes(shape) and (finer := build.split_axes(shape, merged, own)):
         forms["transpose of the axes as they are"] = lambda x: Value(
-            "TRANSPOSE", [build.as_produced(x)], x.quant, perm=finer
+            "TRANSPOSE", [build.as_produced(x)], x.qparams, perm=finer
         )
     if merged in ((1, 0), (0, 2, 1), (1, 0, 2), (0, 2, 1, 3)):
         first = int(merged[0] == 0)
         forms |= _swap_forms(math.prod(shape[:first]), shape[first], shape[first + 1], math.prod(shape[first + 2 :]), x)
     else:
-        forms["transpose in steps"] = lambda x: _in_steps(b, x, merged)
-    result = b.choose(forms, build.reshape(x, shape))
+        forms["transpose in steps"] = lambda x: _in_steps(ctx, x, merged)
+    result = ctx.choose(forms, build.reshape(x, shape))
     return build.reshape(result, [x.shape[axis] for axis in perm])
 
 
-def _in_steps(b: Lowering, x: Value, perm: Shape) -> Value:
+def _in_steps(ctx: Lowering, x: Value, perm: Shape) -> Value:
     """Bring the first misplaced axis forward, which is one swap, and go on with the rest."""
     place = next(at for at, axis in enumerate(perm) if axis != at)
     step = [*range(place), perm[place], *(axis for axis in range(place, x.rank) if axis != perm[place])]
-    return transpose(b, transpose(b, x, step), [step.index(axis) for axis in perm])
+    return transpose(ctx, transpose(ctx, x, step), [step.index(axis) for axis in perm])
 
 
 def _swap_forms(outer: int, rows: int, columns: int, inner: int, x: Value) -> dict[str, Form]:
@@ -91,19 +92,19 @@ def _swap_forms(outer: int, rows: int, columns: int, inner: int, x: Value) -> di
         # A kernel as high as the few rows reads one block from each, and its ones interleave them.
         depth = block * inner
         weight = np.eye(rows * depth).reshape(rows, block, inner, rows, 1, depth).transpose(1, 0, 2, 3, 4, 5)
-        kernel = Kernel.exact(weight.reshape(-1, rows, 1, depth), 1.0, x.quant)
+        kernel = ConvParams.exact(weight.reshape(-1, rows, 1, depth), 1.0, x.qparams)
         return convolve(build.reshape(x, (outer, rows, columns // block, depth)), kernel)
 
     def in_tiles(x: Value, tile: int) -> Value:
         split = build.reshape(x, (rows, columns // tile, tile))
-        return Value("TRANSPOSE", [split], x.quant, perm=(1, 2, 0))
+        return Value("TRANSPOSE", [split], x.qparams, perm=(1, 2, 0))
 
     forms: dict[str, Form] = {}
     if rows <= 8:
         forms["transpose by slices"] = by_rows
     if columns <= 8:
         forms["transpose by columns"] = by_columns
-    if rows <= 16 and outer <= 8 and x.quant.is_narrow:
+    if rows <= 16 and outer <= 8 and x.qparams.is_narrow:
         for block in (n for n in (1, 2, 4, 8, 16) if columns % n == 0 and 4 <= n * inner <= 32):
             forms[f"transpose by convolution, {block} at a time"] = functools.partial(by_convolution, block=block)
     if outer == inner == 1 and columns > 64 and (tile := largest_factor(columns, math.isqrt(columns))) > 1:

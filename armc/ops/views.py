@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from armc.core.errors import Untraceable
-from armc.ir.graph import Lowering, Node, Op, Scaling, Shape, Value, node_of, tensor_of
+from armc.ir.graph import Lowering, Node, Op, Scaling, Shape, node_of, tensor_of
 from armc.ops.registry import converts, declare
 from armc.tosa import build
+from armc.tosa.dialect import Value
 
 aten = torch.ops.aten
 
@@ -23,7 +24,7 @@ class Reshape(Op):
     def evaluate(self, x: Tensor) -> Tensor:
         return x.reshape(self.shape)
 
-    def lower(self, b: Lowering, node: Node, x: Value) -> Value:
+    def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
         return build.reshape(x, self.shape)
 
 

@@ -24,7 +24,7 @@ def describe(network: Network, placement: Placement, options: Options) -> Facts:
     units = _units(placement, options)
     undelegated: dict[Origin, Undelegated] = {}
     for node, unit in units.items():
-        is_wanted = unit in ("npu", "delegate") or (options.machine.core and unit == "cmsis-nn")
+        is_wanted = unit in ("npu", "delegate") or (options.resolved_target.core and unit == "cmsis-nn")
         if node.refusal and not is_wanted and not is_view(node):
             origin = next(iter(node.origins), _EDGE)
             place = origin.operator, origin.module, origin.source
@@ -53,7 +53,7 @@ def _units(placement: Placement, options: Options) -> dict[Node, str]:
         if isinstance(step, Region):
             units.update(dict.fromkeys(step.nodes, "npu" if options.vela else "delegate"))
         else:
-            as_planned = options.machine.core and (step in placement.on_codes or is_view(step))
+            as_planned = options.resolved_target.core and (step in placement.on_quantized or is_view(step))
             units[step] = "cmsis-nn" if step in placement.on_cmsis or as_planned else "portable"
     return units
 
@@ -71,8 +71,8 @@ def _delegate(region: Region) -> Delegate:
 
 def _port(edge: model.Port | model.State, node: Node) -> Port:
     port = Port(edge.name, dtype_name(node.dtype), list(node.shape))
-    if edge.quant:
-        port.scale, port.zero_point = edge.quant.scale, edge.quant.zero_point
+    if edge.qparams:
+        port.scale, port.zero_point = edge.qparams.scale, edge.qparams.zero_point
     if isinstance(edge, model.Port):
         port.layout = "nhwc" if edge.format.nhwc else None
         port.mean, port.std = (list(values) if values else None for values in (edge.format.mean, edge.format.std))

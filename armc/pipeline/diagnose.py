@@ -15,7 +15,7 @@ from armc.ir.graph import Node, Scaling
 from armc.ir.module import Network
 from armc.ops.convolution import Conv
 from armc.ops.movement import Concat
-from armc.ops.prequantized import on_grid
+from armc.ops.prequantized import fake_quantize
 from armc.options import Options
 from armc.pipeline.verify import Error
 from armc.report.model import POOR_DB, Accuracy, LayerError
@@ -34,7 +34,7 @@ def _where(node: Node) -> str:
 
 
 def range_warnings(network: Network, tests: Samples | None, count: int) -> Iterator[str]:
-    nodes = [node for node in network.graph.nodes() if node.is_float and node.quant.is_narrow and not node.refusal]
+    nodes = [node for node in network.graph.nodes() if node.is_float and node.qparams.is_narrow and not node.refusal]
     yield from itertools.islice(filter(None, map(_mixed_ranges, nodes)), 3)
     if tests is None:
         return
@@ -45,7 +45,7 @@ def range_warnings(network: Network, tests: Samples | None, count: int) -> Itera
     def watch(node: Node, result: Tensor, _: list[Tensor]) -> Tensor:
         if node in watched and node.statistics:
             (seen_low, seen_high), (low, high) = node.statistics.range, map(float, torch.aminmax(result))
-            floor, ceiling = min(seen_low, node.quant.bounds[0]), max(seen_high, node.quant.bounds[1])
+            floor, ceiling = min(seen_low, node.qparams.bounds[0]), max(seen_high, node.qparams.bounds[1])
             beyond = max(floor - low, high - ceiling) / (ceiling - floor)
             if beyond > max(_OVERSHOOT, worst.get(node, (0,))[0]):
                 worst[node] = beyond, low if floor - low > high - ceiling else high
@@ -68,19 +68,23 @@ def _mixed_ranges(node: Node) -> str | None:
         return None
     ranges = [x.statistics.range for x in node.inputs if x.statistics and not x.is_constant]
     spans = [(high - low, low, high) for low, high in ranges if high > low]
-    if len(spans) < 2 or (steps := min(spans)[0] / node.quant.scale) >= _FEW_STEPS or max(spans)[0] < 4 * min(spans)[0]:
+    if (
+        len(spans) < 2
+        or (steps := min(spans)[0] / node.qparams.scale) >= _FEW_STEPS
+        or max(spans)[0] < 4 * min(spans)[0]
+    ):
         return None
     (_, *small), (_, *large) = min(spans), max(spans)
     return (
         f"{_where(node)} joins parts of very different ranges, {small[0]:.3g} to {small[1]:.3g} and {large[0]:.3g} to "
-        f"{large[1]:.3g}. The smaller keeps {max(round(steps), 1)} of the {node.quant.dtype} steps, so it is ruined "
+        f"{large[1]:.3g}. The smaller keeps {max(round(steps), 1)} of the {node.qparams.dtype} steps, so it is ruined "
         "even if the overall error looks fine. Return the parts as separate outputs, or scale them alike."
     )
 
 
 def accuracy_warnings(accuracy: Accuracy, options: Options) -> Iterator[str]:
     remedies = ["more samples for calibration"]
-    if options.machine.has_int16 and not options.int16:
+    if options.resolved_target.has_int16 and not options.int16:
         remedies.append("--int16")
     if not options.explain_error:
         remedies.append("--explain-error")
@@ -97,7 +101,9 @@ def layer_errors(
     groups = defaultdict[Origin, set[Node]](set)
     for node in network.graph.nodes():
         if node.is_float and not node.refusal and node.op.scaling is not Scaling.PICK and not node.is_constant:
-            rounds = node.op.scaling is not Scaling.JOIN or any(x.quant != node.quant for x in node.op.carried(node))
+            rounds = node.op.scaling is not Scaling.JOIN or any(
+                x.qparams != node.qparams for x in node.op.carried(node)
+            )
             if rounds:
                 origin = node.origins[0] if node.origins else Origin(0, _where(node))
                 groups[Origin(0, origin.operator, origin.module, origin.source)].add(node)
@@ -109,7 +115,7 @@ def layer_errors(
         def quantize_group(node: Node, result: Tensor, operands: list[Tensor], nodes: set[Node] = nodes) -> Tensor:
             if node in layers and not node.refusal and (node.blamed_on or node) in nodes:
                 result = layers[node].evaluate(*operands)
-            return on_grid(result, node.quant) if node in nodes else result
+            return fake_quantize(result, node.qparams) if node in nodes else result
 
         errors = [Error() for _ in network.outputs]
         for wanted, found in zip(expected, network.run(samples, quantize_group), strict=True):
@@ -134,7 +140,7 @@ def _lone_outlier(layers: list[LayerError]) -> LayerError | None:
 
 
 def _remedy(origin: Origin, nodes: set[Node], target: Target) -> str:
-    can_widen = target.has_int16 and any(node.quant.dtype == "int8" for node in nodes)
+    can_widen = target.has_int16 and any(node.qparams.dtype == "int8" for node in nodes)
     if not origin.module:
         return "--int16" if can_widen else ""
     return f"{'--int16-layer' if can_widen else '--cpu-layer'} {shlex.quote(origin.module)}"

@@ -47,7 +47,7 @@ class Result(NamedTuple):
 
 def compile_model(model: Model, options: Options, note: Callable[[str], None] = lambda message: None) -> Result:
     """`note` hears of what concerns this run and not the program, and so stays out of its record."""
-    if options.machine.backend == "VgfBackend":
+    if options.resolved_target.backend == "VgfBackend":
         find_converter()
     with native.helpers(), contextlib.ExitStack() as stack, torch.no_grad(), torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)  # a DataLoader that shuffles then does so the same way each time
@@ -86,7 +86,7 @@ class _Run:
             exported = export(model)
             self.dump("export", lambda: str(exported.program.graph))
         if exported.is_quantized:
-            self.quantized = options.machine.has_int
+            self.quantized = options.resolved_target.has_int
         else:
             options.require_quantization()
         with self.stage("decompose"):
@@ -101,7 +101,7 @@ class _Run:
                 f"calibrated on the example inputs alone{made_up}: give real samples with --calibration"
             )
         with self.stage("simplify"):
-            simplify(network, options.machine, quantized=self.quantized)
+            simplify(network, options.resolved_target, quantized=self.quantized)
             self.dump("simplify", network.as_text)
             checks.float_results_are_kept(exported, network, samples.calibration)
         self.sample_count = min(options.verify_samples or verify.affordable_samples(network), len(samples.tests))
@@ -118,7 +118,9 @@ class _Run:
             self.warnings += diagnose.range_warnings(network, unseen, self.sample_count)
         if options.explain_error:
             with self.stage("explain"):
-                layer_errors = diagnose.layer_errors(network, layers, samples.tests, self.sample_count, options.machine)
+                layer_errors = diagnose.layer_errors(
+                    network, layers, samples.tests, self.sample_count, options.resolved_target
+                )
         for node, rounded in layers.items():
             node.op = rounded
         edges.store_codes(network, fold_state=options.fold_quantize)
@@ -159,9 +161,11 @@ class _Run:
         options = self.options
         known = record.Record(
             record.VERSION,
-            options.machine.name,
+            options.resolved_target.name,
             "float32" if not self.quantized else "int16" if options.int16 else "int8",
-            options.core.family if options.core and (options.machine.core or schedule.placement.on_cmsis) else None,
+            options.core.family
+            if options.core and (options.resolved_target.core or schedule.placement.on_cmsis)
+            else None,
             system_of(schedule.vela) if schedule.vela else None,
             {"armc": VERSION, "vela": metadata.version("ethos-u-vela"), "executorch": metadata.version("executorch")},
             [facts],

@@ -127,7 +127,7 @@ def verify(
             error.add(wanted, port.decode(stored))
     results, steps = [], [1e-4]
     for error, port, node in zip(errors, network.outputs, network.graph.outputs, strict=False):
-        agreement = error.agreeing / error.rows if error.rows and (node.is_float or port.quant) else None
+        agreement = error.agreeing / error.rows if error.rows and (node.is_float or port.qparams) else None
         results.append(OutputAccuracy(port.name, error.snr_db, error.largest, agreement))
-        steps.append(1 if port.quant else node.quant.scale if node.is_float and node.quant.is_narrow else 0)
+        steps.append(1 if port.qparams else node.qparams.scale if node.is_float and node.qparams.is_narrow else 0)
     return Accuracy(count, len(tests), samples.source, results), TestVectors(cases, TOLERATED_STEPS * max(steps))

@@ -8,7 +8,7 @@ from armc.ir.graph import Node, Scaling
 from armc.ops.arithmetic import MASKED, Add, Affine, Clamp, Mul, Sub
 from armc.ops.normalization import Softmax
 from armc.ops.pooling import MaxPool
-from armc.ops.reductions import ArgMax, Extreme
+from armc.ops.reductions import ArgMax, ReduceMinMax
 from armc.ops.tables import Table, sample
 
 # This far under the lowest real score, an exponential is zero even in 16 bits.
@@ -20,7 +20,7 @@ def _depth(largest_real_value: float) -> float:
 
 
 def _is_maximum(node: Node) -> bool:
-    return isinstance(node.op, MaxPool) or (isinstance(node.op, Extreme) and node.op.largest)
+    return isinstance(node.op, MaxPool) or (isinstance(node.op, ReduceMinMax) and node.op.largest)
 
 
 def is_softmax_shift(node: Node) -> bool:

@@ -35,7 +35,7 @@ class Channels:
             self.squares = self.squares + rows[::_STRIDE].square().mean(0) * len(rows)
 
 
-class Statistics:
+class Observer:
     def __init__(self, *, histogram: bool = False, channels: Channels | None = None) -> None:
         self.low, self.high = math.inf, -math.inf
         self.has_nan = False

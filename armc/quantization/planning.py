@@ -16,9 +16,9 @@ from armc.ops.convolution import Conv
 from armc.options import Options
 from armc.quantization import equalize, widths
 from armc.quantization.masks import saturate_masks
-from armc.quantization.observers import Channels, Statistics
+from armc.quantization.observers import Channels, Observer
 from armc.quantization.raw_inputs import protect_inputs
-from armc.quantization.scales import assign_grids, integer_grid
+from armc.quantization.scales import assign_grids, integer_qparams
 from armc.quantization.sharing import find_families
 from armc.quantization.weights import outlier_ratio, rounded_layers
 from armc.quantization.whole_numbers import mark_whole_numbers
@@ -29,7 +29,7 @@ MAX_INTEGER = 2**28
 
 def quantize(network: Network, samples: Samples, options: Options) -> dict[Node, Conv]:
     """Gives each layer's rounded form. The graph itself keeps its float weights until it is placed."""
-    graph, target = network.graph, options.machine
+    graph, target = network.graph, options.resolved_target
     pin_pixel_inputs(network, samples)
     asked = mark_stored_tensors(network)
     for node in graph.nodes():
@@ -67,7 +67,7 @@ def keep_float(network: Network, samples: Samples) -> None:
         calibrate(network, samples)
         refuse_what_fits_no_grid(network, set(), quantized=False)
     for node in nodes:
-        node.quant = integer_grid(node.dtype)
+        node.qparams = integer_qparams(node.dtype)
 
 
 def calibrate(
@@ -77,7 +77,7 @@ def calibrate(
         feeds_layer = any(isinstance(user.op, Conv) for user in node.users)
         histogram = node.is_float and node in with_histogram and not node.is_constant
         channels = Channels(node.shape[-1], ranges=node in by_channel) if feeds_layer or node in by_channel else None
-        node.statistics = Statistics(histogram=histogram, channels=channels)
+        node.statistics = Observer(histogram=histogram, channels=channels)
         if node.is_constant:
             node.statistics.observe(node.example)
 

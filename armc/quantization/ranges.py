@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from armc.quantization.observers import Statistics
+from armc.quantization.observers import Observer
 
 Response = Callable[[np.ndarray], np.ndarray]
 
@@ -16,13 +16,13 @@ _CLIPPING_WEIGHT = 1.25
 _CANDIDATES = 48
 
 
-def observed_range(observed: Sequence[Statistics]) -> tuple[float, float]:
+def observed_range(observed: Sequence[Observer]) -> tuple[float, float]:
     lows, highs = zip(*(each.range for each in observed), strict=True)
     return min(lows), max(highs)
 
 
 def best_range(
-    observed: Sequence[Statistics],
+    observed: Sequence[Observer],
     limits: tuple[float, float],
     response: Response | None = None,
     *,
@@ -67,7 +67,7 @@ def best_range(
     return best if rounding[-1] > 0 else (low, high)
 
 
-def _smoothed(observed: Sequence[Statistics]) -> tuple[np.ndarray, np.ndarray]:
+def _smoothed(observed: Sequence[Observer]) -> tuple[np.ndarray, np.ndarray]:
     points, weights = [], []
     for each in observed:
         values, counts = each.distribution()

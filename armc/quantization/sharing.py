@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from armc.core.dag import Graph, ordered
 from armc.ir.graph import Node, Scaling
-from armc.ops.prequantized import Regrid
+from armc.ops.prequantized import Requantize
 
 
 @dataclass(eq=False)
@@ -31,7 +31,7 @@ def root(node: Node) -> Node:
 
 def _heir(node: Node) -> Node | None:
     """The one reader whose grid a node can take at no loss: what saturates there would not get past it anyway."""
-    if not node.is_private or node.bounds or (isinstance(node.op, Regrid) and node.op.quant):
+    if not node.is_private or node.bounds or (isinstance(node.op, Requantize) and node.op.qparams):
         return None
     user = node.users[0]
     is_carried = user.op.scaling in (Scaling.PICK, Scaling.JOIN) and node in user.op.carried(user)

@@ -41,7 +41,7 @@ def _rounded(node: Node, mean_input: torch.Tensor | None, prefer_one_scale: bool
         return layer
     if node.is_whole:
         return replace(layer, scales=torch.ones(len(layer.weight)))
-    scales = torch.from_numpy(weight_scales(layer.weight.numpy(), layer.bias.numpy(), source.quant)).float()
+    scales = torch.from_numpy(weight_scales(layer.weight.numpy(), layer.bias.numpy(), source.qparams)).float()
     if prefer_one_scale and isinstance(layer, Linear) and scales.max() <= _MAX_SPREAD_FOR_ONE_SCALE * scales.min():
         scales = scales.max().expand(len(scales))
     steps = scales.reshape(-1, 1, 1, 1)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from armc.core.dag import Graph
 from armc.core.errors import Refusal
-from armc.core.qparams import Quant
+from armc.core.qparams import QParams
 from armc.ir.graph import Node, Scaling
 from armc.ops.arithmetic import Add, Affine, Clamp, Mul, Sub
 from armc.ops.casts import Cast
@@ -38,10 +38,10 @@ def mark_whole_numbers(graph: Graph[Node], target: Target) -> None:
         if not readers:
             continue
         read_exactly.add(node)
-        if whole_number_grid(low, high, "int8"):
+        if whole_number_qparams(low, high, "int8"):
             continue
         node.wide = True
-        has_grid = not target.core and whole_number_grid(low, high, "int16")
+        has_grid = not target.core and whole_number_qparams(low, high, "int16")
         # An int16 table is straight between its entries.
         if not has_grid or any(np.diff(_table_steps(user)).any() for user in readers):
             refusal = Refusal(f"it needs whole numbers up to {peak:,.0f} exactly", "do this arithmetic in int32")
@@ -90,11 +90,11 @@ def _probes(source: Node) -> np.ndarray:
     return points.round() if source.is_whole else np.sort(np.concatenate([points, np.linspace(low, high, _PROBES)]))
 
 
-def whole_number_grid(low: float, high: float, dtype: str) -> Quant | None:
+def whole_number_qparams(low: float, high: float, dtype: str) -> QParams | None:
     """A grid on which every whole number in range is exact, with room for more, if there is one."""
     low, high = min(low, 0), max(high, 1)
     if dtype == "int16":
         scale = 2.0 ** math.ceil(math.log2(2 * max(-low, high) / 32768))
-        return Quant("int16", scale) if scale <= 1 else None
+        return QParams("int16", scale) if scale <= 1 else None
     spare = 255 - (high - low)
-    return Quant("int8", 1, -128 - round(low) + round(spare * -low / (high - low))) if spare >= 0 else None
+    return QParams("int8", 1, -128 - round(low) + round(spare * -low / (high - low))) if spare >= 0 else None

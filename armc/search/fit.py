@@ -41,7 +41,7 @@ def fit_sram(
     settings = [replace(vela, optimise="Performance", arena_cache_size=max(int(room * share), 0)) for share in _SHARES]
     settings += [replace(vela, optimise="Size")] * (not vela.has_fast_scratch)
     # Reshaped forms keep Vela from running layers in stripes, so the plain ones may fit where they do not.
-    plain = lowering_for(options, thrifty=False)
+    plain = lowering_for(options, optimize=False)
     placements = [fastest.placement]
     if any(region.rewrites for region in fastest.placement.regions):
         placements.append(place(graph, options, plain))

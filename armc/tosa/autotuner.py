@@ -9,13 +9,13 @@ from armc.core.dag import Graph
 from armc.core.errors import Refusal
 from armc.targets import Npu
 from armc.tosa import build
-from armc.tosa.dialect import Node
+from armc.tosa.dialect import Value
 from armc.tosa.rescales import legalize
 from armc.tosa.serialize import serialize
 from armc.tosa.workarounds import avoid_faults
 
-Form = Callable[..., Node]
-Price = tuple[int, int]  # cycles and bytes of scratch
+Form = Callable[..., Value]
+Cost = tuple[int, int]  # cycles and bytes of scratch
 
 # A form must win by this much: a plainer one is more likely to fuse and cascade with its neighbours.
 MARGIN = 0.98
@@ -30,30 +30,30 @@ class Site(NamedTuple):
     number: int
 
 
-class Chooser:
+class Autotuner:
     """Builds each form alone, asks its price, and keeps the cheapest.
 
-    The first form is the plain one. It wins if there are no prices, or if the chooser is not thrifty and it runs.
+    The first form is the plain one. It wins if there are no prices, or if the chooser is not optimize and it runs.
     """
 
     def __init__(
-        self, price: Callable[[bytes], Price] | None = None, *, thrifty: bool = True, npu: Npu | None = None
+        self, price: Callable[[bytes], Cost] | None = None, *, optimize: bool = True, npu: Npu | None = None
     ) -> None:
-        self.price, self.thrifty, self.npu = price, thrifty, npu
+        self.price, self.optimize, self.npu = price, optimize, npu
         self.used: list[str] = []
-        self.shared: set[Node] = set()  # tensors with other readers, which makes a reshape of them a copy
+        self.shared: set[Value] = set()  # tensors with other readers, which makes a reshape of them a copy
         self.overrides: Mapping[Site, str] = {}
         self.passed_over: dict[Site, list[str]] = {}
         self.next_site: Site | None = None  # None during a trial
-        self._prices: dict[Hashable, Price | Refusal] = {}
+        self._prices: dict[Hashable, Cost | Refusal] = {}
 
     def __call__(
         self,
         forms: Mapping[str, Form],
-        *operands: Node,
+        *operands: Value,
         max_slowdown: float = math.inf,
         scratch_weight: float = SCRATCH_WEIGHT,
-    ) -> Node:
+    ) -> Value:
         site, self.next_site = self.next_site, None
         name = self.overrides.get(site, "") if site else ""
         try:
@@ -69,12 +69,14 @@ class Chooser:
             self.used.append(name.partition(",")[0])
         return forms[name](*operands)
 
-    def _trial(self, form: Form, operands: Sequence[Node]) -> Graph[Node]:
-        ports = [build.placeholder(build.viewed(x).shape, x.quant) for x in operands]
+    def _trial(self, form: Form, operands: Sequence[Value]) -> Graph[Value]:
+        ports = [build.placeholder(build.viewed(x).shape, x.qparams) for x in operands]
         shared = [port for port, x in zip(ports, operands, strict=True) if build.viewed(x) in self.shared]
         self.shared.update(shared)
         result = build.viewed(form(*(build.reshape(port, x.shape) for port, x in zip(ports, operands, strict=True))))
-        readers = [Node("SLICE", [x], x.quant, start=(0,) * x.rank, size=(1,) * x.rank) for x in shared if x.size > 1]
+        readers = [
+            Value("SLICE", [x], x.qparams, start=(0,) * x.rank, size=(1,) * x.rank) for x in shared if x.size > 1
+        ]
         graph = Graph(ports, [result, *readers])
         legalize(graph)
         if self.npu:
@@ -82,9 +84,9 @@ class Chooser:
         return graph
 
     def _choose(
-        self, forms: Mapping[str, Form], operands: Sequence[Node], max_slowdown: float, scratch_weight: float
+        self, forms: Mapping[str, Form], operands: Sequence[Value], max_slowdown: float, scratch_weight: float
     ) -> str:
-        trials: dict[str, Graph[Node]] = {}
+        trials: dict[str, Graph[Value]] = {}
         refusals, used = [], list(self.used)
         for name, form in forms.items():
             try:
@@ -101,20 +103,20 @@ class Chooser:
             if isinstance(price, Refusal):
                 refusals.append(price)
             elif (weight := price[0] * price[1] ** scratch_weight) < lowest * MARGIN and price[0] <= allowed:
-                allowed = allowed if best else price[0] * max_slowdown if self.thrifty else -1
+                allowed = allowed if best else price[0] * max_slowdown if self.optimize else -1
                 best, lowest = name, weight
         if best is None:
             raise refusals[0]
         return best
 
-    def _price_all(self, graphs: list[Graph[Node]]) -> list[Price | Refusal]:
+    def _price_all(self, graphs: list[Graph[Value]]) -> list[Cost | Refusal]:
         keys = [_structure(graph) for graph in graphs]
         unknown = {key: serialize(g).data for key, g in zip(keys, graphs, strict=True) if key not in self._prices}
         if unknown:
             self._prices.update(zip(unknown, native.in_parallel(self._ask, unknown.values()), strict=True))
         return [self._prices[key] for key in keys]
 
-    def _ask(self, tosa: bytes) -> Price | Refusal:
+    def _ask(self, tosa: bytes) -> Cost | Refusal:
         assert self.price
         try:
             return self.price(tosa)
@@ -122,7 +124,7 @@ class Chooser:
             return refusal
 
 
-def _structure(graph: Graph[Node]) -> Hashable:
+def _structure(graph: Graph[Value]) -> Hashable:
     """What a price depends on: operators, shapes and types, but not weights or scales."""
     numbers = {node: number for number, node in enumerate(graph.nodes())}
     return tuple(
@@ -130,7 +132,7 @@ def _structure(graph: Graph[Node]) -> Hashable:
             node.op,
             node.shape,
             node.dtype,
-            node.quant.zero_point == 0,
+            node.qparams.zero_point == 0,
             tuple(numbers[x] for x in node.inputs),
             tuple(value for key, value in node.attrs.items() if key not in ("values", "factors", "code")),
         )

@@ -11,40 +11,40 @@ from dataclasses import replace
 import numpy as np
 import numpy.typing as npt
 
-from armc.core.qparams import Quant
-from armc.tosa.dialect import Node, Shape, with_size
+from armc.core.qparams import QParams
+from armc.tosa.dialect import Shape, Value, with_size
 
 
-def placeholder(shape: Sequence[int], quant: Quant) -> Node:
-    return Node("INPUT", (), quant, shape=tuple(shape) or (1,))
+def placeholder(shape: Sequence[int], qparams: QParams) -> Value:
+    return Value("INPUT", (), qparams, shape=tuple(shape) or (1,))
 
 
-def raw_constant(codes: npt.ArrayLike, quant: Quant) -> Node:
-    return Node("CONST", (), quant, values=np.atleast_1d(np.asarray(codes, quant.storage)))
+def raw_constant(codes: npt.ArrayLike, qparams: QParams) -> Value:
+    return Value("CONST", (), qparams, values=np.atleast_1d(np.asarray(codes, qparams.storage)))
 
 
-def constant(real: npt.ArrayLike, quant: Quant) -> Node:
-    return raw_constant(quant.encode(real), quant)
+def constant(real: npt.ArrayLike, qparams: QParams) -> Value:
+    return raw_constant(qparams.encode(real), qparams)
 
 
-def scalar(real: float, like: Node) -> Node:
-    return constant(np.full((1,) * like.rank, real), like.quant)
+def scalar(real: float, like: Value) -> Value:
+    return constant(np.full((1,) * like.rank, real), like.qparams)
 
 
-def viewed(x: Node) -> Node:
+def viewed(x: Value) -> Value:
     """The node that produces a tensor's bytes."""
     return viewed(x.inputs[0]) if x.op == "RESHAPE" else x
 
 
-def reshape(x: Node, shape: Sequence[int], quant: Quant | None = None) -> Node:
+def reshape(x: Value, shape: Sequence[int], qparams: QParams | None = None) -> Value:
     rest = -math.prod(shape)
-    shape, quant = tuple(x.size // rest if size == -1 else size for size in shape) or (1,), quant or x.quant
+    shape, qparams = tuple(x.size // rest if size == -1 else size for size in shape) or (1,), qparams or x.qparams
     x = viewed(x)
-    if (shape, quant) == (x.shape, x.quant):
+    if (shape, qparams) == (x.shape, x.qparams):
         return x
     if x.op == "CONST":
-        return raw_constant(x.attrs["values"].reshape(shape), quant)
-    return Node("RESHAPE", [x], quant, shape=shape)
+        return raw_constant(x.attrs["values"].reshape(shape), qparams)
+    return Value("RESHAPE", [x], qparams, shape=shape)
 
 
 def four_axes(shape: Sequence[int]) -> Shape:
@@ -53,11 +53,11 @@ def four_axes(shape: Sequence[int]) -> Shape:
     return (1,) * (4 - len(long)) + tuple(long)
 
 
-def as_produced(x: Node) -> Node:
+def as_produced(x: Value) -> Value:
     return reshape(x, viewed(x).shape)
 
 
-def as_rows(x: Node, depth: int) -> Node:
+def as_rows(x: Value, depth: int) -> Value:
     """Any one picture whose pixels are `depth` long."""
     own, rows = viewed(x).shape, x.size // depth
     if len(own) == 4 and (own[0], own[3]) == (1, depth) and (own[2] > 1 or rows == 1):
@@ -79,7 +79,7 @@ def _is_usable(shape: Shape) -> bool:
     return len(shape) in (3, 4)  # three only after a MATMUL or a GATHER
 
 
-def on_axis(x: Node, axis: int) -> tuple[Node, int]:
+def on_axis(x: Value, axis: int) -> tuple[Value, int]:
     """The tensor in the shape to work on, and the place there of the given axis."""
     wanted = around(x.shape, axis)
     for shape in (viewed(x).shape, four_axes(x.shape)):
@@ -89,75 +89,77 @@ def on_axis(x: Node, axis: int) -> tuple[Node, int]:
     return (reshape(x, (1, 1, *wanted[:2])), 3) if wanted[2] == 1 else (reshape(x, (1, *wanted)), 2)
 
 
-def relabel(x: Node, quant: Quant) -> Node:
+def relabel(x: Value, qparams: QParams) -> Value:
     """The same codes with another meaning. Nothing is emitted for it."""
-    return reshape(x, x.shape, quant)
+    return reshape(x, x.shape, qparams)
 
 
-def unary(op: str, x: Node, quant: Quant, *constants: Node, **attrs: object) -> Node:
+def unary(op: str, x: Value, qparams: QParams, *constants: Value, **attrs: object) -> Value:
     """At the producer's shape, since Vela fuses an activation only there."""
-    return reshape(Node(op, [as_produced(x), *constants], quant, **attrs), x.shape)
+    return reshape(Value(op, [as_produced(x), *constants], qparams, **attrs), x.shape)
 
 
-def scaled(x: Node, factor: float) -> Node:
+def scaled(x: Value, factor: float) -> Value:
     """x * factor, which is free for integers while the factor is positive."""
     if factor == 1:
         return x
-    if x.quant.is_float:
-        return elementwise("MUL", [x, scalar(factor, x)], x.quant)
-    return relabel(x, replace(x.quant, scale=x.quant.scale * factor))
+    if x.qparams.is_float:
+        return elementwise("MUL", [x, scalar(factor, x)], x.qparams)
+    return relabel(x, replace(x.qparams, scale=x.qparams.scale * factor))
 
 
-def rescale(x: Node, factors: npt.ArrayLike, quant: Quant) -> Node:
+def rescale(x: Value, factors: npt.ArrayLike, qparams: QParams) -> Value:
     array = np.atleast_1d(np.asarray(factors, np.float64))
     if np.all(array == array[0]):
-        return unary("RESCALE", x, quant, factors=array[:1])
-    return Node("RESCALE", [x], quant, factors=array)
+        return unary("RESCALE", x, qparams, factors=array[:1])
+    return Value("RESCALE", [x], qparams, factors=array)
 
 
-def requantize(x: Node, quant: Quant) -> Node:
+def requantize(x: Value, qparams: QParams) -> Value:
     """The same real values on another grid."""
-    if x.quant == quant:
+    if x.qparams == qparams:
         return x
     if x.op == "CONST":
-        return constant(x.quant.decode(x.attrs["values"]), quant)
+        return constant(x.qparams.decode(x.attrs["values"]), qparams)
     if x.dtype == "bool":
-        return requantize(unary("CAST", x, Quant("int8")), quant)
-    if quant.is_float:
-        return unary("CAST", requantize(x, Quant("int32")) if x.quant.zero_point else x, quant)
-    return unary("CAST", x, quant) if quant.dtype == "bool" else rescale(x, x.quant.scale / quant.scale, quant)
+        return requantize(unary("CAST", x, QParams("int8")), qparams)
+    if qparams.is_float:
+        return unary("CAST", requantize(x, QParams("int32")) if x.qparams.zero_point else x, qparams)
+    return (
+        unary("CAST", x, qparams) if qparams.dtype == "bool" else rescale(x, x.qparams.scale / qparams.scale, qparams)
+    )
 
 
-def as_int16(x: Node) -> Node:
+def as_int16(x: Value) -> Value:
     """Exactly: each int8 code becomes a multiple of 128."""
-    return requantize(x, Quant("int16", x.quant.scale / 128)) if x.dtype == "int8" else x
+    return requantize(x, QParams("int16", x.qparams.scale / 128)) if x.dtype == "int8" else x
 
 
-def narrow(x: Node, axis: int, start: int, length: int) -> Node:
+def narrow(x: Value, axis: int, start: int, length: int) -> Value:
     shape = with_size(x.shape, axis, length)
     if length == x.shape[axis]:
         return x
     if x.op == "CONST":
-        return raw_constant(x.attrs["values"].take(range(start, start + length), axis), x.quant)
+        return raw_constant(x.attrs["values"].take(range(start, start + length), axis), x.qparams)
     source, axis = on_axis(x, axis)
     starts, size = with_size((0,) * source.rank, axis, start), with_size(source.shape, axis, length)
     if source.op == "SLICE":
         source, starts = source.inputs[0], tuple(np.add(starts, source.attrs["start"]).tolist())
-    return reshape(Node("SLICE", [source], x.quant, start=starts, size=size), shape)
+    return reshape(Value("SLICE", [source], x.qparams, start=starts, size=size), shape)
 
 
-def concat(parts: Sequence[Node], axis: int) -> Node:
+def concat(parts: Sequence[Value], axis: int) -> Value:
     if len(parts) == 1:
         return parts[0]
     if len(parts) > 64:  # level 8k's limit on a tensor list
         return concat([concat(parts[at : at + 64], axis) for at in range(0, len(parts), 64)], axis)
     largest, at = on_axis(max(parts, key=lambda part: part.size), axis)
     alike = [reshape(part, with_size(largest.shape, at, part.shape[axis])) for part in parts]
-    joined = Node("CONCAT", alike, largest.quant, axis=at)
+    joined = Value("CONCAT", alike, largest.qparams, axis=at)
     return reshape(joined, with_size(parts[0].shape, axis, joined.shape[at]))
 
 
-def pad(x: Node, axis: int, before: int, after: int) -> Node:
+def pad(x: Value, axis: int, before: int, after: int) -> Value:
     """Pad one axis with the real value zero. Negative amounts crop."""
     x = narrow(x, axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
     before, after = max(before, 0), max(after, 0)
@@ -165,11 +167,11 @@ def pad(x: Node, axis: int, before: int, after: int) -> Node:
         return x
     source, at = on_axis(x, axis)
     padding = tuple((before, after) if each == at else (0, 0) for each in range(source.rank))
-    padded = Node("PAD", [source], x.quant, padding=padding, code=x.quant.zero_point)
+    padded = Value("PAD", [source], x.qparams, padding=padding, code=x.qparams.zero_point)
     return reshape(padded, with_size(x.shape, axis, padded.shape[at]))
 
 
-def every_nth(x: Node, axis: int, start: int, count: int, step: int) -> Node:
+def every_nth(x: Value, axis: int, start: int, count: int, step: int) -> Value:
     """A strided slice: fold the axis into rows of `step`, and keep one column."""
     if step == 1 or count == 1:
         return narrow(x, axis, start, count)
@@ -203,17 +205,19 @@ def split_axes(shape: Shape, perm: Shape, finer: Shape) -> Shape | None:
     return tuple(sorted(range(len(finer)), key=places.__getitem__))
 
 
-def transpose(x: Node, perm: Sequence[int]) -> Node:
+def transpose(x: Value, perm: Sequence[int]) -> Value:
     if x.op == "CONST":
-        return raw_constant(x.attrs["values"].transpose(perm), x.quant)
+        return raw_constant(x.attrs["values"].transpose(perm), x.qparams)
     result = [x.shape[axis] for axis in perm]
     shape, merged = merge_axes(x.shape, perm)
     if len(merged) > 1:
-        x = Node("TRANSPOSE", [reshape(x, four_axes(shape))], x.quant, perm=split_axes(shape, merged, four_axes(shape)))
+        x = Value(
+            "TRANSPOSE", [reshape(x, four_axes(shape))], x.qparams, perm=split_axes(shape, merged, four_axes(shape))
+        )
     return reshape(x, result)
 
 
-def elementwise(op: str, operands: Sequence[Node], quant: Quant, **attrs: object) -> Node:
+def elementwise(op: str, operands: Sequence[Value], qparams: QParams, **attrs: object) -> Value:
     """The real-valued operation, on operands of any scale. `insert_rescales` makes it legal."""
     shape = np.broadcast_shapes(*(x.shape for x in operands))
     # Neighbouring axes that all operands broadcast alike may be merged and split at will.
@@ -236,30 +240,30 @@ def elementwise(op: str, operands: Sequence[Node], quant: Quant, **attrs: object
         [n if at is not None and patterns[at][k] else 1 for n, at in zip(choice, groups, strict=True)]
         for k in range(len(operands))
     ]
-    return reshape(Node(op, list(map(reshape, operands, shapes)), quant, **attrs), shape)
+    return reshape(Value(op, list(map(reshape, operands, shapes)), qparams, **attrs), shape)
 
 
-def times_one(x: Node, factor: float, quant: Quant) -> Node:
+def times_one(x: Value, factor: float, qparams: QParams) -> Value:
     """A rescale, or a copy, that Vela runs as an elementwise operation and does not fold away."""
-    one = raw_constant(np.ones((1,) * x.rank), Quant(x.dtype, factor * quant.scale / x.quant.scale))
-    return elementwise("MUL", [x, one], quant)
+    one = raw_constant(np.ones((1,) * x.rank), QParams(x.dtype, factor * qparams.scale / x.qparams.scale))
+    return elementwise("MUL", [x, one], qparams)
 
 
-def copied(x: Node) -> Node:
+def copied(x: Value) -> Value:
     """The same values in memory of their own."""
     if x.dtype == "bool":
-        return elementwise("LOGICAL_AND", [x, scalar(True, x)], x.quant)
-    return times_one(x, 1, x.quant)
+        return elementwise("LOGICAL_AND", [x, scalar(True, x)], x.qparams)
+    return times_one(x, 1, x.qparams)
 
 
-def reduce(op: str, x: Node, axis: int, quant: Quant) -> Node:
+def reduce(op: str, x: Value, axis: int, qparams: QParams) -> Value:
     source, at = on_axis(x, axis)
-    return reshape(Node(op, [source], quant, axis=at), with_size(x.shape, axis, 1))
+    return reshape(Value(op, [source], qparams, axis=at), with_size(x.shape, axis, 1))
 
 
-def lookup(x: Node, codes: npt.ArrayLike, quant: Quant) -> Node:
+def lookup(x: Value, codes: npt.ArrayLike, qparams: QParams) -> Value:
     """A TABLE: 256 entries for int8; for int16, 513 that are interpolated."""
-    table = raw_constant(codes, Quant(x.dtype))
+    table = raw_constant(codes, QParams(x.dtype))
     if x.dtype == "int8":
-        return unary("TABLE", x, quant, table)
-    return rescale(unary("TABLE", x, Quant("int32", quant.scale / 128), table), 2**-7, quant)
+        return unary("TABLE", x, qparams, table)
+    return rescale(unary("TABLE", x, QParams("int32", qparams.scale / 128), table), 2**-7, qparams)

@@ -11,7 +11,7 @@ import numpy as np
 
 from armc.core.dag import Graph, Vertex
 from armc.core.errors import Refusal, at_most
-from armc.core.qparams import Quant, fixed_point
+from armc.core.qparams import QParams, fixed_point
 
 Shape = tuple[int, ...]
 MAX_RANK, MAX_KERNEL = 6, 8192  # level 8k
@@ -22,18 +22,18 @@ class InvalidTosa(Exception):
     """A node breaks the specification. That is a fault in armc, never a reason to use the CPU."""
 
 
-class Node(Vertex):
-    """Zero points are no operands here: the serializer takes them from each value's `quant`."""
+class Value(Vertex):
+    """Zero points are no operands here: the serializer takes them from each value's `qparams`."""
 
-    def __init__(self, op: str, inputs: Sequence[Node], quant: Quant, **attrs: Any) -> None:
+    def __init__(self, op: str, inputs: Sequence[Value], qparams: QParams, **attrs: Any) -> None:
         super().__init__(inputs)
-        self.op, self.quant, self.attrs = op, quant, attrs
+        self.op, self.qparams, self.attrs = op, qparams, attrs
         self.shape: Shape = tuple(map(int, OPERATORS[op].shape(*(x.shape for x in inputs), **attrs)))
         require(bool(self.shape) and min(self.shape) > 0, f"{op} gives the empty shape {self.shape}")
 
     @property
     def dtype(self) -> str:
-        return self.quant.dtype
+        return self.qparams.dtype
 
     @property
     def size(self) -> int:
@@ -113,7 +113,7 @@ def _rescale(x: Shape, *, factors: np.ndarray) -> Shape:
     return x
 
 
-def fixed_points(rescale: Node) -> tuple[list[int], list[int]]:
+def fixed_points(rescale: Value) -> tuple[list[int], list[int]]:
     """The multipliers and right shifts that stand for a RESCALE's factors."""
     bits = 15 if rescale.inputs[0].dtype == "int48" else 31
     pairs = [fixed_point(factor, bits) for factor in rescale.attrs["factors"].tolist()]
@@ -253,14 +253,14 @@ def with_size(shape: Sequence[int], axis: int, size: int) -> Shape:
 _ONE_DATA_OPERAND = ("CONV2D", "DEPTHWISE_CONV2D", "TRANSPOSE_CONV2D", "GATHER", "SCATTER")
 
 
-def verify(node: Node) -> None:
+def verify(node: Value) -> None:
     """Hold one node to the specification's types and to its level."""
     data = node.inputs[1:] if node.op == "SELECT" else node.inputs[:1] if node.op in _ONE_DATA_OPERAND else node.inputs
     dtypes = {x.dtype for x in data or [node]}
     require(len(dtypes) == 1, f"{node.op} mixes the types {sorted(dtypes)}")
     pair = (dtypes.pop(), node.dtype)
     require(pair in OPERATORS[node.op].types, f"{node.op} does not take {pair[0]} to {pair[1]}")
-    require(node.dtype in ("int8", "uint8") or not node.quant.zero_point, f"{node.dtype} has a zero point")
+    require(node.dtype in ("int8", "uint8") or not node.qparams.zero_point, f"{node.dtype} has a zero point")
     at_most("tensor rank", node.rank, MAX_RANK)
     if node.op == "TABLE":
         table = node.inputs[1].attrs["values"].astype(np.int64)
@@ -268,14 +268,14 @@ def verify(node: Node) -> None:
         require(int(np.abs(np.diff(table)).max()) < 2**15, "a TABLE's slope overflows int16")
     if node.op == "PAD":
         # Vela 5.2 folds such a PAD into a convolution after it and loses the zero point.
-        require(node.attrs["code"] != 0 or not node.quant.zero_point, "PAD with code 0 on a tensor with a zero point")
+        require(node.attrs["code"] != 0 or not node.qparams.zero_point, "PAD with code 0 on a tensor with a zero point")
 
 
-def as_text(graph: Graph[Node]) -> str:
+def as_text(graph: Graph[Value]) -> str:
     numbers = {node: number for number, node in enumerate(graph.nodes())}
     lines = []
     for node, number in numbers.items():
         operands = [f"%{numbers[x]}" for x in node.inputs]
         operands += [f"{key}={value}" for key, value in node.attrs.items() if not isinstance(value, np.ndarray)]
-        lines.append(f"%{number} = {node.op}({', '.join(operands)}): {list(node.shape)} {node.quant}")
+        lines.append(f"%{number} = {node.op}({', '.join(operands)}): {list(node.shape)} {node.qparams}")
     return "\n".join([*lines, "return " + ", ".join(f"%{numbers[x]}" for x in graph.outputs), ""])

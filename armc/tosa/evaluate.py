@@ -9,7 +9,7 @@ import numpy as np
 
 from armc.core import windows
 from armc.core.dag import Graph
-from armc.tosa.dialect import Node, fixed_points
+from armc.tosa.dialect import Value, fixed_points
 
 Values = np.ndarray  # always int64
 
@@ -23,7 +23,7 @@ def _require(condition: Any, fault: str) -> None:
         raise Unpredictable(fault)
 
 
-def evaluate(graph: Graph[Node], inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+def evaluate(graph: Graph[Value], inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     values = {
         port: np.asarray(x).astype(np.int64).reshape(port.shape) for port, x in zip(graph.inputs, inputs, strict=True)
     }
@@ -39,20 +39,20 @@ def evaluate(graph: Graph[Node], inputs: Sequence[np.ndarray]) -> list[np.ndarra
         for source in set(node.inputs):
             if last_reader[source] is node and source not in graph.outputs:
                 del values[source]
-    return [values[node].astype(node.quant.storage) for node in graph.outputs]
+    return [values[node].astype(node.qparams.storage) for node in graph.outputs]
 
 
-def _exact(node: Node, values: Values) -> Values:
+def _exact(node: Value, values: Values) -> Values:
     limit = 2**47 if node.dtype == "int48" else 2**31
     _require(-limit <= values.min() and values.max() < limit, f"{node.op} overflows {node.dtype}")
     return values
 
 
-def _centred(node: Node, x: Values, operand: int = 0) -> Values:
-    return x.astype(np.int64, copy=False) - node.inputs[operand].quant.zero_point
+def _centred(node: Value, x: Values, operand: int = 0) -> Values:
+    return x.astype(np.int64, copy=False) - node.inputs[operand].qparams.zero_point
 
 
-def _rescale(node: Node, x: Values) -> Values:
+def _rescale(node: Value, x: Values) -> Values:
     multipliers, shifts = map(np.array, fixed_points(node))
     x, half = _centred(node, x), 1 << shifts - 1
     if node.inputs[0].dtype != "int48" and max(-x.min(), x.max() + 1) > half.min():
@@ -60,18 +60,18 @@ def _rescale(node: Node, x: Values) -> Values:
     x *= multipliers
     x += half
     x >>= shifts
-    x += node.quant.zero_point
-    return np.clip(_exact(node, x) if node.dtype == "int32" else x, *node.quant.codes, out=x)
+    x += node.qparams.zero_point
+    return np.clip(_exact(node, x) if node.dtype == "int32" else x, *node.qparams.limits, out=x)
 
 
-def _table(node: Node, x: Values, table: Values) -> Values:
+def _table(node: Value, x: Values, table: Values) -> Values:
     if node.dtype == "int8":
         return np.asarray(table[x + 128])
     index, fraction = np.divmod(x + 32768, 128)
     return np.asarray(128 * table[index] + np.diff(table)[index] * fraction)
 
 
-def _convolution(node: Node, x: Values, weight: Values, bias: Values) -> Values:
+def _convolution(node: Value, x: Values, weight: Values, bias: Values) -> Values:
     x, steps = windows.padded(_centred(node, x), node.attrs["pad"]), (node.attrs["stride"], node.attrs["dilation"])
     if node.op == "CONV2D":
         return _exact(node, windows.convolved(x, weight, *steps) + bias)
@@ -79,7 +79,7 @@ def _convolution(node: Node, x: Values, weight: Values, bias: Values) -> Values:
     return _exact(node, windows.convolved_by_channel(x, weight.reshape(*weight.shape[:2], -1), *steps) + bias)
 
 
-def _transposed_convolution(node: Node, x: Values, weight: Values, bias: Values) -> Values:
+def _transposed_convolution(node: Value, x: Values, weight: Values, bias: Values) -> Values:
     (down, across), (batch, height, width, depth) = node.attrs["stride"], x.shape
     spread = np.zeros((batch, (height - 1) * down + 1, (width - 1) * across + 1, depth), np.int64)
     spread[:, ::down, ::across] = _centred(node, x)
@@ -87,22 +87,22 @@ def _transposed_convolution(node: Node, x: Values, weight: Values, bias: Values)
     return _exact(node, windows.convolved(windows.padded(spread, pad), weight[:, ::-1, ::-1], (1, 1), (1, 1)) + bias)
 
 
-def _pooled(node: Node, x: Values, how: np.ufunc, padding: int = 0) -> Values:
+def _pooled(node: Value, x: Values, how: np.ufunc, padding: int = 0) -> Values:
     return windows.pooled(
         windows.padded(x, node.attrs["pad"], padding), how, node.attrs["kernel"], node.attrs["stride"]
     )
 
 
-def _average(node: Node, x: Values) -> Values:
+def _average(node: Value, x: Values) -> Values:
     sums, counts = (_pooled(node, each, np.add) for each in (_centred(node, x), np.ones_like(x[..., :1])))
     bits = np.frexp(counts - 1)[1].astype(np.int64)
     multipliers, shifts = ((2**30 + 1) << bits) // counts, 30 + bits
     return np.asarray(
-        np.clip((sums * multipliers + (1 << shifts - 1) >> shifts) + node.quant.zero_point, *node.quant.codes)
+        np.clip((sums * multipliers + (1 << shifts - 1) >> shifts) + node.qparams.zero_point, *node.qparams.limits)
     )
 
 
-def _resize(node: Node, x: Values) -> Values:
+def _resize(node: Value, x: Values) -> Values:
     for axis in (0, 1):
         ratio, is_nearest = node.attrs["scale"][2 * axis : 2 * axis + 2], node.attrs["mode"] == "NEAREST"
         x = windows.resized(x, 1 + axis, node.shape[1 + axis], ratio, node.attrs["offset"][axis], nearest=is_nearest)
@@ -114,7 +114,7 @@ def _rows(values: Values, indices: Values) -> tuple[Values, Values]:
     return np.arange(len(values))[:, None], indices
 
 
-def _scatter(node: Node, values: Values, indices: Values, updates: Values) -> Values:
+def _scatter(node: Value, values: Values, indices: Values, updates: Values) -> Values:
     _require(np.diff(np.sort(indices)).all(), "SCATTER's indices repeat")
     values = values.copy()
     values[_rows(values, indices)] = updates
@@ -126,12 +126,12 @@ def _places(bits: Values) -> Values:
     return bits
 
 
-def _quotient(node: Node, x: Values, y: Values) -> Values:
+def _quotient(node: Value, x: Values, y: Values) -> Values:
     _require(y.all(), "INTDIV divides by zero")
     return _exact(node, np.sign(x) * np.sign(y) * (np.abs(x) // np.abs(y)))
 
 
-def _shifted_right(node: Node, x: Values, bits: Values) -> Values:
+def _shifted_right(node: Value, x: Values, bits: Values) -> Values:
     return np.asarray(x + (1 << _places(bits) >> 1) * node.attrs.get("rounds", False) >> bits)
 
 
@@ -159,7 +159,7 @@ _RULES: dict[str, Callable[..., Values]] = {
     "SELECT": _plain(np.where),
     "IDENTITY": _plain(np.copy),
     "CLAMP": lambda node, x: np.clip(x, node.attrs["low"], node.attrs["high"]),
-    "CAST": lambda node, x: x.astype(node.quant.storage),
+    "CAST": lambda node, x: x.astype(node.qparams.storage),
     "RESCALE": _rescale,
     "TABLE": _table,
     "RESHAPE": lambda node, x: x.reshape(node.shape),

@@ -9,7 +9,7 @@ import numpy.typing as npt
 import tosa_serializer as ts
 
 from armc.core.dag import Graph
-from armc.tosa.dialect import Node, fixed_points
+from armc.tosa.dialect import Value, fixed_points
 
 _DTYPES = {"bool": "BOOL", "uint8": "INT8", "float32": "FP32"}
 _ATTRIBUTES = {getattr(ts.Op, name): name.replace("_", "").lower() for name in ts.Op.__members__}
@@ -20,10 +20,10 @@ _PROPAGATE = ts.NanPropagationMode.PROPAGATE
 @dataclass(frozen=True)
 class Serialized:
     data: bytes
-    operators: list[Node | None]  # by place in the block, which is how Vela names them
+    operators: list[Value | None]  # by place in the block, which is how Vela names them
 
 
-def serialize(graph: Graph[Node]) -> Serialized:
+def serialize(graph: Graph[Value]) -> Serialized:
     return _Writer().write(graph)
 
 
@@ -35,12 +35,12 @@ class _Writer:
     def __init__(self) -> None:
         self.file = ts.TosaSerializer(targetMajor=1, targetMinor=0, targetPatch=0, targetDraft=False)
         self.block = self.file.currRegion.currBasicBlock
-        self.names: dict[Node, str] = {}
+        self.names: dict[Value, str] = {}
         self.constants: dict[tuple[object, ...], str] = {}
         self.views: dict[tuple[str, tuple[int, ...]], str] = {}
-        self.operators: list[Node | None] = []
+        self.operators: list[Value | None] = []
 
-    def write(self, graph: Graph[Node]) -> Serialized:
+    def write(self, graph: Graph[Value]) -> Serialized:
         for node in graph.nodes():
             if node.op == "INPUT":
                 self.names[node] = name = f"input_{graph.inputs.index(node)}"
@@ -55,7 +55,7 @@ class _Writer:
             self.file.addOutputTensor(ts.TosaSerializerTensor(self.names[node], node.shape, _dtype(node.dtype)))
         return Serialized(bytes(self.file.serialize()), self.operators)
 
-    def view(self, node: Node) -> None:
+    def view(self, node: Value) -> None:
         """Readers that want the same shape share one RESHAPE, and one that only changes the scale is none."""
         source = node.inputs[0]
         self.views.setdefault((self.names[source], source.shape), self.names[source])
@@ -75,7 +75,7 @@ class _Writer:
             self.operators.append(None)
         return self.constants[key]
 
-    def operator(self, node: Node) -> None:
+    def operator(self, node: Value) -> None:
         extra, arguments = self.operands(node)
         self.names[node] = name = f"{node.op.lower()}_{len(self.operators)}"
         op, attribute = getattr(ts.Op, node.op), ts.TosaSerializerAttribute()
@@ -84,13 +84,13 @@ class _Writer:
         self.file.addOperator(op, [*(self.names[x] for x in node.inputs), *extra], [name], attribute)
         self.operators.append(node)
 
-    def zero_points(self, *nodes: Node) -> list[str]:
-        return [self.constant([x.quant.zero_point], x.dtype) for x in nodes]
+    def zero_points(self, *nodes: Value) -> list[str]:
+        return [self.constant([x.qparams.zero_point], x.dtype) for x in nodes]
 
     def shapes(self, *shapes: Sequence[Any]) -> list[str]:
         return [self.constant(np.ravel(shape), "shape") for shape in shapes]
 
-    def operands(self, node: Node) -> tuple[list[str], tuple[Any, ...]]:
+    def operands(self, node: Value) -> tuple[list[str], tuple[Any, ...]]:
         """The constant operands that follow a node's own, and the arguments of its attribute."""
         a, x = node.attrs, node.inputs[0]
         match node.op:
@@ -102,7 +102,7 @@ class _Writer:
             case "MATMUL":
                 return self.zero_points(*node.inputs), ()
             case "AVG_POOL2D":
-                total = _dtype("float32" if x.quant.is_float else "int32")
+                total = _dtype("float32" if x.qparams.is_float else "int32")
                 return self.zero_points(x, node), (a["kernel"], a["stride"], a["pad"], total)
             case "MAX_POOL2D":
                 return [], (a["kernel"], a["stride"], a["pad"], _PROPAGATE)
@@ -111,7 +111,7 @@ class _Writer:
             case "MUL":
                 return [self.constant([0], "int8")], ()
             case "CLAMP":
-                low, high = (list(np.array(a[end], node.quant.storage).tobytes()) for end in ("low", "high"))
+                low, high = (list(np.array(a[end], node.qparams.storage).tobytes()) for end in ("low", "high"))
                 return [], (low, high, _PROPAGATE)
             case "MAXIMUM" | "MINIMUM":
                 return [], (_PROPAGATE,)
@@ -133,7 +133,7 @@ class _Writer:
                 return self.shapes(*a.values()), ()
         return [], ()
 
-    def rescale(self, node: Node) -> tuple[list[str], tuple[Any, ...]]:
+    def rescale(self, node: Value) -> tuple[list[str], tuple[Any, ...]]:
         x = node.inputs[0]
         scale32 = x.dtype != "int48"
         multipliers, shifts = fixed_points(node)

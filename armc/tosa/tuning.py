@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from armc.core.dag import Graph
 from armc.tosa import build
-from armc.tosa.autotuner import Chooser, Form
-from armc.tosa.dialect import Node
+from armc.tosa.autotuner import Autotuner, Form
+from armc.tosa.dialect import Value
 from armc.tosa.rescales import legalize
 from armc.tosa.workarounds import avoid_faults
 
@@ -17,9 +17,9 @@ _PER_CHANNEL = ("DEPTHWISE_CONV2D", "MAX_POOL2D", "AVG_POOL2D")
 _CHANNEL_BLOCK = 16
 
 
-def tune(graph: Graph[Node], choose: Chooser) -> None:
+def tune(graph: Graph[Value], choose: Autotuner) -> None:
     graph.rewrite([rescale_before_resize])
-    if choose.thrifty:
+    if choose.optimize:
         _slice_widest_layers(graph, choose)
     graph.rewrite([copy_as_multiplication])
     legalize(graph)
@@ -27,50 +27,52 @@ def tune(graph: Graph[Node], choose: Chooser) -> None:
         avoid_faults(graph, choose.npu)
 
 
-def rescale_before_resize(node: Node) -> Node | None:
+def rescale_before_resize(node: Value) -> Value | None:
     """rescale(resize(x))   becomes   resize(rescale(x)), for nearest neighbours"""
-    resize = node.inputs[0] if node.op == "RESCALE" and node.quant.is_narrow else node
+    resize = node.inputs[0] if node.op == "RESCALE" and node.qparams.is_narrow else node
     if resize is node or resize.op != "RESIZE" or resize.attrs["mode"] != "NEAREST" or not resize.is_private:
         return None
-    return Node(
-        "RESIZE", [build.rescale(resize.inputs[0], node.attrs["factors"], node.quant)], node.quant, **resize.attrs
+    return Value(
+        "RESIZE", [build.rescale(resize.inputs[0], node.attrs["factors"], node.qparams)], node.qparams, **resize.attrs
     )
 
 
-def _stands_alone(x: Node) -> bool:
+def _stands_alone(x: Value) -> bool:
     """Whether no operation can take on what is done to `x` as part of producing it."""
     source = build.viewed(x)
     is_shared = not x.is_private or not source.is_private
     return (
-        x.quant.is_narrow
+        x.qparams.is_narrow
         and x.size >= _WORTHWHILE_SIZE
         and source.op != "CONST"
         and (is_shared or source.op in ("INPUT", "SLICE"))
     )
 
 
-def copy_as_multiplication(node: Node) -> Node | None:
+def copy_as_multiplication(node: Value) -> Value | None:
     """A lone rescale, table or copy runs as a pool. As a multiplication by one, it is up to twice as fast."""
     if (
         node.op == "RESCALE"
-        and node.quant.is_narrow
+        and node.qparams.is_narrow
         and len(node.attrs["factors"]) == 1
         and _stands_alone(node.inputs[0])
     ):
-        return build.times_one(node.inputs[0], node.attrs["factors"][0], node.quant)
+        return build.times_one(node.inputs[0], node.attrs["factors"][0], node.qparams)
     if node.op == "TABLE" and _stands_alone(x := node.inputs[0]):
-        return build.unary("TABLE", build.times_one(x, 1, x.quant), node.quant, node.inputs[1])
+        return build.unary("TABLE", build.times_one(x, 1, x.qparams), node.qparams, node.inputs[1])
     if node.op == "CONCAT" and any(_stands_alone(x) and x.shape[-1] >= _CHANNEL_BLOCK for x in node.inputs):
-        parts = [build.reshape(build.times_one(x, 1, x.quant), x.shape) if _stands_alone(x) else x for x in node.inputs]
-        return Node("CONCAT", parts, node.quant, **node.attrs)
+        parts = [
+            build.reshape(build.times_one(x, 1, x.qparams), x.shape) if _stands_alone(x) else x for x in node.inputs
+        ]
+        return Value("CONCAT", parts, node.qparams, **node.attrs)
     return None
 
 
-def _bytes(node: Node) -> int:
-    return node.size * node.quant.storage.itemsize
+def _bytes(node: Value) -> int:
+    return node.size * node.qparams.storage.itemsize
 
 
-def _widening_chain(convolution: Node) -> list[Node]:
+def _widening_chain(convolution: Value) -> list[Value]:
     """A convolution, and after it a layer that keeps the channels apart, each with its activations."""
     chain = [convolution]
     while chain[-1].is_private and (user := chain[-1].users[0]).op in (*_ACTIVATIONS, *_PER_CHANNEL):
@@ -79,16 +81,16 @@ def _widening_chain(convolution: Node) -> list[Node]:
         ):
             break
         chain.append(user)
-    return chain if any(node.op in _PER_CHANNEL for node in chain) and chain[-1].quant.is_narrow else []
+    return chain if any(node.op in _PER_CHANNEL for node in chain) and chain[-1].qparams.is_narrow else []
 
 
-def _footprint(chain: Sequence[Node], slices: int) -> int:
+def _footprint(chain: Sequence[Value], slices: int) -> int:
     source, result = _bytes(chain[0].inputs[0]), _bytes(chain[-1])
     middle = _bytes(next(node for node in chain if node.op in _PER_CHANNEL).inputs[0])
     return middle + max(source, result) if slices == 1 else source + middle // slices + result
 
 
-def _slice_widest_layers(graph: Graph[Node], choose: Chooser) -> None:
+def _slice_widest_layers(graph: Graph[Value], choose: Autotuner) -> None:
     """An expansion that a depthwise layer or a pool shrinks again need never be held whole."""
     nodes = graph.nodes()
     chains = [chain for node in nodes if node.op == "CONV2D" and (chain := _widening_chain(node))]
@@ -112,7 +114,7 @@ def _slice_widest_layers(graph: Graph[Node], choose: Chooser) -> None:
         graph.replace(chain[-1], choose(forms, chain[0].inputs[0], max_slowdown=1.03))
 
 
-def _in_slices(x: Node, chain: Sequence[Node], slices: int) -> Node:
+def _in_slices(x: Value, chain: Sequence[Value], slices: int) -> Value:
     width, parts = chain[0].shape[3] // slices, []
     for start in range(0, slices * width, width):
         part = x
@@ -126,10 +128,10 @@ def _in_slices(x: Node, chain: Sequence[Node], slices: int) -> Node:
             attrs = dict(node.attrs)
             if len(attrs.get("factors", ())) > 1:
                 attrs["factors"] = attrs["factors"][start : start + width]
-            part = Node(
+            part = Value(
                 node.op,
-                [part, *(build.raw_constant(each.attrs["values"], each.quant) for each in constants)],
-                node.quant,
+                [part, *(build.raw_constant(each.attrs["values"], each.qparams) for each in constants)],
+                node.qparams,
                 **attrs,
             )
             part.origins = node.origins

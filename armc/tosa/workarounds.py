@@ -12,10 +12,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from armc.core.dag import Graph, Rule
-from armc.core.qparams import INT32, Quant
+from armc.core.qparams import INT32, QParams
 from armc.targets import Npu
 from armc.tosa import build
-from armc.tosa.dialect import Node, fixed_points, with_size
+from armc.tosa.dialect import Value, fixed_points, with_size
 from armc.tosa.rescales import INT32_ONLY, legalize
 
 _LAYERS = ("CONV2D", "DEPTHWISE_CONV2D", "TRANSPOSE_CONV2D")
@@ -44,13 +44,13 @@ def _u55(npu: Npu) -> bool:
 class Workaround:
     name: str
     npus: Affected
-    apply: Callable[[Graph[Node]], None]
+    apply: Callable[[Graph[Value]], None]
 
 
 WORKAROUNDS: list[Workaround] = []
 
 
-def avoid_faults(graph: Graph[Node], npu: Npu) -> None:
+def avoid_faults(graph: Graph[Value], npu: Npu) -> None:
     for workaround in WORKAROUNDS:
         if workaround.npus(npu):
             applied = len(graph.rewrites)
@@ -59,37 +59,37 @@ def avoid_faults(graph: Graph[Node], npu: Npu) -> None:
                 legalize(graph)
 
 
-def _workaround(name: str, npus: Affected) -> Callable[[Rule[Node]], Rule[Node]]:
-    def register(rule: Rule[Node]) -> Rule[Node]:
+def _workaround(name: str, npus: Affected) -> Callable[[Rule[Value]], Rule[Value]]:
+    def register(rule: Rule[Value]) -> Rule[Value]:
         WORKAROUNDS.append(Workaround(name, npus, lambda graph: graph.rewrite([rule])))
         return rule
 
     return register
 
 
-def _with_inputs(node: Node, inputs: Sequence[Node]) -> Node:
-    return Node(node.op, inputs, node.quant, **node.attrs)
+def _with_inputs(node: Value, inputs: Sequence[Value]) -> Value:
+    return Value(node.op, inputs, node.qparams, **node.attrs)
 
 
-def _integers(op: str, *operands: Node | int, **attrs: bool) -> Node:
-    like = next(x for x in operands if isinstance(x, Node))
-    tensors = [x if isinstance(x, Node) else build.raw_constant(np.full((1,) * like.rank, x), INT32) for x in operands]
-    return Node(op, [build.relabel(x, INT32) for x in tensors], INT32, **attrs)
+def _integers(op: str, *operands: Value | int, **attrs: bool) -> Value:
+    like = next(x for x in operands if isinstance(x, Value))
+    tensors = [x if isinstance(x, Value) else build.raw_constant(np.full((1,) * like.rank, x), INT32) for x in operands]
+    return Value(op, [build.relabel(x, INT32) for x in tensors], INT32, **attrs)
 
 
 @_workaround("wrapping cast", _u55)
-def wrap_by_subtraction(node: Node) -> Node | None:
+def wrap_by_subtraction(node: Value) -> Value | None:
     """A CAST from int32 saturates where it should drop the high bits, so those are taken away first."""
-    if node.op != "CAST" or node.inputs[0].dtype != "int32" or not node.quant.is_narrow:
+    if node.op != "CAST" or node.inputs[0].dtype != "int32" or not node.qparams.is_narrow:
         return None
-    x, bits = node.inputs[0], 8 * node.quant.storage.itemsize
+    x, bits = node.inputs[0], 8 * node.qparams.storage.itemsize
     turns = _integers("ARITHMETIC_RIGHT_SHIFT", x, bits, rounds=True)
     rest = _integers("SUB", x, _integers("MUL", turns, 2**bits))
-    return build.relabel(build.rescale(rest, 1, Quant(node.dtype)), node.quant)
+    return build.relabel(build.rescale(rest, 1, QParams(node.dtype)), node.qparams)
 
 
 @_workaround("flooring shift", _u55)
-def floor_by_rounding(node: Node) -> Node | None:
+def floor_by_rounding(node: Value) -> Value | None:
     """A right shift always rounds. With half a step taken away first, that gives the floor."""
     if node.op != "ARITHMETIC_RIGHT_SHIFT" or node.attrs.get("rounds"):
         return None
@@ -99,47 +99,47 @@ def floor_by_rounding(node: Node) -> Node | None:
     else:  # by 30 bits, any integer that armc keeps has become 0 or -1
         bits = _integers("MINIMUM", bits, 30)
         half = _integers("ARITHMETIC_RIGHT_SHIFT", 2**30 - 1, _integers("SUB", 31, bits), rounds=True)
-    return build.relabel(_integers(node.op, _integers("SUB", x, half), bits, rounds=True), node.quant)
+    return build.relabel(_integers(node.op, _integers("SUB", x, half), bits, rounds=True), node.qparams)
 
 
 @_workaround("minimum", _u55)
-def minimum_from_maximum(node: Node) -> Node | None:
+def minimum_from_maximum(node: Value) -> Value | None:
     """Vela makes a minimum of a maximum between two subtractions, and gives those the shapes of their neighbours."""
     if node.op != "REDUCE_MIN":
         return None
 
-    def inverted(x: Node) -> Node:
-        codes = build.relabel(x, Quant(x.dtype))
-        return Node("SUB", [build.scalar(-1, codes), codes], codes.quant)
+    def inverted(x: Value) -> Value:
+        codes = build.relabel(x, QParams(x.dtype))
+        return Value("SUB", [build.scalar(-1, codes), codes], codes.qparams)
 
-    largest = Node("REDUCE_MAX", [inverted(node.inputs[0])], Quant(node.dtype), **node.attrs)
-    return build.relabel(inverted(largest), node.quant)
+    largest = Value("REDUCE_MAX", [inverted(node.inputs[0])], QParams(node.dtype), **node.attrs)
+    return build.relabel(inverted(largest), node.qparams)
 
 
-def _is_transparent(node: Node) -> bool:
+def _is_transparent(node: Value) -> bool:
     """Whether Vela may make it a part of its neighbour, and carry a slice across it."""
     if node.op == "RESHAPE":
         return len({tuple(itertools.dropwhile(lambda size: size == 1, x.shape)) for x in (node, *node.inputs)}) == 1
     return node.op in _FUSED
 
 
-def _readers(node: Node) -> Iterator[tuple[Node, Node]]:
+def _readers(node: Value) -> Iterator[tuple[Value, Value]]:
     """Each with the operand through which it reads."""
     for user in dict.fromkeys(node.users):
         is_seen_through = user.op == "RESCALE" or (user.op == "RESHAPE" and _is_transparent(user))
         yield from _readers(user) if is_seen_through else [(user, node)]
 
 
-def _copies_slices(name: str, npus: Affected, loses_offset: Callable[[Node, Node, Node], bool]) -> None:
+def _copies_slices(name: str, npus: Affected, loses_offset: Callable[[Value, Value, Value], bool]) -> None:
     """Vela reads a slice in place, and forgets where it starts when it splits or reshapes these readers."""
 
     @_workaround(name, npus)
-    def copy_of_slice(node: Node) -> Node | None:
+    def copy_of_slice(node: Value) -> Value | None:
         is_lost = node.op == "SLICE" and any(loses_offset(node, *each) for each in _readers(node))
         return build.copied(node) if is_lost else None
 
 
-def _is_reshaped(node: Node, native_axes: Sequence[int]) -> bool:
+def _is_reshaped(node: Value, native_axes: Sequence[int]) -> bool:
     """Whether a reduction is other than a pool over one picture's height or width."""
     if not node.op.startswith("REDUCE_"):
         return False
@@ -148,7 +148,7 @@ def _is_reshaped(node: Node, native_axes: Sequence[int]) -> bool:
     )
 
 
-def _is_split(node: Node) -> bool:
+def _is_split(node: Value) -> bool:
     if node.op not in _WINDOWS:
         return False
     is_padded_batch = node.shape[0] > 1 and any(node.attrs["pad"])
@@ -156,7 +156,7 @@ def _is_split(node: Node) -> bool:
     return node.op == "TRANSPOSE_CONV2D" or is_padded_batch or is_sparse
 
 
-def _is_left_of_product(part: Node, reader: Node, operand: Node) -> bool:
+def _is_left_of_product(part: Value, reader: Value, operand: Value) -> bool:
     """The U55 finds one whole matrix of a batch, and nothing else."""
     is_one_matrix = reader.shape[0] == 1 and part.shape[-2:] == part.inputs[0].shape[-2:]
     return reader.op == "MATMUL" and reader.inputs[0] is operand and not is_one_matrix
@@ -168,16 +168,16 @@ _copies_slices("sliced window", _all, lambda _, reader, __: _is_split(reader))
 _copies_slices("sliced product", _u55, _is_left_of_product)
 
 
-def _copies_parts(name: str, npus: Affected, loses_offset: Callable[[Node], bool]) -> None:
+def _copies_parts(name: str, npus: Affected, loses_offset: Callable[[Value], bool]) -> None:
     """Likewise, it writes a part of a joined or padded tensor in place, and these writers forget where."""
 
-    def is_lost(part: Node) -> bool:
+    def is_lost(part: Value) -> bool:
         while _is_transparent(part) and part.is_private:
             part = part.inputs[0]
         return part.is_private and loses_offset(part)
 
     @_workaround(name, npus)
-    def copies_of_parts(node: Node) -> Node | None:
+    def copies_of_parts(node: Value) -> Value | None:
         if node.op not in _JOINS or not any(map(is_lost, node.inputs)):
             return None
         return _with_inputs(node, [build.copied(x) if is_lost(x) else x for x in node.inputs])
@@ -188,86 +188,91 @@ _copies_parts("joined reduction", _u85, lambda writer: _is_reshaped(writer, [-2,
 _copies_parts("joined transposed convolution", _u55, lambda writer: writer.op == "TRANSPOSE_CONV2D")
 
 
-def _is_loose(node: Node) -> bool:
+def _is_loose(node: Value) -> bool:
     """Whether it is a RESCALE that Vela can make part of neither the arithmetic before it nor that after it."""
     if node.op != "RESCALE" or len(node.attrs["factors"]) > 1:
         return False
     (x,) = node.inputs
-    if not x.quant.is_narrow:
+    if not x.qparams.is_narrow:
         return not (_is_unshared(x) and build.viewed(x).op in _SCALING)
     if node.dtype != "int32" or not node.is_private or node.users[0].op not in INT32_ONLY:
         return True
     return any((each.inputs[0] if each.op == "RESCALE" else each).dtype != x.dtype for each in node.users[0].inputs)
 
 
-def _is_unshared(x: Node) -> bool:
+def _is_unshared(x: Value) -> bool:
     return x.is_private and build.viewed(x).is_private
 
 
-def _on_its_own(rescale: Node) -> Node:
-    return build.times_one(rescale.inputs[0], rescale.attrs["factors"][0], rescale.quant)
+def _on_its_own(rescale: Value) -> Value:
+    return build.times_one(rescale.inputs[0], rescale.attrs["factors"][0], rescale.qparams)
 
 
 @_workaround("lost clamp", _all)
-def rescale_after_a_plain_result(node: Node) -> Node | None:
+def rescale_after_a_plain_result(node: Value) -> Value | None:
     """A producer with no scale of its own takes a RESCALE on, and then saturates after it instead of before it."""
-    if not _is_loose(node) or not (x := node.inputs[0]).quant.is_narrow or x.quant.zero_point or not _is_unshared(x):
+    if (
+        not _is_loose(node)
+        or not (x := node.inputs[0]).qparams.is_narrow
+        or x.qparams.zero_point
+        or not _is_unshared(x)
+    ):
         return None
     producer = build.viewed(x)
     if producer.op == "RESCALE":
         return _on_its_own(node) if np.all(producer.attrs["factors"] == 1) else None
-    widens = node.quant.storage.itemsize > producer.quant.storage.itemsize and node.attrs["factors"][0] != 1
+    widens = node.qparams.storage.itemsize > producer.qparams.storage.itemsize and node.attrs["factors"][0] != 1
     if widens and producer.op == "CAST":
-        return _with_inputs(node, [build.reshape(Node("CAST", producer.inputs, Quant(node.dtype)), node.shape)])
+        return _with_inputs(node, [build.reshape(Value("CAST", producer.inputs, QParams(node.dtype)), node.shape)])
     return _on_its_own(node) if widens and producer.op in _UNSCALED else None
 
 
-def _is_after_join(rescale: Node) -> bool:
+def _is_after_join(rescale: Value) -> bool:
     return _is_unshared(rescale.inputs[0]) and build.viewed(rescale.inputs[0]).op in (*_JOINS, "TILE")
 
 
-def _is_before_join(rescale: Node) -> bool:
+def _is_before_join(rescale: Value) -> bool:
     return any(reader.op in _JOINS for reader, _ in _readers(rescale))
 
 
 @_workaround("rescale between joins", _all)
-def rescale_between_joins(node: Node) -> Node | None:
+def rescale_between_joins(node: Value) -> Value | None:
     """A RESCALE is handed to each writer of the joined tensor before it, and forgets its place in the one after it."""
     return _on_its_own(node) if _is_loose(node) and _is_after_join(node) and _is_before_join(node) else None
 
 
 @_workaround("wide rescale of a part", _u55)
-def wide_rescale_beside_a_join(node: Node) -> Node | None:
+def wide_rescale_beside_a_join(node: Value) -> Value | None:
     """From or to int32, it becomes a multiplication that writes to the start of the joined tensor."""
     is_wide = _is_loose(node) and "int32" in (node.dtype, node.inputs[0].dtype)
     return _on_its_own(node) if is_wide and (_is_after_join(node) or _is_before_join(node)) else None
 
 
 @_workaround("shared rescale", _all)
-def reshape_before_shared_rescale(node: Node) -> Node | None:
+def reshape_before_shared_rescale(node: Value) -> Value | None:
     """Each reader gets a RESCALE of its own, which takes the old shape and gives the reader's."""
     if node.op != "RESHAPE" or _is_transparent(node) or not _is_loose(rescale := node.inputs[0]) or rescale.exits:
         return None
     if any(user.op != "RESHAPE" or user.shape != node.shape for user in rescale.users) or _is_unshared(node):
         return None
     moved = _with_inputs(rescale, [build.reshape(rescale.inputs[0], node.shape)])
-    return build.relabel(moved, node.quant)
+    return build.relabel(moved, node.qparams)
 
 
-def _shapes_of(node: Node) -> Iterator[tuple[int, ...]]:
+def _shapes_of(node: Value) -> Iterator[tuple[int, ...]]:
     yield node.shape
     for view in (user for user in node.users if user.op == "RESHAPE"):
         yield from _shapes_of(view)
 
 
-def _is_ambiguous(x: Node) -> bool:
+def _is_ambiguous(x: Value) -> bool:
     """Whether readers see a tensor in several shapes. Vela stores it in the last of them."""
     x = x.inputs[0] if x.op == "RESCALE" and x.dtype == "int32" else x
     return not _is_unshared(x) and len(set(_shapes_of(build.viewed(x)))) > 1
 
 
-def _from_copies(node: Node) -> Node | None:
-    def copy(x: Node) -> Node:
+def _from_copies(node: Value) -> Value | None:
+    def copy(x: Value) -> Value:
         is_widened = x.op == "RESCALE" and x.dtype == "int32"
         return _with_inputs(x, [build.copied(x.inputs[0])]) if is_widened else build.copied(x)
 
@@ -277,20 +282,20 @@ def _from_copies(node: Node) -> Node | None:
 
 
 @_workaround("select", _u85)
-def select_from_copies(node: Node) -> Node | None:
+def select_from_copies(node: Value) -> Value | None:
     """SELECT takes each operand in the shape in which it is stored, and not in the one in which it is read."""
     return _from_copies(node) if node.op == "SELECT" else None
 
 
 @_workaround("double broadcast", _u55)
-def broadcast_from_copies(node: Node) -> Node | None:
+def broadcast_from_copies(node: Value) -> Value | None:
     """So does an elementwise operator that has to broadcast both of its operands."""
     is_double = node.op in INT32_ONLY and len(node.inputs) == 2 and all(x.size < node.size for x in node.inputs)
     return _from_copies(node) if is_double else None
 
 
 @_workaround("table past the end", lambda npu: _u55(npu) and npu.macs <= 64)
-def table_apart_from_transpose(node: Node) -> Node | None:
+def table_apart_from_transpose(node: Value) -> Value | None:
     """These keep no room for tables. One that is fused into a transpose is loaded past the end of their memory."""
     if node.op != "TABLE" or build.viewed(node.inputs[0]).op != "TRANSPOSE":
         return None
@@ -298,7 +303,7 @@ def table_apart_from_transpose(node: Node) -> Node | None:
 
 
 @_workaround("empty input", _all)
-def padding_as_constants(node: Node) -> Node | None:
+def padding_as_constants(node: Value) -> Value | None:
     """A dilation over 2 is split by its phases. One that reads padding alone gets an input of no size."""
     if node.op not in _LAYERS or max(node.attrs.get("dilation", (1,))) <= 2:
         return None
@@ -306,16 +311,16 @@ def padding_as_constants(node: Node) -> Node | None:
     for axis, (step, stride) in enumerate(zip(node.attrs["dilation"], node.attrs["stride"], strict=True)):
         if step > 1 and x.shape[1 + axis] < step * stride:
             ends = [with_size(x.shape, 1 + axis, size) for size in pad[2 * axis : 2 * axis + 2]]
-            before, after = ([build.constant(np.zeros(shape), x.quant)] if min(shape) else [] for shape in ends)
+            before, after = ([build.constant(np.zeros(shape), x.qparams)] if min(shape) else [] for shape in ends)
             x, pad[2 * axis : 2 * axis + 2] = build.concat([*before, x, *after], 1 + axis), (0, 0)
     if tuple(pad) == tuple(node.attrs["pad"]):
         return None
-    return Node(node.op, [x, *node.inputs[1:]], node.quant, **node.attrs | {"pad": tuple(pad)})
+    return Value(node.op, [x, *node.inputs[1:]], node.qparams, **node.attrs | {"pad": tuple(pad)})
 
 
-def distinguish_tied_layers(graph: Graph[Node]) -> None:
+def distinguish_tied_layers(graph: Graph[Value]) -> None:
     """Layers with equal weights and scales get the first one's bias. A last bit of a multiplier tells them apart."""
-    tied = defaultdict[object, dict[bytes, list[Node]]](lambda: defaultdict(list))
+    tied = defaultdict[object, dict[bytes, list[Value]]](lambda: defaultdict(list))
     for node in graph.nodes():
         if node.op == "RESCALE" and (layer := build.viewed(node.inputs[0])).op in _LAYERS:
             weight, bias = (x.attrs["values"].tobytes() for x in layer.inputs[1:])
@@ -326,7 +331,7 @@ def distinguish_tied_layers(graph: Graph[Node]) -> None:
                 graph.replace(node, _nudged(node, number, len(by_bias)))
 
 
-def _nudged(node: Node, number: int, count: int) -> Node:
+def _nudged(node: Value, number: int, count: int) -> Value:
     """The digits of `number` go to one channel each, so that no multiplier moves far."""
     channels = node.shape[-1]
     multipliers, shifts = (np.broadcast_to(each, channels).astype(np.int64) for each in fixed_points(node))
@@ -334,7 +339,7 @@ def _nudged(node: Node, number: int, count: int) -> Node:
     for channel in usable:
         number, digit = divmod(number, base)
         multipliers[channel] += 2 * digit
-    return Node("RESCALE", node.inputs, node.quant, factors=np.ldexp(multipliers, -shifts))
+    return Value("RESCALE", node.inputs, node.qparams, factors=np.ldexp(multipliers, -shifts))
 
 
 WORKAROUNDS.append(Workaround("tied biases", _all, distinguish_tied_layers))

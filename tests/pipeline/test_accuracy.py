@@ -7,7 +7,7 @@ from torch import nn
 
 import armc
 from armc.quantization import equalize, weights, widths
-from armc.quantization.observers import Statistics
+from armc.quantization.observers import Observer
 from armc.quantization.ranges import best_range
 from tests.support import U55, Function, build
 
@@ -38,7 +38,7 @@ def test_bias_correction_removes_the_mean_of_the_rounding(monkeypatch):
 
 
 def _observed(samples):
-    seen = Statistics(histogram=True)
+    seen = Observer(histogram=True)
     for sample in samples:
         seen.observe(sample)
     return seen

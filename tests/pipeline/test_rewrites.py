@@ -67,7 +67,7 @@ RULES = {
     "one_table_for_a_chain": (lambda: Function(lambda x: x * F.relu6(x + 3) / 6), "Table"),
     "normalize_after_product": (
         lambda: Function(lambda x: x.softmax(-1) @ x),
-        "Extreme Sub Table MatMul Sum Table Mul",
+        "ReduceMinMax Sub Table MatMul Sum Table Mul",
     ),
 }
 
@@ -77,7 +77,7 @@ def test_rule(name):
     make, expected = RULES[name]
     module, x, options = make(), torch.randn(1, 8, 8, 8), Options(U55, int8=True)
     network = decompose(export(Model.of(module, x)), options, quantized=True, warn=pytest.fail)
-    simplify(network, options.machine, quantized=True)
+    simplify(network, options.resolved_target, quantized=True)
     left = [type(node.op).__name__ for node in network.graph.nodes() if node.inputs]
     assert [kind for kind in left if kind != "Reshape"] == expected.split()
     assert name in network.graph.rewrites or name in (

@@ -4,18 +4,18 @@ import pytest
 from armc import native
 from armc.core.dag import Graph
 from armc.core.errors import Refusal
-from armc.core.qparams import INT8, INT16, INT32, Quant, fixed_point
+from armc.core.qparams import INT8, INT16, INT32, QParams, fixed_point
 from armc.tosa import build
-from armc.tosa.dialect import InvalidTosa, Node, verify
+from armc.tosa.dialect import InvalidTosa, Value, verify
 from armc.tosa.rescales import fuse_rescales, insert_rescales, legalize
 from armc.tosa.serialize import serialize
 
-COARSE, FINE, OUT = Quant("int8", 0.1, 3), Quant("int8", 0.03, -20), Quant("int8", 0.15, 0)
+COARSE, FINE, OUT = QParams("int8", 0.1, 3), QParams("int8", 0.03, -20), QParams("int8", 0.15, 0)
 X, WIDE = build.placeholder((1, 4, 6, 8), COARSE), build.placeholder((1, 4, 6, 8), INT16)
 
 
 def placeholders(*quants):
-    return [build.placeholder((1, 1, 16, 16), quant) for quant in quants]
+    return [build.placeholder((1, 1, 16, 16), qparams) for qparams in quants]
 
 
 def operators(graph):
@@ -33,24 +33,24 @@ def run(graph, *codes):
 
 
 def test_shapes_are_inferred():
-    assert Node("TRANSPOSE", [X], COARSE, perm=(0, 3, 1, 2)).shape == (1, 8, 4, 6)
-    assert Node("MAX_POOL2D", [X], COARSE, kernel=(2, 3), stride=(2, 2), pad=(0, 0, 1, 0)).shape == (1, 2, 3, 8)
+    assert Value("TRANSPOSE", [X], COARSE, perm=(0, 3, 1, 2)).shape == (1, 8, 4, 6)
+    assert Value("MAX_POOL2D", [X], COARSE, kernel=(2, 3), stride=(2, 2), pad=(0, 0, 1, 0)).shape == (1, 2, 3, 8)
     assert build.lookup(WIDE, np.arange(513), INT16).inputs[0].dtype == "int32"
 
 
 @pytest.mark.parametrize(
     ("make", "fault"),
     [
-        (lambda: Node("TRANSPOSE", [X], COARSE, perm=(0, 1, 1, 2)), "no permutation"),
+        (lambda: Value("TRANSPOSE", [X], COARSE, perm=(0, 1, 1, 2)), "no permutation"),
         (lambda: build.rescale(X, [1, 2, 3], OUT), "3 factors for 8 channels"),
         (lambda: build.rescale(X, -1, OUT), "not negative"),
-        (lambda: build.rescale(X, 1, Quant("int16", 1, 5)), "int16 has a zero point"),
+        (lambda: build.rescale(X, 1, QParams("int16", 1, 5)), "int16 has a zero point"),
         (lambda: build.lookup(X, np.arange(100), OUT), "not 256 or 513"),
         (lambda: build.lookup(X, np.zeros(513), OUT), "int8 TABLE has 513"),
         (lambda: build.lookup(WIDE, [-30000, *[30000] * 512], INT16).inputs[0], "slope"),
-        (lambda: Node("ADD", [X, X], OUT), "does not take int8"),
-        (lambda: Node("MAX_POOL2D", [X], COARSE, kernel=(3, 3), stride=(2, 2), pad=(0,) * 4), "does not divide"),
-        (lambda: Node("PAD", [X], COARSE, padding=((0, 0), (1, 1), (1, 1), (0, 0)), code=0), "code 0"),
+        (lambda: Value("ADD", [X, X], OUT), "does not take int8"),
+        (lambda: Value("MAX_POOL2D", [X], COARSE, kernel=(3, 3), stride=(2, 2), pad=(0,) * 4), "does not divide"),
+        (lambda: Value("PAD", [X], COARSE, padding=((0, 0), (1, 1), (1, 1), (0, 0)), code=0), "code 0"),
     ],
 )
 def test_verifiers_name_the_fault(make, fault):
@@ -86,7 +86,7 @@ def test_inserted_rescales_have_the_forms_that_the_u55_fuses(op, quants, expecte
     assert operators(graph)[-2:] == [op, "RESCALE"] and factors(graph) == pytest.approx(expected)
     codes = [np.random.default_rng(n).permutation(np.arange(-128, 128)) for n in range(len(inputs))]
     function = {"ADD": np.add, "SUB": np.subtract, "MUL": np.multiply}.get(op) or getattr(np, op.lower())
-    exact = OUT.encode(function(*(quant.decode(each) for quant, each in zip(quants, codes, strict=True))))
+    exact = OUT.encode(function(*(qparams.decode(each) for qparams, each in zip(quants, codes, strict=True))))
     assert np.abs(run(graph, *codes).astype(int) - exact).max() <= 1
 
 
@@ -95,7 +95,7 @@ def test_each_reader_gets_a_rescale_of_its_own():
     graph = Graph(
         [x, y],
         [build.elementwise(op, [x, y], OUT) for op in ("ADD", "SUB")]
-        + [build.elementwise("GREATER", [x, y], Quant("bool"))],
+        + [build.elementwise("GREATER", [x, y], QParams("bool"))],
     )
     legalize(graph)
     widened = [node for node in graph.nodes() if node.op == "RESCALE" and node.dtype == "int32"]
@@ -119,7 +119,7 @@ def test_a_rescale_there_and_back_vanishes():
 
 def test_fusion_keeps_a_saturation_that_is_a_relu():
     (x,) = placeholders(COARSE)
-    graph = Graph([x], [build.requantize(build.requantize(x, Quant("int8", 0.1, -128)), OUT)])
+    graph = Graph([x], [build.requantize(build.requantize(x, QParams("int8", 0.1, -128)), OUT)])
     fuse_rescales(graph)
     assert operators(graph) == ["RESCALE", "RESCALE"] and run(graph, np.arange(-128, 128)).min() == OUT.zero_point
 
@@ -138,13 +138,13 @@ def test_fixed_point(factor, expected):
 
 def test_the_reference_models_bad_status_is_an_error():
     values, indices = build.placeholder((1, 4, 2), INT8), build.placeholder((1, 1), INT32)
-    tosa = serialize(Graph([values, indices], [Node("GATHER", [values, indices], INT8)])).data
+    tosa = serialize(Graph([values, indices], [Value("GATHER", [values, indices], INT8)])).data
     with pytest.raises(native.NativeError, match=r"UNPREDICTABLE|crashed"):
         native.call("reference", tosa, [np.zeros((1, 4, 2), np.int8), np.array([[9]], np.int32)])
 
 
 def test_int32_operands_on_another_scale_get_a_rescale_too():
-    (x,) = placeholders(Quant("int32", 0.5))
-    graph = Graph([x], [build.reduce("REDUCE_SUM", x, 3, Quant("int32", 2))])
+    (x,) = placeholders(QParams("int32", 0.5))
+    graph = Graph([x], [build.reduce("REDUCE_SUM", x, 3, QParams("int32", 2))])
     insert_rescales(graph)
     assert operators(graph) == ["REDUCE_SUM", "RESCALE"] and factors(graph) == [0.25]

@@ -9,7 +9,7 @@ from armc.core.dag import Graph
 from armc.core.qparams import INT8, INT32
 from armc.runtime.delegates import ReferenceModel
 from armc.tosa import build, evaluate
-from armc.tosa.dialect import OPERATORS, Node
+from armc.tosa.dialect import OPERATORS, Value
 from armc.tosa.serialize import serialize
 from tests import support
 from tests.ops.test_operators import CASES
@@ -28,7 +28,7 @@ def test_it_agrees_on_plain_tosa(case, monkeypatch):
     support.build(case.make(), case.inputs, support.TOSA_INT, calibrations=2, tests=1)
     (region,) = regions
     ports = zip(region.graph.inputs, region.inputs, strict=True)
-    inputs = [port.quant.encode(node.example.numpy()).reshape(port.shape) for port, node in ports]
+    inputs = [port.qparams.encode(node.example.numpy()).reshape(port.shape) for port, node in ports]
     for ours, theirs in zip(
         evaluate.evaluate(region.graph, inputs), ReferenceModel(region.tosa.data)(inputs), strict=True
     ):
@@ -41,11 +41,11 @@ X, ROWS = build.placeholder((1, 2), INT32), build.raw_constant(np.zeros((1, 3, 1
 @pytest.mark.parametrize(
     ("result", "values"),
     [
-        (Node("ADD", [X, X], INT32), [2**30, 0]),
-        (Node("INTDIV", [X, X], INT32), [1, 0]),
-        (Node("ARITHMETIC_RIGHT_SHIFT", [X, X], INT32), [1, 32]),
-        (Node("RESCALE", [X], INT32, factors=np.array([256.0])), [2**24, 0]),
-        (Node("GATHER", [ROWS, X], INT8), [0, 3]),
+        (Value("ADD", [X, X], INT32), [2**30, 0]),
+        (Value("INTDIV", [X, X], INT32), [1, 0]),
+        (Value("ARITHMETIC_RIGHT_SHIFT", [X, X], INT32), [1, 32]),
+        (Value("RESCALE", [X], INT32, factors=np.array([256.0])), [2**24, 0]),
+        (Value("GATHER", [ROWS, X], INT8), [0, 3]),
     ],
     ids=lambda each: getattr(each, "op", ""),
 )

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from armc.core.errors import Refusal
-from armc.tosa.autotuner import Chooser
+from armc.tosa.autotuner import Autotuner
 from tests.support import U55, U85, build
 
 ROWS = {
@@ -56,7 +56,7 @@ ROWS = {
 @pytest.mark.parametrize("family", ROWS)
 def test_every_form_gives_the_plain_forms_values(monkeypatch, family):
     make, shape, steps = ROWS[family]
-    names, forced, original = [], [None], Chooser._choose
+    names, forced, original = [], [None], Autotuner._choose
 
     def choose(self, forms, *rest):
         if not any(name.startswith(family) for name in forms):
@@ -64,7 +64,7 @@ def test_every_form_gives_the_plain_forms_values(monkeypatch, family):
         names.extend(name for name in forms if name not in names)
         return forced[0] if forced[0] in forms else next(iter(forms))
 
-    monkeypatch.setattr(Chooser, "_choose", choose)
+    monkeypatch.setattr(Autotuner, "_choose", choose)
 
     def built_with(name):
         forced[0] = name
@@ -100,4 +100,4 @@ def test_if_no_form_runs_the_first_ones_reason_is_given():
         return form
 
     with pytest.raises(Refusal, match="first"):
-        Chooser()({"a": refuse("first"), "b": refuse("second")})
+        Autotuner()({"a": refuse("first"), "b": refuse("second")})

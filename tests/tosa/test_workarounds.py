@@ -9,7 +9,7 @@ from torch import nn
 
 from armc.backends import stream_check
 from armc.tosa import workarounds
-from armc.tosa.autotuner import Chooser
+from armc.tosa.autotuner import Autotuner
 from tests.support import U55, U85, Function, build
 
 
@@ -139,9 +139,11 @@ def caught(monkeypatch):
 
 
 def built_with(fault, monkeypatch):
-    choose = Chooser._choose
+    choose = Autotuner._choose
     monkeypatch.setattr(
-        Chooser, "_choose", lambda self, forms, *rest: fault.form if fault.form in forms else choose(self, forms, *rest)
+        Autotuner,
+        "_choose",
+        lambda self, forms, *rest: fault.form if fault.form in forms else choose(self, forms, *rest),
     )
     built = build(fault.make(), fault.inputs, fault.target, int16=fault.int16, calibrations=32)
     assert built.snr_db > 25

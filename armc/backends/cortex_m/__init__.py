@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from armc.backends.cortex_m import arithmetic, layers, reductions  # noqa: F401  (they fill the table)
-from armc.backends.cortex_m.kernels import SUBSTITUTIONS, Codes, Kernels
-from armc.backends.cortex_m.tables import regrid
+from armc.backends.cortex_m.kernels import SUBSTITUTIONS, Kernels, Quantized
+from armc.backends.cortex_m.tables import requantize
 from armc.core.errors import Refusal
 from armc.ir.graph import Node
 from armc.pte.program import Tensor
@@ -14,8 +14,8 @@ def substitute(k: Kernels, node: Node, operands: Sequence[Tensor]) -> Tensor:
     """The driver. Raises Refusal if no kernel fits."""
     if type(node.op) not in SUBSTITUTIONS:
         raise Refusal("CMSIS-NN has no kernel for it")
-    if not all(each.is_float and each.quant.dtype == "int8" for each in (node, *node.inputs)):
+    if not all(each.is_float and each.qparams.dtype == "int8" for each in (node, *node.inputs)):
         raise Refusal("CMSIS-NN's kernels take int8 tensors, not booleans, integers or int16")
-    codes = [Codes(tensor, x.quant) for tensor, x in zip(operands, node.inputs, strict=True)]
+    codes = [Quantized(tensor, x.qparams) for tensor, x in zip(operands, node.inputs, strict=True)]
     result = SUBSTITUTIONS[type(node.op)][0](k, node, *codes)
-    return regrid(k, result, node.quant).view(*node.shape).tensor
+    return requantize(k, result, node.qparams).view(*node.shape).tensor

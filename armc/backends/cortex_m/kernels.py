@@ -10,7 +10,7 @@ import numpy as np
 
 from armc.backends.emitter import Emitter, constant
 from armc.core.errors import at_most
-from armc.core.qparams import Quant, fixed_point
+from armc.core.qparams import QParams, fixed_point
 from armc.ir.graph import Op, Shape
 from armc.pte.program import Tensor
 from armc.targets import Core
@@ -20,15 +20,15 @@ UINT16_MAX, INT16_MAX = 2**16 - 1, 2**15 - 1  # CMSIS-NN narrows many sizes and 
 
 
 @dataclass(frozen=True)
-class Codes:
+class Quantized:
     tensor: Tensor
-    quant: Quant
+    qparams: QParams
 
     @property
     def shape(self) -> Shape:
         return self.tensor.shape
 
-    def view(self, *shape: int) -> "Codes":
+    def view(self, *shape: int) -> "Quantized":
         rest = self.tensor.nbytes // max(abs(math.prod(shape)), 1)
         return replace(self, tensor=self.tensor.view(tuple(rest if size == -1 else size for size in shape)))
 
@@ -38,12 +38,14 @@ class Kernels:
     emitter: Emitter
     core: Core
 
-    def call(self, name: str, args: Sequence[Any], shape: Sequence[int], quant: Quant) -> Codes:
+    def call(self, name: str, args: Sequence[Any], shape: Sequence[int], qparams: QParams) -> Quantized:
         values = [
-            arg.tensor if isinstance(arg, Codes) else constant(arg) if isinstance(arg, np.ndarray) else arg
+            arg.tensor if isinstance(arg, Quantized) else constant(arg) if isinstance(arg, np.ndarray) else arg
             for arg in args
         ]
-        return Codes(self.emitter.call(name if "::" in name else f"cortex_m::{name}.out", values, "int8", shape), quant)
+        return Quantized(
+            self.emitter.call(name if "::" in name else f"cortex_m::{name}.out", values, "int8", shape), qparams
+        )
 
     def scratch(self, query: str, **geometry: Any) -> Tensor:
         """A buffer of the size that CMSIS-NN asks for on this core."""
@@ -53,7 +55,7 @@ class Kernels:
         return Tensor("uint8", (int(size),))
 
 
-Substitution = Callable[..., Codes]
+Substitution = Callable[..., Quantized]
 SUBSTITUTIONS: dict[type[Op], tuple[Substitution, str, str]] = {}
 
 

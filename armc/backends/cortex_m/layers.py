@@ -5,33 +5,41 @@ from typing import Any
 
 import numpy as np
 
-from armc.backends.cortex_m.kernels import INT16_MAX, NO_CLAMP, UINT16_MAX, Codes, Kernels, multiplier_of, substitutes
+from armc.backends.cortex_m.kernels import (
+    INT16_MAX,
+    NO_CLAMP,
+    UINT16_MAX,
+    Kernels,
+    Quantized,
+    multiplier_of,
+    substitutes,
+)
 from armc.backends.cortex_m.movement import joined, padded, padded_for_windows, sliced, transposed
 from armc.backends.cortex_m.tables import lookup
 from armc.core.errors import at_most
 from armc.ir.graph import Node
 from armc.ops.arithmetic import Affine
 from armc.ops.convolution import Conv, ConvTranspose, Linear, phase_kernel
-from armc.ops.kernels import Kernel, Window, rounded
+from armc.ops.kernels import ConvParams, Window, rounded
 from armc.ops.matmul import MatMul
 from armc.tosa.build import around
 
 
-def _requantization(x: Codes, kernel: Kernel) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _requantization(x: Quantized, kernel: ConvParams) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The bias, multipliers and shifts."""
-    unit = kernel.scales * x.quant.scale
+    unit = kernel.scales * x.qparams.scale
     bias = np.rint(kernel.bias / unit)
     largest = 255 * np.abs(kernel.weight.astype(np.int16)).sum((1, 2, 3)) + np.abs(bias)
     multipliers, shifts = zip(*map(multiplier_of, unit / kernel.out.scale, largest), strict=True)
     return bias.astype(np.int32), np.array(multipliers, np.int32), np.array(shifts, np.int32)
 
 
-def _is_depthwise(x: Codes, kernel: Kernel) -> bool:
+def _is_depthwise(x: Quantized, kernel: ConvParams) -> bool:
     """That kernel takes no batch."""
     return 1 < kernel.groups == x.shape[3] and x.shape[0] == 1
 
 
-def convolve(k: Kernels, x: Codes, kernel: Kernel) -> Codes:
+def convolve(k: Kernels, x: Quantized, kernel: ConvParams) -> Quantized:
     # The dilation of a lone tap changes no result, but it would change the kernel's path.
     dilation = tuple(step if taps > 1 else 1 for step, taps in zip(kernel.window.dilation, kernel.taps, strict=True))
     window = replace(kernel.window, dilation=dilation)
@@ -49,14 +57,14 @@ def convolve(k: Kernels, x: Codes, kernel: Kernel) -> Codes:
     return _convolution_call(k, x, kernel)
 
 
-def _padded_first(k: Kernels, x: Codes, kernel: Kernel) -> tuple[Codes, Kernel]:
+def _padded_first(k: Kernels, x: Quantized, kernel: ConvParams) -> tuple[Quantized, ConvParams]:
     window = kernel.window
     for axis in (0, 1):
-        x = padded(k, x, 1 + axis, window.pad[2 * axis], window.pad[2 * axis + 1], x.quant.zero_point)
+        x = padded(k, x, 1 + axis, window.pad[2 * axis], window.pad[2 * axis + 1], x.qparams.zero_point)
     return x, replace(kernel, window=replace(window, pad=(0, 0, 0, 0)))
 
 
-def _in_pieces(k: Kernels, x: Codes, kernel: Kernel, axis: int, longest: int) -> Codes:
+def _in_pieces(k: Kernels, x: Quantized, kernel: ConvParams, axis: int, longest: int) -> Quantized:
     x, kernel = _padded_first(k, x, kernel)
     stride, reach = kernel.window.stride[axis], kernel.window.reach(axis, kernel.taps[axis])
     total, most = ((size - reach) // stride + 1 for size in (x.shape[1 + axis], longest))
@@ -64,19 +72,19 @@ def _in_pieces(k: Kernels, x: Codes, kernel: Kernel, axis: int, longest: int) ->
     return joined(k, [convolve(k, sliced(k, x, 1 + axis, *span), kernel) for span in spans], 1 + axis)
 
 
-def _as_column(k: Kernels, row: Codes, kernel: Kernel) -> Codes:
+def _as_column(k: Kernels, row: Quantized, kernel: ConvParams) -> Quantized:
     (batch, _, _, channels), window = row.shape, kernel.window
     upright = Window(window.stride[::-1], (*window.pad[2:], 0, 0), window.dilation[::-1])
     kernel = replace(kernel, weight=kernel.weight.swapaxes(1, 2), window=upright)
     return _convolution_call(k, row.view(batch, -1, 1, channels), kernel).view(batch, 1, -1, len(kernel.weight))
 
 
-def _convolution_call(k: Kernels, x: Codes, kernel: Kernel) -> Codes:
+def _convolution_call(k: Kernels, x: Quantized, kernel: ConvParams) -> Quantized:
     window, outputs, out = kernel.window, len(kernel.weight), kernel.out
     shape = (x.shape[0], *(window.output_size(axis, x.shape[1 + axis], kernel.taps[axis]) for axis in (0, 1)), outputs)
-    x, padding = padded_for_windows(k, x, kernel.taps, window, x.quant.zero_point)
+    x, padding = padded_for_windows(k, x, kernel.taps, window, x.qparams.zero_point)
     bias, multipliers, shifts = _requantization(x, kernel)
-    weight, offsets = kernel.weight.astype(np.int8), [-x.quant.zero_point, out.zero_point]
+    weight, offsets = kernel.weight.astype(np.int8), [-x.qparams.zero_point, out.zero_point]
     geometry: dict[str, Any] = {
         "input_nhwc": list(x.shape),
         "filter_nhwc": list(weight.shape),
@@ -101,37 +109,37 @@ def _convolution_call(k: Kernels, x: Codes, kernel: Kernel) -> Codes:
 @substitutes(
     Conv, kernel="quantized_conv2d_nhwc, quantized_depthwise_conv2d_nhwc", serves="convolutions of 1 to 3 axes"
 )
-def _conv(k: Kernels, node: Node, x: Codes) -> Codes:
-    return convolve(k, x, node.op.kernel(x.quant, node.quant))
+def _conv(k: Kernels, node: Node, x: Quantized) -> Quantized:
+    return convolve(k, x, node.op.kernel(x.qparams, node.qparams))
 
 
 @substitutes(Linear, kernel="quantized_linear", serves="linear; a 1x1 convolution if the channels' scales differ")
-def _linear(k: Kernels, node: Node, x: Codes) -> Codes:
-    kernel = node.op.kernel(x.quant, node.quant)
+def _linear(k: Kernels, node: Node, x: Quantized) -> Quantized:
+    kernel = node.op.kernel(x.qparams, node.qparams)
     if np.any(kernel.scales != kernel.scales[0]):
         return convolve(k, x if len(x.shape) == 4 else x.view(1, -1, 1, x.shape[-1]), kernel)
     bias, multipliers, shifts = _requantization(x, kernel)
     weight, rows = kernel.weight.reshape(len(bias), -1), x.view(-1, x.shape[-1])
     # Helium's kernel takes the input's zero point and the bias as one precomputed sum.
-    sums = (bias - x.quant.zero_point * weight.sum(1, dtype=np.int64)).astype(np.int32)[None]
+    sums = (bias - x.qparams.zero_point * weight.sum(1, dtype=np.int64)).astype(np.int32)[None]
     offsets = [None, sums] if k.core.family == "MVE" else [bias, None]
     args = [
         rows,
         weight,
         *offsets,
-        -x.quant.zero_point,
+        -x.qparams.zero_point,
         0,
-        node.quant.zero_point,
+        node.qparams.zero_point,
         [int(multipliers[0])],
         [int(shifts[0])],
     ]
-    return k.call("quantized_linear", [*args, *reversed(NO_CLAMP)], (rows.shape[0], len(bias)), node.quant)
+    return k.call("quantized_linear", [*args, *reversed(NO_CLAMP)], (rows.shape[0], len(bias)), node.qparams)
 
 
 @substitutes(ConvTranspose, kernel="quantized_conv2d_nhwc", serves="transposed convolutions")
-def _conv_transpose(k: Kernels, node: Node, x: Codes) -> Codes:
+def _conv_transpose(k: Kernels, node: Node, x: Quantized) -> Quantized:
     """CMSIS-NN's own kernel garbles most crops. Here each phase of the vertical stride is a plain convolution."""
-    phases, kept = phase_kernel(node.op.kernel(x.quant, node.quant), x.shape)
+    phases, kept = phase_kernel(node.op.kernel(x.qparams, node.qparams), x.shape)
     phases = replace(phases, window=Window(pad=tuple(max(amount, 0) for amount in phases.window.pad)))
     by_row = np.arange(len(phases.weight)).reshape(node.op.window.stride[0], -1)
     rows = [convolve(k, x, phases.outputs(channels)) for channels in by_row]
@@ -141,20 +149,22 @@ def _conv_transpose(k: Kernels, node: Node, x: Codes) -> Codes:
 
 
 @substitutes(Affine, kernel="quantized_depthwise_conv2d_nhwc", serves="batch norm alone; a constant scale and offset")
-def _affine(k: Kernels, node: Node, x: Codes) -> Codes:
+def _affine(k: Kernels, node: Node, x: Quantized) -> Quantized:
     op = node.op
     if op.axis is None:
-        return lookup(k, x, op.evaluate, node.quant)
+        return lookup(k, x, op.evaluate, node.qparams)
     outer, channels, inner = around(x.shape, op.axis)
-    kernel = rounded(op.scale.reshape(-1, 1, 1, 1).numpy(), op.offset.flatten().numpy(), x.quant, node.quant)
+    kernel = rounded(op.scale.reshape(-1, 1, 1, 1).numpy(), op.offset.flatten().numpy(), x.qparams, node.qparams)
     last = transposed(k, x.view(outer, channels, inner), (0, 2, 1)).view(1, outer, inner, channels)
     return transposed(k, convolve(k, last, replace(kernel, groups=channels)).view(outer, inner, channels), (0, 2, 1))
 
 
 @substitutes(MatMul, kernel="quantized_batch_matmul", serves="matmul, bmm, attention")
-def _matmul(k: Kernels, node: Node, x: Codes, y: Codes) -> Codes:
+def _matmul(k: Kernels, node: Node, x: Quantized, y: Quantized) -> Quantized:
     x, y = x.view(-1, *x.shape[-2:]), transposed(k, y.view(-1, *y.shape[-2:]), (0, 2, 1))
     scratch = k.scratch("fully_connected", filter_nhwc=[y.shape[2], -1, -1, y.shape[1]])
-    rescale = multiplier_of(x.quant.scale * y.quant.scale * node.op.factor / node.quant.scale, 255**2 * x.shape[2])
-    args = [x, -x.quant.zero_point, y, -y.quant.zero_point, node.quant.zero_point, *rescale, scratch]
-    return k.call("quantized_batch_matmul", args, (*x.shape[:2], y.shape[1]), node.quant)
+    rescale = multiplier_of(
+        x.qparams.scale * y.qparams.scale * node.op.factor / node.qparams.scale, 255**2 * x.shape[2]
+    )
+    args = [x, -x.qparams.zero_point, y, -y.qparams.zero_point, node.qparams.zero_point, *rescale, scratch]
+    return k.call("quantized_batch_matmul", args, (*x.shape[:2], y.shape[1]), node.qparams)

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from armc.backends.cortex_m.kernels import UINT16_MAX, Codes, Kernels, substitutes
-from armc.backends.cortex_m.tables import regrid
+from armc.backends.cortex_m.kernels import UINT16_MAX, Kernels, Quantized, substitutes
+from armc.backends.cortex_m.tables import requantize
 from armc.ir.graph import Node, Shape
 from armc.ops.kernels import Window
 from armc.ops.movement import Concat, Pad
@@ -17,39 +17,39 @@ def _fits_matrix_transpose(k: Kernels, rows: int, columns: int) -> bool:
     return max(rows, columns, gathered) <= UINT16_MAX
 
 
-def transposed(k: Kernels, x: Codes, perm: Sequence[int]) -> Codes:
+def transposed(k: Kernels, x: Quantized, perm: Sequence[int]) -> Quantized:
     result = [x.shape[axis] for axis in perm]
     shape, perm = merge_axes(x.shape, perm)
     if len(perm) == 2 and not _fits_matrix_transpose(k, *shape):
         shape, perm = (1, *shape), (0, 2, 1)
     if len(perm) > 1:
         name = "transpose" if len(perm) <= 4 else "aten::permute_copy.out"
-        x = k.call(name, [x.view(*shape), list(perm)], [shape[axis] for axis in perm], x.quant)
+        x = k.call(name, [x.view(*shape), list(perm)], [shape[axis] for axis in perm], x.qparams)
     return x.view(*result)
 
 
 @substitutes(Permute, kernel="transpose", serves="permute, transpose")
-def _permute(k: Kernels, node: Node, x: Codes) -> Codes:
+def _permute(k: Kernels, node: Node, x: Quantized) -> Quantized:
     return transposed(k, x, node.op.perm)
 
 
-def padded(k: Kernels, x: Codes, axis: int, before: int, after: int, code: int) -> Codes:
+def padded(k: Kernels, x: Quantized, axis: int, before: int, after: int, code: int) -> Quantized:
     if not before and not after:
         return x
     outer, size, inner = around(x.shape, axis)  # with three axes, the kernel has no layout to guess
     size += before + after
     result = k.call(
-        "pad", [x.view(outer, -1, inner), [0, 0, before, 0], [0, 0, after, 0], code], (outer, size, inner), x.quant
+        "pad", [x.view(outer, -1, inner), [0, 0, before, 0], [0, 0, after, 0], code], (outer, size, inner), x.qparams
     )
     return result.view(*x.shape[:axis], size, *x.shape[axis + 1 :])
 
 
 @substitutes(Pad, kernel="pad", serves="constant padding")
-def _pad(k: Kernels, node: Node, x: Codes) -> Codes:
-    return padded(k, x, node.op.axis, node.op.before, node.op.after, x.quant.zero_point)
+def _pad(k: Kernels, node: Node, x: Quantized) -> Quantized:
+    return padded(k, x, node.op.axis, node.op.before, node.op.after, x.qparams.zero_point)
 
 
-def padded_for_windows(k: Kernels, x: Codes, taps: Shape, window: Window, code: int) -> tuple[Codes, list[int]]:
+def padded_for_windows(k: Kernels, x: Quantized, taps: Shape, window: Window, code: int) -> tuple[Quantized, list[int]]:
     """The operand, and the padding that is left to a convolution or a pool.
 
     The kernels pad both ends alike, and some go wrong if a window lies wholly in the padding.
@@ -62,23 +62,23 @@ def padded_for_windows(k: Kernels, x: Codes, taps: Shape, window: Window, code: 
     return x, left
 
 
-def sliced(k: Kernels, x: Codes, axis: int, start: int, count: int) -> Codes:
+def sliced(k: Kernels, x: Quantized, axis: int, start: int, count: int) -> Quantized:
     if count == x.shape[axis]:
         return x
     shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
-    return k.call("aten::slice_copy.Tensor_out", [x, axis, start, start + count, 1], shape, x.quant)
+    return k.call("aten::slice_copy.Tensor_out", [x, axis, start, start + count, 1], shape, x.qparams)
 
 
-def joined(k: Kernels, parts: Sequence[Codes], axis: int) -> Codes:
+def joined(k: Kernels, parts: Sequence[Quantized], axis: int) -> Quantized:
     first = parts[0]
     shape = (*first.shape[:axis], sum(part.shape[axis] for part in parts), *first.shape[axis + 1 :])
-    return k.call("aten::cat.out", [[x.tensor for x in parts], axis], shape, first.quant) if parts[1:] else first
+    return k.call("aten::cat.out", [[x.tensor for x in parts], axis], shape, first.qparams) if parts[1:] else first
 
 
 @substitutes(Concat, kernel="aten::cat on int8", serves="cat, stack")
-def _concat(k: Kernels, node: Node, *parts: Codes) -> Codes:
-    return joined(k, [regrid(k, part, node.quant) for part in parts], node.op.axis)
+def _concat(k: Kernels, node: Node, *parts: Quantized) -> Quantized:
+    return joined(k, [requantize(k, part, node.qparams) for part in parts], node.op.axis)
 
 
-def expanded(k: Kernels, x: Codes, shape: Shape) -> Codes:
-    return x if x.shape == shape else k.call("aten::expand_copy.out", [x, list(shape), False], shape, x.quant)
+def expanded(k: Kernels, x: Quantized, shape: Shape) -> Quantized:
+    return x if x.shape == shape else k.call("aten::expand_copy.out", [x, list(shape), False], shape, x.qparams)

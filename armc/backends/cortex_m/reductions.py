@@ -5,65 +5,65 @@ from typing import Any
 import numpy as np
 import torch
 
-from armc.backends.cortex_m.kernels import NO_CLAMP, Codes, Kernels, multiplier_of, substitutes
+from armc.backends.cortex_m.kernels import NO_CLAMP, Kernels, Quantized, multiplier_of, substitutes
 from armc.backends.cortex_m.layers import convolve
 from armc.backends.cortex_m.movement import padded_for_windows, transposed
 from armc.backends.cortex_m.tables import lookup, negated
 from armc.core.errors import at_most
-from armc.core.qparams import Quant, fixed_point
+from armc.core.qparams import QParams, fixed_point
 from armc.ir.graph import Node, Shape
-from armc.ops.kernels import Kernel, Window
+from armc.ops.kernels import ConvParams, Window
 from armc.ops.normalization import Softmax
 from armc.ops.pooling import AvgPool, MaxPool
-from armc.ops.reductions import Extreme, Sum
+from armc.ops.reductions import ReduceMinMax, Sum
 from armc.tosa.build import around
 
-SOFTMAX_GRID = Quant("int8", 1 / 256, -128)
+SOFTMAX_QPARAMS = QParams("int8", 1 / 256, -128)
 _MAX_SOFTMAX_LENGTH = 2**13 - 1  # the sum of the exponentials has 13 whole bits, and wraps around
 
 
-def _max_pool(k: Kernels, x: Codes, taps: Shape, window: Window, shape: Shape) -> Codes:
+def _max_pool(k: Kernels, x: Quantized, taps: Shape, window: Window, shape: Shape) -> Quantized:
     x, padding = padded_for_windows(k, x, taps, window, -128)
-    args = [x, list(taps), list(window.stride), padding, [1, 1], False, *[x.quant.zero_point] * 2, *NO_CLAMP]
-    return k.call("quantized_max_pool2d_nhwc", args, shape, x.quant)
+    args = [x, list(taps), list(window.stride), padding, [1, 1], False, *[x.qparams.zero_point] * 2, *NO_CLAMP]
+    return k.call("quantized_max_pool2d_nhwc", args, shape, x.qparams)
 
 
 @substitutes(MaxPool, kernel="quantized_max_pool2d_nhwc", serves="max pooling, amax")
-def _max_pool2d(k: Kernels, node: Node, x: Codes) -> Codes:
+def _max_pool2d(k: Kernels, node: Node, x: Quantized) -> Quantized:
     return _max_pool(k, x, node.op.taps, node.op.window, node.shape)
 
 
 @substitutes(AvgPool, kernel="quantized_avg_pool2d_nhwc", serves="average pooling")
-def _avg_pool2d(k: Kernels, node: Node, x: Codes) -> Codes:
+def _avg_pool2d(k: Kernels, node: Node, x: Quantized) -> Quantized:
     window = node.op.window
     ceil_mode = window.pad[1] > window.pad[0] or window.pad[3] > window.pad[2]
     scratch = k.scratch("avgpool", dim_dst_width=node.shape[2], ch_src=x.shape[3])
     # The kernel miscounts the results of a window that overhangs the whole padded axis, as ceil_mode allows.
     taps = [min(node.op.taps[axis], x.shape[1 + axis] + 2 * window.pad[2 * axis]) for axis in (0, 1)]
-    args = [x, taps, list(window.stride), list(window.pad[::2]), ceil_mode, x.quant.zero_point]
-    return k.call("quantized_avg_pool2d_nhwc", [*args, *multiplier_of(x.quant.scale), scratch], node.shape, x.quant)
+    args = [x, taps, list(window.stride), list(window.pad[::2]), ceil_mode, x.qparams.zero_point]
+    return k.call("quantized_avg_pool2d_nhwc", [*args, *multiplier_of(x.qparams.scale), scratch], node.shape, x.qparams)
 
 
-@substitutes(Sum, Extreme, kernel="quantized_depthwise_conv2d_nhwc", serves="sum, mean, global average pooling")
-def _reduce(k: Kernels, node: Node, x: Codes) -> Codes:
+@substitutes(Sum, ReduceMinMax, kernel="quantized_depthwise_conv2d_nhwc", serves="sum, mean, global average pooling")
+def _reduce(k: Kernels, node: Node, x: Quantized) -> Quantized:
     op: Any = node.op
     order, count, inner = op.gathering(x.shape)
     rows = transposed(k, x, order).view(1, -1, count, inner)
     if isinstance(op, Sum):  # CMSIS-NN's average keeps the input's grid, which is too coarse for a mean
-        return convolve(k, rows, Kernel.exact(np.ones((inner, 1, count, 1)), op.factor, node.quant, groups=inner))
+        return convolve(k, rows, ConvParams.exact(np.ones((inner, 1, count, 1)), op.factor, node.qparams, groups=inner))
     if not op.largest:
         rows = negated(k, rows)
     top = _max_pool(k, rows, (1, count), Window(), (1, rows.shape[1], 1, inner))
-    return top if op.largest else lookup(k, top, torch.neg, node.quant)
+    return top if op.largest else lookup(k, top, torch.neg, node.qparams)
 
 
 @substitutes(Softmax, kernel="softmax", serves="softmax")
-def _softmax(k: Kernels, node: Node, x: Codes) -> Codes:
+def _softmax(k: Kernels, node: Node, x: Quantized) -> Quantized:
     outer, count, inner = around(x.shape, node.op.axis)
     at_most("the length of its axis", count, _MAX_SOFTMAX_LENGTH)
     rows = transposed(k, x.view(outer, count, inner), (0, 2, 1)).view(-1, count)
     # Differences are Q5.26 numbers, and those that would overflow count as zero.
-    multiplier, right_shift = fixed_point(min(max(x.quant.scale * 2**26, 1), 2**31 - 1))
+    multiplier, right_shift = fixed_point(min(max(x.qparams.scale * 2**26, 1), 2**31 - 1))
     shift = 31 - right_shift
-    args = [rows, 1, x.quant.zero_point, SOFTMAX_GRID.zero_point, multiplier, shift, -((31 << 26) >> shift)]
-    return transposed(k, k.call("softmax", args, rows.shape, SOFTMAX_GRID).view(outer, inner, count), (0, 2, 1))
+    args = [rows, 1, x.qparams.zero_point, SOFTMAX_QPARAMS.zero_point, multiplier, shift, -((31 << 26) >> shift)]
+    return transposed(k, k.call("softmax", args, rows.shape, SOFTMAX_QPARAMS).view(outer, inner, count), (0, 2, 1))
