@@ -8,14 +8,18 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "armc"
 # A package may import only from those before it.
 LAYERS = [
-    "version errors dag qparams files native windows",
-    "tosa targets",
-    "options pte",
-    "report runtime",
-    "ops loading",
-    "quantization rewrites backends",
-    "pipeline catalog running",
-    "api console",
+    "core",
+    "native",
+    "targets tosa pte",
+    "options",
+    "report",
+    "firmware data runtime",
+    "ir",
+    "ops",
+    "frontend rewrites quantization backends",
+    "search",
+    "pipeline",
+    "api",
     "cli __init__",
     "__main__",
 ]
@@ -39,7 +43,7 @@ def test_imports_point_one_way(path):
         package, part = name.split(".")[0], (name + ".").split(".")[1]
         assert not name.startswith("executorch.backends.arm")
         assert package != "armc" or RANKS[part] <= RANKS[own], name
-        assert package != "torch" or RANKS[own] >= RANKS["ops"] or path.name == "executor.py", name
+        assert package != "torch" or RANKS[own] >= RANKS["data"], name
 
 
 @pytest.mark.parametrize(
