@@ -21,7 +21,7 @@ from armc import api, native
 from armc.core import files
 from armc.core.errors import ArmcError, UsageError, first_line
 from armc.core.version import VERSION
-from armc.firmware import header
+from armc.firmware import header, syntax
 from armc.frontend.locate import ModelFile
 from armc.options import parse_count
 from armc.pte import reader
@@ -275,7 +275,7 @@ class _Views:
     ) -> None:
         self.json_path, self.html_path, self.header_path = self.paths = json_path, html_path, header_path
         self.header_name, self.header_section = header_name, header_section
-        header.check_names(header_name, header_section)
+        syntax.check_names(header_name, header_section)
         if (header_name or header_section) and not header_path:
             raise UsageError("--header-name and --header-section need --header FILE.h")
 
@@ -292,7 +292,7 @@ class _Views:
         if self.html_path:
             texts[self.html_path] = html_page(report, program.name)
         if self.header_path:
-            name = self.header_name or header.identifier(self.header_path.stem).removesuffix("_pte") + "_pte"
+            name = self.header_name or syntax.identifier(self.header_path.stem).removesuffix("_pte") + "_pte"
             texts[self.header_path] = header.c_header(data, report, name, self.header_section)
         piped = texts.pop(files.STANDARD_OUTPUT, None)
         files.write_whole(written | {path: text.encode(errors="replace") for path, text in texts.items()})

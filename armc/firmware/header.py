@@ -1,27 +1,11 @@
 """The program as a header for C and C++, with all that the firmware has to know of it."""
 
-import re
 from collections.abc import Iterator, Mapping
 
-from armc.core.errors import UsageError
+from armc.firmware.syntax import c_type, check_names, literal, rows
 from armc.pte import reader
 from armc.pte.program import Tensor
 from armc.report.model import Port, Report
-
-_C_TYPES = {"float32": "float", "float64": "double", "bool": "uint8_t", "float16": "uint16_t", "bfloat16": "uint16_t"}
-_BYTES = [f"0x{value:02x}," for value in range(256)]
-
-
-def identifier(text: str) -> str:
-    name = re.sub(r"\W+", "_", text, flags=re.ASCII).strip("_")
-    return name if name[:1].isalpha() else f"model_{name}".rstrip("_")
-
-
-def check_names(name: str | None, section: str | None) -> None:
-    if name is not None and not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
-        raise UsageError(f"--header-name {name!r} is no C identifier; {identifier(name)} would be")
-    if section is not None and not re.fullmatch(r"[\w.$]+", section, re.ASCII):
-        raise UsageError(f"--header-section {section!r} is no linker section name")
 
 
 def c_header(data: bytes, report: Report, name: str, section: str | None = None) -> str:
@@ -71,31 +55,17 @@ def _port(prefix: str, port: Port, tensor: Tensor) -> Iterator[str]:
     yield from _defines(
         prefix, {"NAME": port.name, "LAYOUT": port.layout, "RANK": len(port.shape), "BYTES": tensor.nbytes}
     )
-    yield f"#define {prefix}_TYPE {_C_TYPES.get(tensor.dtype, tensor.dtype + '_t')}"
+    yield f"#define {prefix}_TYPE {c_type(tensor.dtype)}"
     yield from _defines(prefix, {"SHAPE": port.shape or [1], "SCALE": port.scale, "ZERO_POINT": port.zero_point})
     yield from _defines(prefix, {"MEAN": port.mean, "STD": port.std})
 
 
 def _defines(prefix: str, values: Mapping[str, object]) -> Iterator[str]:
-    return (f"#define {prefix}_{key} {_literal(value)}" for key, value in values.items() if value is not None)
-
-
-def _literal(value: object) -> str:
-    if isinstance(value, str):  # octal escapes keep any name from ending the string, or starting a trigraph
-        codes = value.encode(errors="replace")
-        return (
-            '"'
-            + "".join(chr(code) if re.match(rb"[\w .:,+-]", bytes([code])) else f"\\{code:03o}" for code in codes)
-            + '"'
-        )
-    if isinstance(value, list):
-        return "{" + ", ".join(map(_literal, value)) + "}"
-    return f"{value:#.9g}f" if isinstance(value, float) else f"({value})" if str(value).startswith("-") else str(value)
+    return (f"#define {prefix}_{key} {literal(value)}" for key, value in values.items() if value is not None)
 
 
 def _array(name: str, data: bytes, section: str | None) -> Iterator[str]:
     attributes = "aligned(16), unused" + f', section("{section}")' * bool(section)
     yield f"static const uint8_t {name}[{len(data)}] __attribute__(({attributes})) = {{"
-    for at in range(0, len(data), 16):
-        yield "    " + " ".join(map(_BYTES.__getitem__, data[at : at + 16]))
+    yield from rows(data)
     yield "};"
