@@ -27,6 +27,7 @@ def _figures(report: Report) -> dict[str, float | None]:
         "delegates": len(method.delegates),
         "cpu_operators": sum(method.cpu_operators.values()),
         "npu_cycles": method.npu_cycles,
+        "cpu_instructions": method.cpu_instructions,
         "sram_bytes": method.memory.sram_bytes,
         "dram_bytes": method.memory.dram_bytes,
         "flash_bytes": method.memory.flash_bytes,

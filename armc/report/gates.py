@@ -81,5 +81,6 @@ def _what_sets_sram(method: MethodReport) -> str:
     peak = max(method.layers, key=lambda layer: layer.sram_bytes or 0, default=None)
     message = ". That is the least of any schedule that armc found" if method.is_least_sram else ""
     if peak and peak.sram_bytes:
-        message += f". The peak is at {peak.name} ({peak.operator}), with {peak.sram_bytes:,} bytes of scratch"
+        held = f"{peak.sram_bytes:,} bytes of {words.working_memory(method)}"
+        message += f". The peak is at {peak.name} ({peak.operator}), with {held}"
     return message

@@ -33,7 +33,8 @@ class Layer:
     runs_on: str  # "npu", "delegate", "cmsis-nn" or "portable"
     reads: list[int]  # places in the list of layers
     npu_cycles: int | None = None
-    sram_bytes: int | None = None  # of scratch that is in use while it runs
+    sram_bytes: int | None = None  # of scratch, or on a Cortex-M of the arena, that is in use while it runs
+    cpu_instructions: int | None = None
 
     @property
     def name(self) -> str:
@@ -156,6 +157,8 @@ class MethodReport(Facts):
     cpu_copy_bytes: int
     npu_cycles: int | None
     npu_milliseconds: float | None
+    cpu_instructions: int | None  # an estimate for a core of the program's family; they are not cycles
+    unestimated_kernels: dict[str, int]  # the calls that cpu_instructions leaves out
 
 
 @dataclass

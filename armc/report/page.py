@@ -53,8 +53,7 @@ def _summary(report: Report, method: MethodReport) -> _Markup:
 
     left = len(method.undelegated_operators or []) or sum(method.cpu_operators.values())
     whole = "Yes" if method.fully_delegated else f"No: {left} left out"
-    cycles, milliseconds, memory = method.npu_cycles, method.npu_milliseconds, method.memory
-    snr = method.accuracy.snr_db if method.accuracy else None
+    memory, snr = method.memory, method.accuracy.snr_db if method.accuracy else None
     return _tag(
         "div",
         card(
@@ -68,11 +67,7 @@ def _summary(report: Report, method: MethodReport) -> _Markup:
             f"SRAM {words.size(memory.sram_bytes)}",
             f"flash {words.size(memory.flash_bytes)}, DRAM {words.size(memory.dram_bytes)}",
         ),
-        card(
-            "How fast?",
-            "unknown" if milliseconds is None else f"{milliseconds:.3g} ms",
-            f"{cycles:,} NPU cycles, by Vela's estimate" if cycles else "",
-        ),
+        card("How fast?", *_speed(report, method)),
         card(
             "Is it still right?",
             "unknown" if snr is None else f"{snr:.1f} dB",
@@ -81,6 +76,14 @@ def _summary(report: Report, method: MethodReport) -> _Markup:
         ),
         class_="cards",
     )
+
+
+def _speed(report: Report, method: MethodReport) -> tuple[str, str]:
+    if method.npu_milliseconds is not None:
+        return f"{method.npu_milliseconds:.3g} ms", f"{method.npu_cycles:,} NPU cycles, by Vela's estimate"
+    if method.cpu_instructions is not None and not method.delegates:
+        return words.instructions(method), words.basis_of_instructions(report, method)
+    return "unknown", ""
 
 
 def _verdicts(report: Report) -> Iterator[_Markup]:
@@ -113,11 +116,13 @@ def _details(method: MethodReport) -> Iterator[_Markup]:
         used = dict.fromkeys(layer.runs_on for layer in method.layers)
         legend = _tag("p", *(_tag("span", f"\u25a0 {_UNITS.get(unit, unit)} ", class_=unit) for unit in used))
         yield _section("Graph", legend, _tag("div", _graph(method.layers), class_="scroll"))
-    if timed := [layer for layer in method.layers if layer.npu_cycles]:
-        most = max(layer.npu_cycles or 0 for layer in timed)
-        costs = ((x.name, x.operator, f"{x.npu_cycles:,}", _bar((x.npu_cycles or 0) / most)) for x in timed)
-        yield _section("Cycles per layer", _table(("layer", "operator", "NPU cycles", ""), costs))
-        yield _section("Memory over time", _tag("p", "Scratch in use while each layer runs."), _memory_chart(timed))
+    counted_in, timed = words.layer_costs(method)
+    if timed:
+        most = max(cost for _, cost in timed)
+        costs = ((layer.name, layer.operator, f"{cost:,}", _bar(cost / most)) for layer, cost in timed)
+        yield _section(f"{counted_in.capitalize()} per layer", _table(("layer", "operator", counted_in, ""), costs))
+        caption = _tag("p", f"The {words.working_memory(method)} in use while each layer runs.")
+        yield _section("Memory over time", caption, _memory_chart(timed, counted_in))
     errors = [
         (e.module or e.operator, e.source, words.outlier(e), f"{e.snr_db:.1f} dB", e.advice, _bar(e.share))
         for e in method.layer_errors
@@ -187,12 +192,12 @@ def _graph(layers: Sequence[Layer]) -> _Markup:
     return _tag("svg", *edges, *boxes, width=width, height=height)
 
 
-def _memory_chart(layers: Sequence[Layer]) -> _Markup:
-    total = max(sum(abs(layer.npu_cycles or 0) for layer in layers), 1)
-    peak = max(max(layer.sram_bytes or 0 for layer in layers), 1)
+def _memory_chart(timed: Sequence[tuple[Layer, int]], counted_in: str) -> _Markup:
+    total = sum(abs(cost) for _, cost in timed)
+    peak = max(max(layer.sram_bytes or 0 for layer, _ in timed), 1)
     left, bars = 80.0, []
-    for layer in layers:
-        width, height = 900 * abs(layer.npu_cycles or 0) / total, 160 * (layer.sram_bytes or 0) / peak
+    for layer, cost in timed:
+        width, height = 900 * abs(cost) / total, 160 * (layer.sram_bytes or 0) / peak
         note = _tag("title", f"{layer.name}: {words.size(layer.sram_bytes)}")
         bars.append(
             _tag(
@@ -202,9 +207,9 @@ def _memory_chart(layers: Sequence[Layer]) -> _Markup:
                 y=f"{170 - height:.1f}",
                 width=f"{max(width - 1, 0.5):.1f}",
                 height=f"{height:.1f}",
-                class_="npu",
+                class_=layer.runs_on,
             )
         )
         left += width
-    labels = ((words.size(peak), 0, 20), ("0", 0, 170), ("0", 80, 188), (f"{total:,} cycles", 880, 188))
+    labels = ((words.size(peak), 0, 20), ("0", 0, 170), ("0", 80, 188), (f"{total:,} {counted_in}", 840, 188))
     return _tag("svg", *bars, *(_tag("text", text, x=x, y=y) for text, x, y in labels), viewBox="0 0 1000 195")

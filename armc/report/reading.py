@@ -11,6 +11,7 @@ from armc.pte import ethos_u, reader
 from armc.pte.flat import Damaged
 from armc.pte.program import Instruction, Method, Tensor, aligned
 from armc.report import record
+from armc.report.instructions import instructions_of
 from armc.report.model import SCHEMA_VERSION, Delegate, Facts, Memory, MemoryUse, MethodReport, Port, Report, System
 from armc.targets import find_target
 from armc.targets.vela import STOCK_CONFIG, Vela, configure
@@ -39,17 +40,18 @@ def _report(methods: list[Method], size: int, known: record.Record | None) -> Re
     if known and not facts.keys() <= {method.name for method in runnable}:
         raise Damaged("its record describes a method that it does not have")
     constants = {method.name: method.outputs[0] for method in methods if method.is_constant and method.outputs}
+    family = known.core_family if known else None
     return Report(
         SCHEMA_VERSION,
         known.target if known else specs.get("target") or specs.get("tosa_spec"),
         known.precision if known else None,
-        known.core_family if known else None,
+        family,
         system,
         known.versions if known else {},
         size,
         len(stored) if stored else None,
         [
-            _method(method, facts.get(method.name) or _bare_facts(method, constants), system, size)
+            _method(method, facts.get(method.name) or _bare_facts(method, constants), system, family, size)
             for method in runnable
         ],
         known.warnings if known else [],
@@ -105,7 +107,7 @@ def _is_cmsis(instruction: Instruction) -> bool:
     )
 
 
-def _method(method: Method, facts: Facts, system: System | None, size: int) -> MethodReport:
+def _method(method: Method, facts: Facts, system: System | None, family: str | None, size: int) -> MethodReport:
     _check_record(method, facts)
     calls = [each for each in method.instructions if each.kernel]
     work, edges = ([each for each in calls if is_edge_kernel(each) == wanted] for wanted in (False, True))
@@ -114,6 +116,7 @@ def _method(method: Method, facts: Facts, system: System | None, size: int) -> M
             described.scratch_bytes = ethos_u.scratch_size(delegate.blob)
     cycles = [each.npu_cycles for each in facts.delegates]
     npu_cycles = sum(filter(None, cycles)) if system and None not in cycles else None
+    estimates = [(call, instructions_of(call, family)) for call in calls] if family else []
     if facts.undelegated_operators is not None:
         whole = not facts.undelegated_operators
     else:
@@ -136,6 +139,8 @@ def _method(method: Method, facts: Facts, system: System | None, size: int) -> M
         npu_milliseconds=1000 * npu_cycles / system.clock_hz
         if system and system.clock_hz > 0 and npu_cycles is not None
         else None,
+        cpu_instructions=sum(count or 0 for _, count in estimates) if family else None,
+        unestimated_kernels=_count([call for call, count in estimates if count is None]),
     )
 
 

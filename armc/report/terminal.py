@@ -18,11 +18,16 @@ _FIGURES = {
     "delegates": "delegates",
     "cpu_operators": "CPU operators",
     "npu_cycles": "NPU cycles",
+    "cpu_instructions": "CPU instructions",
     "sram_bytes": "SRAM bytes",
     "dram_bytes": "DRAM bytes",
     "flash_bytes": "flash bytes",
     "program_bytes": "program bytes",
     "snr_db": "signal to noise, dB",
+}
+_WHY_NO_ESTIMATE = {
+    "the NPU": "the record would hold Vela's estimate",
+    "CMSIS-NN kernels": "the record would name the family of cores",
 }
 
 Lines = Iterator[RenderableType]
@@ -173,20 +178,23 @@ def _speed(report: Report, method: MethodReport, bar: str) -> Lines:
                 "dim",
             )
         )
+        if method.cpu_instructions:
+            yield _line(
+                (f"The CPU adds {words.instructions(method)}. {words.basis_of_instructions(report, method)}", "dim")
+            )
+    elif method.cpu_instructions is not None and not method.delegates:
+        yield from _heading("How fast?", f"{words.instructions(method).capitalize()}.")
+        yield _line((words.basis_of_instructions(report, method), "dim"))
     else:
-        why = (
-            "the record would hold Vela's estimate"
-            if words.unit(report) == "the NPU"
-            else "there is no estimate for this target"
-        )
+        why = _WHY_NO_ESTIMATE.get(words.unit(report), "there is no estimate for this target")
         yield from _heading("How fast?", f"Unknown: {why}.")
         if system:
             yield _line((f"Built for {system.system_config}, {system.memory_mode}.", "dim"))
     besides = ", and runs its own operators" * bool(method.cpu_operators and method.delegates)
     yield _line((f"The CPU copies {method.cpu_copy_bytes:,} B on each call{besides}.", "dim"))
     costs: Counter[tuple[str, str]] = Counter()
-    for layer in method.layers:
-        costs[layer.name, layer.operator] += layer.npu_cycles or 0
+    for layer, cost in words.layer_costs(method)[1]:
+        costs[layer.name, layer.operator] += cost
     if total := costs.total():
         yield _bars([(*key, f"{cost:,}", cost / total) for key, cost in (+costs).most_common(_LAYERS)], bar)
     if method.rewrites:

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from armc.report.model import LayerError, MethodReport, Port, Report
+from armc.report.instructions import FITTED_CORES
+from armc.report.model import Layer, LayerError, MethodReport, Port, Report
 
 MEMORIES = {"flash": "flash", "sram": "SRAM", "dram": "DRAM"}
 
@@ -59,6 +60,27 @@ def stream_check(method: MethodReport) -> str:
     counts = [each.checked_inputs for each in method.delegates if each.checked_inputs]
     subject = "Vela's command stream equals its" if len(counts) == 1 else "Each of Vela's command streams equals its"
     return f"{subject} TOSA graph, bit for bit, on {plural(min(counts), 'input')}." if counts else ""
+
+
+def instructions(method: MethodReport) -> str:
+    return f"{'over' if method.unestimated_kernels else 'about'} {method.cpu_instructions:,} instructions"
+
+
+def basis_of_instructions(report: Report, method: MethodReport) -> str:
+    core = FITTED_CORES.get(report.core_family or "", "M")
+    left_out = f" It leaves out {counted(method.unestimated_kernels)}." * bool(method.unestimated_kernels)
+    return f"An estimate from QEMU's counts on a Cortex-{core}. Instructions are not cycles.{left_out}"
+
+
+def layer_costs(method: MethodReport) -> tuple[str, list[tuple[Layer, int]]]:
+    """What the layers' time is counted in, and those that have a count."""
+    costs = [(layer, layer.npu_cycles if method.delegates else layer.cpu_instructions) for layer in method.layers]
+    return "cycles" if method.delegates else "instructions", [(layer, cost) for layer, cost in costs if cost]
+
+
+def working_memory(method: MethodReport) -> str:
+    """What a layer's `sram_bytes` are part of."""
+    return "scratch" if method.delegates else "arena"
 
 
 def unit(report: Report) -> str:

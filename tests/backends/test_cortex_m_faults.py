@@ -63,16 +63,16 @@ def test_a_matrix_that_outgrows_16_bits_is_transposed_with_three_axes(core, shap
 
 
 @pytest.mark.parametrize(
-    ("make", "length", "longest"),
+    ("make", "shape", "longest"),
     [
-        (lambda: nn.Conv1d(2, 2, 5, groups=2), 40000, 32767),
-        (lambda: nn.Conv1d(2, 4, 4, 3, 6, 2, groups=2), 32766, 32767),
-        (lambda: lambda x: x * torch.tensor([[1.0], [-2.0]]), 40000, 32767),
-        (lambda: nn.Conv1d(2, 2, 3, padding=1), 70000, 65535),
+        (lambda: nn.Conv1d(8, 8, 5, groups=8), (1, 8, 40000), 32767),
+        (lambda: nn.Conv1d(16, 32, 4, 3, 6, 2, groups=16), (1, 16, 32766), 32767),
+        (lambda: lambda x: x * torch.tensor([[1.0], [-2.0]]).repeat(20, 1), (1, 40, 40000), 32767),
+        (lambda: nn.Conv1d(2, 2, 3, padding=1), (1, 2, 70000), 65535),
     ],
 )
-def test_a_long_convolution_runs_in_pieces(make, length, longest):
-    built = build(make(), (1, 2, length), M4, calibrations=2)
+def test_a_long_convolution_runs_in_pieces(make, shape, longest):
+    built = build(make(), shape, M4, calibrations=2)
     sizes = [max(call[0].shape) for call in calls(built, "conv2d")]
     assert len(sizes) == 2 and max(sizes) <= longest and built.method.fully_delegated and built.snr_db > 32
 

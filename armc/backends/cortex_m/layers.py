@@ -9,6 +9,7 @@ from armc.backends.cortex_m.kernels import (
     INT16_MAX,
     NO_CLAMP,
     UINT16_MAX,
+    Form,
     Kernels,
     Quantized,
     multiplier_of,
@@ -23,6 +24,8 @@ from armc.ops.convolution import Conv, ConvTranspose, Linear, phase_kernel
 from armc.ops.kernels import ConvParams, Window, rounded
 from armc.ops.matmul import MatMul
 from armc.tosa.build import around
+
+_MOST_ZERO_WEIGHTS = 1024  # they take flash, which a form's price leaves out
 
 
 def _requantization(x: Quantized, kernel: ConvParams) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -40,6 +43,34 @@ def _is_depthwise(x: Quantized, kernel: ConvParams) -> bool:
 
 
 def convolve(k: Kernels, x: Quantized, kernel: ConvParams) -> Quantized:
+    forms: list[Form] = [lambda k, x: _convolve(k, x, kernel)]
+    if kernel.groups > 1 and kernel.weight.size * (kernel.groups - 1) <= _MOST_ZERO_WEIGHTS:
+        forms.append(lambda k, x: _convolve(k, x, _ungrouped(kernel)))
+    if 1 < kernel.groups == x.shape[3] and x.shape[0] > 1:
+        forms.append(lambda k, x: _stacked(k, x, kernel))
+    return k.cheapest(forms, x)
+
+
+def _ungrouped(kernel: ConvParams) -> ConvParams:
+    """Each output reads every channel, those of other groups with a weight of zero."""
+    outputs, _, _, channels = kernel.weight.shape
+    is_own = np.eye(kernel.groups, dtype=bool).repeat(outputs // kernel.groups, 0).repeat(channels, 1)
+    return replace(kernel, weight=np.tile(kernel.weight, kernel.groups) * is_own[:, None, None], groups=1)
+
+
+def _stacked(k: Kernels, x: Quantized, kernel: ConvParams) -> Quantized:
+    """A batch as one tall picture, for the depthwise kernel. A gap pads both of the pictures that it lies between."""
+    window, (batch, height, width, channels) = kernel.window, x.shape
+    (top, bottom, *sides), stride, reach = window.pad, window.stride[0], window.reach(0, kernel.taps[0])
+    kept = window.output_size(0, height, kernel.taps[0])
+    rows = max(-(-(height + max(top, bottom)) // stride), kept)  # of results, from one picture to the next
+    tall = padded(k, x, 1, 0, rows * stride - height, x.qparams.zero_point).view(1, -1, width, channels)
+    window = replace(window, pad=(top, max(top, reach - top - stride), *sides))
+    result = sliced(k, _convolve(k, tall, replace(kernel, window=window)), 1, 0, batch * rows)
+    return sliced(k, result.view(batch, rows, *result.shape[2:]), 1, 0, kept)
+
+
+def _convolve(k: Kernels, x: Quantized, kernel: ConvParams) -> Quantized:
     # The dilation of a lone tap changes no result, but it would change the kernel's path.
     dilation = tuple(step if taps > 1 else 1 for step, taps in zip(kernel.window.dilation, kernel.taps, strict=True))
     window = replace(kernel.window, dilation=dilation)
@@ -53,7 +84,8 @@ def convolve(k: Kernels, x: Quantized, kernel: ConvParams) -> Quantized:
     if x.shape[1] == kernel.taps[0] == kernel.groups == 1 < kernel.taps[1] and not any(window.pad[:2]):
         # Helium's path for one row works out its own padding, wrongly if there is any or if a sample is spare.
         has_spare = (x.shape[2] + sum(window.pad) - window.reach(1, kernel.taps[1])) % window.stride[1]
-        return _as_column(k, x, kernel) if has_spare else _convolution_call(k, *_padded_first(k, x, kernel))
+        as_row: list[Form] = [] if has_spare else [lambda k, x: _convolution_call(k, *_padded_first(k, x, kernel))]
+        return k.cheapest([*as_row, lambda k, x: _as_column(k, x, kernel)], x)
     return _convolution_call(k, x, kernel)
 
 
@@ -69,7 +101,7 @@ def _in_pieces(k: Kernels, x: Quantized, kernel: ConvParams, axis: int, longest:
     stride, reach = kernel.window.stride[axis], kernel.window.reach(axis, kernel.taps[axis])
     total, most = ((size - reach) // stride + 1 for size in (x.shape[1 + axis], longest))
     spans = [(first * stride, (min(most, total - first) - 1) * stride + reach) for first in range(0, total, most)]
-    return joined(k, [convolve(k, sliced(k, x, 1 + axis, *span), kernel) for span in spans], 1 + axis)
+    return joined(k, [_convolve(k, sliced(k, x, 1 + axis, *span), kernel) for span in spans], 1 + axis)
 
 
 def _as_column(k: Kernels, row: Quantized, kernel: ConvParams) -> Quantized:
@@ -113,27 +145,28 @@ def _conv(k: Kernels, node: Node, x: Quantized) -> Quantized:
     return convolve(k, x, node.op.kernel(x.qparams, node.qparams))
 
 
-@substitutes(Linear, kernel="quantized_linear", serves="linear; a 1x1 convolution if the channels' scales differ")
+@substitutes(Linear, kernel="quantized_linear", serves="linear, unless a 1x1 convolution is finer or cheaper")
 def _linear(k: Kernels, node: Node, x: Quantized) -> Quantized:
-    kernel = node.op.kernel(x.qparams, node.qparams)
-    if np.any(kernel.scales != kernel.scales[0]):
-        return convolve(k, x if len(x.shape) == 4 else x.view(1, -1, 1, x.shape[-1]), kernel)
+    return dense(k, x, node.op.kernel(x.qparams, node.qparams))
+
+
+def dense(k: Kernels, x: Quantized, kernel: ConvParams) -> Quantized:
+    """A 1x1 kernel over the last axis. The linear kernel has one scale for all channels."""
+    forms: list[Form] = [lambda k, x: convolve(k, x if len(x.shape) == 4 else x.view(1, -1, 1, x.shape[-1]), kernel)]
+    if np.all(kernel.scales == kernel.scales[0]):
+        forms.insert(0, lambda k, x: _linear_call(k, x, kernel))
+    return k.cheapest(forms, x)
+
+
+def _linear_call(k: Kernels, x: Quantized, kernel: ConvParams) -> Quantized:
     bias, multipliers, shifts = _requantization(x, kernel)
-    weight, rows = kernel.weight.reshape(len(bias), -1), x.view(-1, x.shape[-1])
+    weight, rows = kernel.weight.astype(np.int8).reshape(len(bias), -1), x.view(-1, x.shape[-1])
     # Helium's kernel takes the input's zero point and the bias as one precomputed sum.
     sums = (bias - x.qparams.zero_point * weight.sum(1, dtype=np.int64)).astype(np.int32)[None]
     offsets = [None, sums] if k.core.family == "MVE" else [bias, None]
-    args = [
-        rows,
-        weight,
-        *offsets,
-        -x.qparams.zero_point,
-        0,
-        node.qparams.zero_point,
-        [int(multipliers[0])],
-        [int(shifts[0])],
-    ]
-    return k.call("quantized_linear", [*args, *reversed(NO_CLAMP)], (rows.shape[0], len(bias)), node.qparams)
+    args = [rows, weight, *offsets, -x.qparams.zero_point, 0, kernel.out.zero_point]
+    args += [[int(multipliers[0])], [int(shifts[0])], *reversed(NO_CLAMP)]
+    return k.call("quantized_linear", args, (rows.shape[0], len(bias)), kernel.out)
 
 
 @substitutes(ConvTranspose, kernel="quantized_conv2d_nhwc", serves="transposed convolutions")

@@ -1,8 +1,9 @@
 """Transposes, padding, slices and joins."""
 
+import math
 from collections.abc import Sequence
 
-from armc.backends.cortex_m.kernels import UINT16_MAX, Kernels, Quantized, substitutes
+from armc.backends.cortex_m.kernels import UINT16_MAX, Form, Kernels, Quantized, substitutes
 from armc.backends.cortex_m.tables import requantize
 from armc.ir.graph import Node, Shape
 from armc.ops.kernels import Window
@@ -11,20 +12,28 @@ from armc.ops.transposes import Permute
 from armc.tosa.build import around, merge_axes
 
 
-def _fits_matrix_transpose(k: Kernels, rows: int, columns: int) -> bool:
-    """The path for two axes counts in 16 bits, and so does Helium's offset of each of the 8 rows that it gathers."""
-    gathered = min(rows - 1, 7) * columns if k.core.family == "MVE" else 0
-    return max(rows, columns, gathered) <= UINT16_MAX
+def _transposing(shape: Shape, perm: Shape) -> Form:
+    name = "transpose" if len(perm) <= 4 else "aten::permute_copy.out"
+    return lambda k, x: k.call(name, [x.view(*shape), list(perm)], [shape[axis] for axis in perm], x.qparams)
+
+
+def _matrix_forms(k: Kernels, batch: int, rows: int, columns: int) -> list[Form]:
+    """The path for matrices counts in 16 bits, and so does Helium's offset of each of the 8 rows that it gathers."""
+    has_helium, forms = k.core.family == "MVE", [_transposing((batch, rows, columns), (0, 2, 1))]
+    if max(rows, columns, has_helium * min(rows - 1, 7) * columns) > UINT16_MAX:
+        return forms
+    if batch == 1:
+        return [_transposing((rows, columns), (1, 0)), *forms]
+    return forms + [_transposing((1, batch, rows, columns), (0, 1, 3, 2))] * has_helium
 
 
 def transposed(k: Kernels, x: Quantized, perm: Sequence[int]) -> Quantized:
     result = [x.shape[axis] for axis in perm]
     shape, perm = merge_axes(x.shape, perm)
-    if len(perm) == 2 and not _fits_matrix_transpose(k, *shape):
-        shape, perm = (1, *shape), (0, 2, 1)
-    if len(perm) > 1:
-        name = "transpose" if len(perm) <= 4 else "aten::permute_copy.out"
-        x = k.call(name, [x.view(*shape), list(perm)], [shape[axis] for axis in perm], x.qparams)
+    if perm in ((1, 0), (0, 2, 1)):
+        x = k.cheapest(_matrix_forms(k, math.prod(shape[:-2]), *shape[-2:]), x)
+    elif len(perm) > 1:
+        x = _transposing(shape, perm)(k, x)
     return x.view(*result)
 
 
@@ -57,7 +66,11 @@ def padded_for_windows(k: Kernels, x: Quantized, taps: Shape, window: Window, co
     left = []
     for axis in (0, 1):
         before, after = window.pad[2 * axis : 2 * axis + 2]
-        left.append(min(before, after, window.reach(axis, taps[axis]) - 1))
+        reach = window.reach(axis, taps[axis])
+        spare = (x.shape[1 + axis] + before + after - reach) % window.stride[axis]
+        if 0 < before - after < window.stride[axis] - spare:  # as much again behind adds no window
+            after = before
+        left.append(min(before, after, reach - 1))
         x = padded(k, x, 1 + axis, before - left[-1], after - left[-1], code)
     return x, left
 

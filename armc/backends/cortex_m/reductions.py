@@ -1,12 +1,10 @@
 """Pools, sums, extremes and softmax."""
 
-from typing import Any
-
 import numpy as np
 import torch
 
 from armc.backends.cortex_m.kernels import NO_CLAMP, Kernels, Quantized, multiplier_of, substitutes
-from armc.backends.cortex_m.layers import convolve
+from armc.backends.cortex_m.layers import convolve, dense
 from armc.backends.cortex_m.movement import padded_for_windows, transposed
 from armc.backends.cortex_m.tables import lookup, negated
 from armc.core.errors import at_most
@@ -28,7 +26,7 @@ def _max_pool(k: Kernels, x: Quantized, taps: Shape, window: Window, shape: Shap
     return k.call("quantized_max_pool2d_nhwc", args, shape, x.qparams)
 
 
-@substitutes(MaxPool, kernel="quantized_max_pool2d_nhwc", serves="max pooling, amax")
+@substitutes(MaxPool, kernel="quantized_max_pool2d_nhwc", serves="max pooling")
 def _max_pool2d(k: Kernels, node: Node, x: Quantized) -> Quantized:
     return _max_pool(k, x, node.op.taps, node.op.window, node.shape)
 
@@ -44,17 +42,40 @@ def _avg_pool2d(k: Kernels, node: Node, x: Quantized) -> Quantized:
     return k.call("quantized_avg_pool2d_nhwc", [*args, *multiplier_of(x.qparams.scale), scratch], node.shape, x.qparams)
 
 
-@substitutes(Sum, ReduceMinMax, kernel="quantized_depthwise_conv2d_nhwc", serves="sum, mean, global average pooling")
-def _reduce(k: Kernels, node: Node, x: Quantized) -> Quantized:
-    op: Any = node.op
-    order, count, inner = op.gathering(x.shape)
-    rows = transposed(k, x, order).view(1, -1, count, inner)
-    if isinstance(op, Sum):  # CMSIS-NN's average keeps the input's grid, which is too coarse for a mean
-        return convolve(k, rows, ConvParams.exact(np.ones((inner, 1, count, 1)), op.factor, node.qparams, groups=inner))
-    if not op.largest:
-        rows = negated(k, rows)
-    top = _max_pool(k, rows, (1, count), Window(), (1, rows.shape[1], 1, inner))
-    return top if op.largest else lookup(k, top, torch.neg, node.qparams)
+def _gathered(k: Kernels, node: Node, x: Quantized) -> Quantized:
+    """As one picture, whose width is what is reduced."""
+    order, count, inner = node.op.gathering(x.shape)
+    return transposed(k, x, order).view(1, -1, count, inner)
+
+
+@substitutes(Sum, kernel="quantized_linear, or a convolution", serves="sum, mean, global average pooling")
+def _sum(k: Kernels, node: Node, x: Quantized) -> Quantized:
+    """CMSIS-NN's average keeps the input's grid, which is too coarse for a mean."""
+    rows = _gathered(k, node, x)
+    _, _, count, inner = rows.shape
+
+    def along_last_axis(k: Kernels, x: Quantized) -> Quantized:
+        ones = ConvParams.exact(np.ones((1, 1, 1, count), np.int8), node.op.factor, node.qparams)
+        return dense(k, transposed(k, x, (0, 1, 3, 2)), ones)
+
+    def by_windows(k: Kernels, x: Quantized) -> Quantized:
+        ones = ConvParams.exact(np.ones((inner, 1, count, 1), np.int8), node.op.factor, node.qparams, groups=inner)
+        return convolve(k, x, ones)
+
+    return k.cheapest([along_last_axis, by_windows], rows)
+
+
+@substitutes(ReduceMinMax, kernel="quantized_max_pool2d_nhwc", serves="amax, amin")
+def _extreme(k: Kernels, node: Node, x: Quantized) -> Quantized:
+    def largest(k: Kernels, x: Quantized) -> Quantized:
+        return _max_pool(k, x, (1, x.shape[2]), Window(), (*x.shape[:2], 1, x.shape[3]))
+
+    def with_rows_as_channels(k: Kernels, x: Quantized) -> Quantized:
+        return largest(k, transposed(k, x, (0, 2, 1, 3)).view(1, 1, x.shape[2], -1))
+
+    rows = _gathered(k, node, x)
+    top = k.cheapest([largest, with_rows_as_channels], rows if node.op.largest else negated(k, rows))
+    return top if node.op.largest else lookup(k, top, torch.neg, node.qparams)
 
 
 @substitutes(Softmax, kernel="softmax", serves="softmax")
