@@ -48,7 +48,7 @@ def _check_that_it_works(vela: Vela) -> None:
         raise ArmcError(f"Vela does not work here, even on the simplest graph: {first_line(error)}") from error
 
 
-def price(vela: Vela, tosa: bytes) -> tuple[int, int]:
+def cost(vela: Vela, tosa: bytes) -> tuple[int, int]:
     result = run_vela(vela, tosa)
     return result.cycles, result.scratch
 

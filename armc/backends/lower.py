@@ -9,9 +9,10 @@ from armc.core.dag import Graph, ordered
 from armc.core.errors import InternalError, Refusal
 from armc.core.qparams import QParams
 from armc.ir.graph import Lowering, Node, Scaling
+from armc.targets import Target
 from armc.targets.vela import Vela
 from armc.tosa import build
-from armc.tosa.autotuner import Site
+from armc.tosa.autotuner import Choices, Site
 from armc.tosa.dialect import MAX_RANK, InvalidTosa, Value
 from armc.tosa.rescales import legalize
 from armc.tosa.serialize import Serialized, serialize
@@ -45,15 +46,16 @@ class Region:
     graph: Graph[Value]
     tosa: Serialized
     rewrites: list[str]
+    choices: Choices
     compiled: Compiled | None = None  # None if it only hands its inputs on
     checked_inputs: int | None = None
 
-    def compile(self, ctx: Lowering, vela: Vela | None) -> None:
+    def compile(self, target: Target, vela: Vela | None) -> None:
         if self.graph.outputs:
             sizes = (
                 [x.size * x.qparams.storage.itemsize for x in side] for side in (self.graph.inputs, self.graph.outputs)
             )
-            self.compiled = compile_tosa(ctx.target, vela, self.tosa.data, *sizes)
+            self.compiled = compile_tosa(target, vela, self.tosa.data, *sizes)
 
     def check(self) -> None:
         """Raises Miscompiled."""
@@ -65,7 +67,8 @@ class Region:
 def lower(ctx: Lowering, nodes: Sequence[Node]) -> Region:
     """Raises Refused for what the lowerings refuse, and Refusal for what only shows in the graph as a whole."""
     inside, values, ports = set(nodes), dict[Node, Value](), dict[Value, Node]()
-    refusals, lowered, ctx.choose.used = {}, set[Value](), []
+    refusals, lowered = {}, set[Value]()
+    ctx.choose.used, ctx.choose.chosen = [], {}
     for node in nodes:
         for x in node.inputs:
             if x not in values and not x.is_constant:
@@ -92,7 +95,7 @@ def lower(ctx: Lowering, nodes: Sequence[Node]) -> Region:
     graph = Graph(list(ports), [_exit(ctx, node, values[node]) for node in leaving])
     try:
         legalize(graph)
-        ctx.choose.next_site = None
+        ctx.choose.next_site = Site(f"region of {nodes[0].name}", 0)
         if ctx.target.npu:
             tune(graph, ctx.choose)
     except InvalidTosa as fault:
@@ -112,18 +115,27 @@ def lower(ctx: Lowering, nodes: Sequence[Node]) -> Region:
     graph = Graph([port for port in ports if port in used], list(outputs.values()))
     passed = {node: ports[value] for node, value in results.items() if value in ports}
     return Region(
-        list(nodes), [ports[port] for port in graph.inputs], results, passed, graph, serialize(graph), ctx.choose.used
+        list(nodes),
+        [ports[port] for port in graph.inputs],
+        results,
+        passed,
+        graph,
+        serialize(graph),
+        ctx.choose.used,
+        ctx.choose.chosen,
     )
 
 
 def barrier_site(node: Node) -> Site:
-    return Site(node, -1)
+    return Site(node.name, -1)
 
 
 def _lowered(ctx: Lowering, node: Node, operands: list[Value]) -> Value:
-    barrier, ctx.choose.next_site = ctx.choose.overrides.get(barrier_site(node)), Site(node, 0)
+    barrier, ctx.choose.next_site = ctx.choose.overrides.get(barrier_site(node)), Site(node.name, 0)
     before, after = BARRIERS.get(barrier or "", (False, False))
-    ctx.choose.used += [barrier] if barrier else []
+    if barrier:
+        ctx.choose.used.append(barrier)
+        ctx.choose.chosen[barrier_site(node)] = barrier
     value = node.op.lower(ctx, node, *(build.copied(x) if before and x.op != "CONST" else x for x in operands))
     return build.copied(value) if after else value
 

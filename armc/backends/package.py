@@ -9,12 +9,12 @@ import torch
 from armc.backends import cortex_m
 from armc.backends.emitter import Emitter, constant, dtype_name
 from armc.backends.lower import Region, port_dtype
-from armc.backends.place import Placement, is_view
+from armc.backends.place import Placement
 from armc.core.dag import ordered
 from armc.core.errors import ArmcError, Refusal, Untraceable
 from armc.core.qparams import QParams
+from armc.ir import module as ir
 from armc.ir.graph import Input, Node, Traced, node_of
-from armc.ir.module import Network, Port, State
 from armc.ops.portable import Call, Portable
 from armc.ops.prequantized import Dequantize, Quantize, Requantize
 from armc.ops.tracing import Tracer
@@ -27,14 +27,15 @@ from armc.pte.program import SCALAR_TYPES, Instruction, Method, Tensor
 _SAFE_STEPS = {"int8": 2**15 / 16, "int16": 3 * 2**22 / 16}
 
 
-def package(network: Network, placement: Placement, options: Options) -> Method:
-    host, graph = _Host(placement, options), network.graph
+def package(source: ir.Method, placement: Placement, options: Options) -> Method:
+    host, graph = _Host(placement, options), source.graph
     method = host.method
+    method.name = source.name
     for node in graph.inputs:
         host.reals[node] = Tensor(dtype_name(node.dtype), node.shape)
-    method.inputs = [host.reals[node] for node in graph.inputs[: len(network.inputs)]]
-    buffers = [host.reals[read] for read, _ in network.state_nodes]
-    for state, tensor in zip(network.states, buffers, strict=True):
+    method.inputs = [host.reals[node] for node in graph.inputs[: len(source.inputs)]]
+    buffers = [host.reals[read] for read, _ in source.state_nodes]
+    for state, tensor in zip(source.states, buffers, strict=True):
         initial = state.initial.numpy()
         tensor.name, tensor.storage.data = (
             state.name,
@@ -45,12 +46,12 @@ def package(network: Network, placement: Placement, options: Options) -> Method:
 
     # An output needs bytes of its own, and no new state may be read from a buffer that is already overwritten.
     taken = {tensor.storage for tensor in (*method.inputs, *buffers)}
-    for node in graph.outputs[: len(network.outputs)]:
+    for node in graph.outputs[: len(source.outputs)]:
         tensor = host.real(node)
         tensor = host.copy(tensor, tensor.dtype) if tensor.storage in taken or tensor.storage.arena is None else tensor
         taken.add(tensor.storage)
         method.outputs.append(tensor)
-    updates = [host.real(write) for _, write in network.state_nodes]
+    updates = [host.real(write) for _, write in source.state_nodes]
     updates = [
         host.copy(new, new.dtype) if any(new.storage is old.storage for old in buffers) else new for new in updates
     ]
@@ -64,12 +65,12 @@ def constant_method(name: str, value: float | int | bytes) -> Method:
     return Method(name, outputs=[constant(np.frombuffer(value, np.uint8)) if isinstance(value, bytes) else value])
 
 
-def parameter_methods(network: Network) -> list[Method]:
+def parameter_methods(source: ir.Method) -> list[Method]:
     """Firmware can ask the program for its scales and zero points, stripped or not."""
-    sides: dict[str, Sequence[Port | State]] = {
-        "input": network.inputs,
-        "output": network.outputs,
-        "state": network.states,
+    sides: dict[str, Sequence[ir.Port | ir.State]] = {
+        "input": source.inputs,
+        "output": source.outputs,
+        "state": source.states,
     }
     return [
         constant_method(f"{side}{index}_{name}", value)
@@ -80,17 +81,17 @@ def parameter_methods(network: Network) -> list[Method]:
     ]
 
 
-def _clipping_grid(node: Node, qparams: QParams) -> QParams | None:
-    """A grid to pass through first, if the tensor may lie so far off its own that `cortex_m::`'s kernel wraps around.
+def _clipping_qparams(node: Node, qparams: QParams) -> QParams | None:
+    """A scale to pass through first, if the tensor may lie so far off its own that `cortex_m::`'s kernel wraps around.
 
     To int16 with no zero point, the kernel saturates all but one band of negative steps. A negative scale turns
     that band away from masks.
     """
-    low, high = node.statistics.range if node.statistics else (0.0, 0.0)
-    if not node.is_mask and max(-low, high) < _SAFE_STEPS[qparams.dtype] * qparams.scale:
+    low, high = node.plan.seen or (0.0, 0.0)
+    if not node.plan.is_mask and max(-low, high) < _SAFE_STEPS[qparams.dtype] * qparams.scale:
         return None
     step = qparams.scale / 128 if qparams.dtype == "int8" else qparams.scale  # the reach is then 256 steps of int8
-    return QParams("int16", -step if node.is_mask or -low >= high else step)
+    return QParams("int16", -step if node.plan.is_mask or -low >= high else step)
 
 
 class _Host(Emitter):
@@ -120,7 +121,7 @@ class _Host(Emitter):
             if isinstance(node.op, Reshape) or node.op == Requantize():
                 return self.real(node.inputs[0]).view(node.shape)
             if isinstance(node.op, Quantize):
-                return self._on_grid(node.inputs[0], node.op.qparams)
+                return self._with_qparams(node.inputs[0], node.op.qparams)
         stored = self.stored(node)
         if stored.dtype == dtype_name(node.dtype):
             return stored
@@ -137,7 +138,7 @@ class _Host(Emitter):
             if isinstance(node.op, Reshape):
                 return self.stored(node.inputs[0]).view(node.shape)
             if isinstance(node.op, Requantize):
-                return self._on_grid(node.inputs[0], node.qparams)
+                return self._with_qparams(node.inputs[0], node.qparams)
             if isinstance(node.op, Dequantize):
                 return self.real(node.inputs[0])
         real = self.real(node)
@@ -145,12 +146,12 @@ class _Host(Emitter):
             return real
         return self._quantize(node, node.qparams) if node.is_float else self.copy(real, port_dtype(node))
 
-    def _on_grid(self, node: Node, qparams: QParams) -> Tensor:
+    def _with_qparams(self, node: Node, qparams: QParams) -> Tensor:
         return self.stored(node) if node.qparams == qparams else self._quantize(node, qparams)
 
     def _quantize(self, node: Node, qparams: QParams) -> Tensor:
         real = self.real(node)
-        if self.options.has_cortex_m_edges and (clipping := _clipping_grid(node, qparams)):
+        if self.options.has_cortex_m_edges and (clipping := _clipping_qparams(node, qparams)):
             real = self._convert("dequantize", self._convert("quantize", real, clipping), clipping)
         return self._convert("quantize", real, qparams)
 
@@ -193,7 +194,7 @@ class _Host(Emitter):
             self.stores[node] = self._trace(node, operands)
         elif isinstance(node.op, Portable):
             self.reals[node] = self._call(node, [self.real(x) for x in node.inputs])
-        elif not is_view(node):
+        elif not node.op.is_view:
             self.reals[node] = self._trace(node, [self.real(x) for x in node.inputs])
 
     def _call(self, node: Node, operands: Sequence[Tensor]) -> Tensor:
@@ -219,9 +220,8 @@ class _Host(Emitter):
             with Tracer(self.options.resolved_target, quantized=False, refusal=Refusal("")).tracing():
                 result = node_of(node.op.evaluate(*map(Traced, tensors)))
         except Untraceable as error:
-            raise ArmcError(
-                f"{', '.join(map(str, node.origins[:1]))} cannot be compiled: {node.refusal}, and {error}"
-            ) from error
+            place, reason = ", ".join(map(str, node.origins[:1])), self.placement.refusals.get(node)
+            raise ArmcError(f"{place} cannot be compiled: {reason}, and {error}") from error
         for step in ordered([result], set(tensors)):
             inputs = [tensors[x] for x in step.inputs]
             if isinstance(step.op, Portable):

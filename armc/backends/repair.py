@@ -43,7 +43,7 @@ def build_region(ctx: Lowering, vela: Vela | None, nodes: list[Node]) -> Region:
 def _attempt(ctx: Lowering, vela: Vela | None, nodes: list[Node]) -> Region | Refusal:
     try:
         region = lower(ctx, nodes)
-        region.compile(ctx, vela)
+        region.compile(ctx.target, vela)
         region.check()
     except Refusal as refusal:
         return refusal
@@ -52,6 +52,8 @@ def _attempt(ctx: Lowering, vela: Vela | None, nodes: list[Node]) -> Region | Re
 
 def _remedies(ctx: Lowering, node: Node) -> Iterator[tuple[Site, str]]:
     """Other forms come first, since a barrier is one more pass over a tensor."""
-    others = ((site, form) for site, forms in ctx.choose.passed_over.items() if site.owner is node for form in forms)
+    others = (
+        (site, form) for site, forms in ctx.choose.passed_over.items() if site.owner == node.name for form in forms
+    )
     yield from itertools.islice(others, _MOST_FORMS)
     yield from ((barrier_site(node), barrier) for barrier in BARRIERS if ctx.target.npu)

@@ -76,7 +76,7 @@ def _probes(graph: Graph[Value], sources: Sequence[Node]) -> Iterator[list[np.nd
         if example.dtype == bool:
             return port.qparams.encode(random.random(port.shape) < 0.6)
         if not source.is_float:
-            low, high = source.statistics.range if source.statistics else (example.min(), example.max())
+            low, high = source.plan.seen or (example.min(), example.max())
             return port.qparams.encode(random.integers(int(low), int(high), port.shape, endpoint=True))
         loudness = 1 if number % 3 == 2 else 0.3
         return port.qparams.encode(loudness * random.uniform(*port.qparams.bounds, port.shape))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Self, TypeVar
@@ -19,6 +20,14 @@ class Origin:
     def __str__(self) -> str:
         place = ", ".join(filter(None, (self.module, self.source)))
         return f"{self.operator} ({place})" if place else self.operator
+
+    def matching(self, patterns: Iterable[str]) -> str | None:
+        """The first of the user's patterns that names it. One that names a module names everything inside it."""
+        parts = self.module.split(".")
+        paths = [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
+        return next(
+            (each for each in patterns if any(path == each or fnmatch.fnmatchcase(path, each) for path in paths)), None
+        )
 
 
 class Vertex:
@@ -78,13 +87,26 @@ class _Live:
 class Graph(Generic[V]):
     def __init__(self, inputs: Sequence[V], outputs: Sequence[V]) -> None:
         self.inputs, self.outputs = list(inputs), list(outputs)
-        self.rewrites: list[str] = []  # the name of each rule, once for each time that it applied
+        self.rewrites: list[Rule[V]] = []  # each rule, once for each time that it applied
+        self._frozen: tuple[V, ...] | None = None
         self.link()
 
-    def nodes(self) -> list[V]:
-        return ordered([*self.inputs, *self.outputs])
+    def nodes(self) -> Sequence[V]:
+        return self._frozen or ordered([*self.inputs, *self.outputs])
+
+    def freeze(self) -> None:
+        """From now on, only a copy can be rewritten."""
+        self._frozen = tuple(self.nodes())
+
+    def copy(self, remake: Callable[[V, list[V]], V]) -> Graph[V]:
+        """`remake` gives each node's twin, from the node and the twins of its inputs."""
+        twins: dict[V, V] = {}
+        for node in self.nodes():
+            twins[node] = remake(node, [twins[x] for x in node.inputs])
+        return Graph([twins[x] for x in self.inputs], [twins[x] for x in self.outputs])
 
     def link(self) -> None:
+        assert not self._frozen, "the graph is frozen"
         nodes = self.nodes()
         for node in nodes:
             node.users, node.exits = [], 0
@@ -96,6 +118,7 @@ class Graph(Generic[V]):
 
     def replace(self, old: V, new: V) -> None:
         """Put `new` in the place of `old`, drop what that leaves unused, and hand its origins on."""
+        assert not self._frozen, "the graph is frozen"
         readers, fresh = list(dict.fromkeys(old.users)), ordered([new], known=_Live())
         for node in fresh:
             for source in node.inputs:
@@ -132,14 +155,14 @@ class Graph(Generic[V]):
             changed = False
             for node in self.nodes():
                 while node.is_live and (found := _first_match(rules, node)):
-                    name, new = found
+                    rule, new = found
                     self.replace(node, new)
-                    self.rewrites.append(name)
+                    self.rewrites.append(rule)
                     node, changed = new, True
 
 
-def _first_match(rules: Sequence[Rule[V]], node: V) -> tuple[str, V] | None:
+def _first_match(rules: Sequence[Rule[V]], node: V) -> tuple[Rule[V], V] | None:
     for rule in rules:
         if (new := rule(node)) is not None:
-            return rule.__name__, new
+            return rule, new
     return None

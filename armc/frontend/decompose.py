@@ -1,8 +1,7 @@
 """Decompose: the exported ATen graph as armc's primitives. Whatever depends on constants alone is folded."""
 
-import fnmatch
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +15,7 @@ from armc.core.errors import ArmcError, Refusal, Untraceable, UsageError, did_yo
 from armc.core.sources import frames_of, user_line
 from armc.frontend.export import MAX_TENSOR_ELEMENTS, Exported
 from armc.ir.graph import Input, Node, Traced, node_of
-from armc.ir.module import Network, Port, State
+from armc.ir.module import Method, Module, Port, State
 from armc.ops.tracing import Tracer, functional_form
 from armc.options import Options
 
@@ -29,16 +28,7 @@ class KeptOnCpu(Refusal):
         super().__init__(f"--cpu-layer {self.pattern} keeps it on the CPU, in float", "try --int16-layer in its place")
 
 
-def matching_pattern(module: str, patterns: Iterable[str]) -> str | None:
-    """A pattern that names a module names everything inside it."""
-    parts = module.split(".")
-    paths = [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
-    return next(
-        (each for each in patterns if any(path == each or fnmatch.fnmatchcase(path, each) for path in paths)), None
-    )
-
-
-def decompose(exported: Exported, options: Options, *, quantized: bool, warn: Callable[[str], None]) -> Network:
+def decompose(exported: Exported, options: Options, *, quantized: bool, warn: Callable[[str], None]) -> Module:
     program = exported.program
     signature, tracer = program.graph_signature, Tracer(options.resolved_target, quantized=quantized)
     mutated = {
@@ -81,11 +71,11 @@ def decompose(exported: Exported, options: Options, *, quantized: bool, warn: Ca
     }
     if not outputs and not states:
         raise ArmcError("the model returns no tensor")
-    _check_patterns({"--cpu-layer": options.cpu_layer, "--int16-layer": options.int16_layer}, interpreter.modules)
+    _check_patterns({"--cpu-layer": options.cpu_layer, "--int16-layer": options.int16_layer}, interpreter.origins)
     graph = Graph([*inputs.values(), *states.values()], [*outputs.values(), *(updates[name] for name in states)])
     origins = sorted({origin for node in graph.nodes() for origin in node.origins}, key=lambda origin: origin.index)
     initial = [State(name, node.example) for name, node in states.items()]
-    return Network(graph, list(map(Port, inputs)), list(map(Port, outputs)), initial, origins)
+    return Module([Method("forward", graph, list(map(Port, inputs)), list(map(Port, outputs)), initial, origins)])
 
 
 def _output_names(structure: pytree.TreeSpec) -> list[str]:
@@ -103,11 +93,11 @@ def _output_names(structure: pytree.TreeSpec) -> list[str]:
     return names if len(set(names)) == count else [f"output_{n}" for n in range(count)]
 
 
-def _check_patterns(flags: dict[str, Sequence[str]], modules: set[str]) -> None:
+def _check_patterns(flags: dict[str, Sequence[str]], origins: Sequence[Origin]) -> None:
     for flag, patterns in flags.items():
         for pattern in patterns:
-            if not any(matching_pattern(module, [pattern]) for module in modules):
-                known = sorted(modules - {""})
+            if not any(origin.matching([pattern]) for origin in origins):
+                known = sorted({origin.module for origin in origins} - {""})
                 hint = did_you_mean(pattern, known) or f" The model has: {', '.join(known[:8]) or 'no submodules'}"
                 raise UsageError(f"{flag} {pattern} matches no module.{hint}")
 
@@ -115,9 +105,8 @@ def _check_patterns(flags: dict[str, Sequence[str]], modules: set[str]) -> None:
 class _Interpreter:
     def __init__(self, tracer: Tracer, exported: Exported, cpu_layers: Sequence[str]) -> None:
         self.tracer, self.folder, self.cpu_layers = tracer, exported.model.folder, cpu_layers
-        self.modules: set[str] = set()
+        self.origins: list[Origin] = []
         self.placed: set[Node] = set()
-        self.count = 0
 
     def run(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Any:
         values: dict[fx.Node, Any] = {}
@@ -138,7 +127,7 @@ class _Interpreter:
     def call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         origin, func = self.origin(node), node.target
         assert callable(func)
-        pattern = matching_pattern(origin.module, self.cpu_layers)
+        pattern = origin.matching(self.cpu_layers)
         self.tracer.refusal = KeptOnCpu(pattern) if pattern else None
         try:
             if isinstance(func, torch._ops.HigherOrderOperator):
@@ -169,10 +158,9 @@ class _Interpreter:
         paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
         module = paths[-1].removeprefix("L['self']").removeprefix(".") if paths else ""
         name = getattr(getattr(node.target, "overloadpacket", node.target), "__name__", "")
-        self.modules.add(module)
-        self.count += 1
         source = user_line(frames_of(node.meta.get("stack_trace") or ""), self.folder)
-        return Origin(self.count, name.strip("_"), module, source)
+        self.origins.append(Origin(len(self.origins) + 1, name.strip("_"), module, source))
+        return self.origins[-1]
 
 
 def _is_random(func: Any, origin: Origin) -> bool:

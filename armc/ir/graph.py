@@ -6,7 +6,7 @@ import enum
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -14,12 +14,10 @@ from torch import Tensor
 from armc.core.dag import Graph, Vertex
 from armc.core.errors import Refusal
 from armc.core.qparams import BOOL, INT8, QParams
+from armc.ir.planned import Range, TensorPlan
 from armc.targets import Target
 from armc.tosa.autotuner import Autotuner
 from armc.tosa.dialect import Shape, Value
-
-if TYPE_CHECKING:
-    from armc.quantization.observers import Observer
 
 
 class Scaling(enum.Enum):
@@ -52,6 +50,11 @@ class Op:
     pointwise: ClassVar[bool] = False
     moves_data: ClassVar[bool] = False
 
+    @property
+    def is_view(self) -> bool:
+        """On the CPU it is another name for the same bytes, or the quantize step that an edge has anyway."""
+        return False
+
     def evaluate(self, *args: Any, **_: Any) -> Tensor:
         """The float result. Traced, this is also the operator's form on the CPU."""
         raise NotImplementedError
@@ -71,6 +74,14 @@ class Op:
     def resolution(self, *steps: float) -> float:
         """The least change of the result, for operands that change in these steps. No finer grid is of any use."""
         return 0.0
+
+    def reads_int16(self, target: Target) -> bool:
+        """If not, it takes its operands as `TensorPlan.as_int8` says."""
+        return True
+
+    def refusal(self) -> Refusal | None:
+        """Why it runs on the CPU's portable kernels whatever the plan."""
+        return None
 
     def carried(self, node: Node) -> Sequence[Node]:
         """The operands whose values reach the result as they are: not masks or indices."""
@@ -97,21 +108,39 @@ class Constant(Op):
 
 
 class Node(Vertex):
-    """One tensor of the model. `example` is its value for the example inputs, and gives its shape and type."""
+    """One tensor of the model. `example` is its value for the example inputs, and gives its shape and type.
 
-    def __init__(self, op: Op, inputs: Sequence[Self], example: Tensor) -> None:
+    The hints are set while the graph is built. What later stages decide is kept beside the graph, never in it.
+    """
+
+    def __init__(self, op: Op, inputs: Sequence[Self], example: Tensor, plan: TensorPlan | None = None) -> None:
         super().__init__(inputs)
-        self.op, self.example = op, example
-        self.wide = False  # int8 is too coarse for it
-        self.is_whole = False  # it is a float that holds whole numbers alone
-        self.is_mask = False  # it may hold minus infinity or the like, which must saturate
-        self.bounds: tuple[float, float] | None = None  # a range that needs no calibration
-        self.tie: Hashable = None  # nodes with the same tie share a grid
-        self.refusal: Refusal | None = None  # why it runs on the CPU's portable kernels
-        self.statistics: Observer | None = None
-        self.outlier = 1.0  # how far one channel's largest weight stands above the others'
-        self.blamed_on: Node | None = None  # the layer whose outliers made this one's weights coarser
-        self.qparams = INT8
+        self.op, self.example, self._plan = op, example, plan
+        self.name = ""  # given when the module is frozen, and the same in each copy and in each compile
+        self.min_bits = 8
+        self.bounds: Range | None = plan.bounds if plan else None  # a range that needs no calibration
+        self.tie: Hashable = None  # nodes with the same tie share their quantization parameters
+
+    def twin(self, inputs: Sequence[Node], op: Op | None = None, plan: TensorPlan | None = None) -> Node:
+        """The same tensor in a copy of the graph."""
+        twin = Node(op or self.op, inputs, self.example, plan)
+        twin.name, twin.origins = self.name, self.origins
+        twin.succeed(self)
+        return twin
+
+    @property
+    def plan(self) -> TensorPlan:
+        """Lowerings see a copy of the graph whose nodes are made with their part of the plan."""
+        assert self._plan, "the float graph has no plan"
+        return self._plan
+
+    @property
+    def is_planned(self) -> bool:
+        return self._plan is not None
+
+    @property
+    def qparams(self) -> QParams:
+        return self.plan.qparams
 
     @property
     def kind(self) -> Hashable:
@@ -143,14 +172,14 @@ class Node(Vertex):
 
     @property
     def has_hints(self) -> bool:
-        return self.wide or self.bounds is not None
+        return self.min_bits > 8 or self.bounds is not None
 
-    def hinted(self, *, wide: bool = False, bounds: tuple[float, float] | None = None) -> Self:
-        self.wide, self.bounds = self.wide or wide, self.bounds or bounds
+    def hinted(self, *, min_bits: int = 8, bounds: Range | None = None) -> Self:
+        self.min_bits, self.bounds = max(self.min_bits, min_bits), self.bounds or bounds
         return self
 
-    def succeed(self, old: Self) -> None:
-        self.hinted(wide=old.wide, bounds=old.bounds)
+    def succeed(self, old: Node) -> None:
+        self.hinted(min_bits=old.min_bits, bounds=old.bounds)
         self.tie = self.tie or old.tie
 
 
@@ -199,7 +228,7 @@ def tensor_of(node: Node) -> Tensor:
 
 def wide(tensor: Tensor) -> Tensor:
     """Ask for 16 bits for an intermediate result."""
-    node_of(tensor).wide = True
+    node_of(tensor).hinted(min_bits=16)
     return tensor
 
 
@@ -209,21 +238,27 @@ def tied(tensor: Tensor, tie: Hashable) -> Tensor:
 
 
 Visitor = Callable[[Node, Tensor, list[Tensor]], Tensor]
+Step = Callable[[Node, list[Tensor]], Tensor]
 
 
-def evaluate(graph: Graph[Node], inputs: Sequence[Tensor], visit: Visitor | None = None) -> list[Tensor]:
-    """Run the graph in float. `visit` sees each result, and may return another in its place."""
+def walk(graph: Graph[Node], inputs: Sequence[Tensor], step: Step) -> list[Tensor]:
+    """`step` gives a node's value from its operands', or an input's from the one given. Constants are as they are."""
     values = dict(zip(graph.inputs, inputs, strict=True))
     nodes = graph.nodes()
     last_reader = {source: node for node in nodes for source in node.inputs}
     for node in nodes:
-        if node.is_constant:
-            values[node] = node.example
-            continue
-        operands = [values[x] for x in node.inputs]
-        result = node.op.evaluate(*operands) if operands else values[node]
-        values[node] = visit(node, result, operands) if visit else result
+        values[node] = node.example if node.is_constant else step(node, [values[x] for x in node.inputs or [node]])
         for source in set(node.inputs):
             if last_reader[source] is node and not source.exits:
                 del values[source]
     return [values[node] for node in graph.outputs]
+
+
+def evaluate(graph: Graph[Node], inputs: Sequence[Tensor], visit: Visitor | None = None) -> list[Tensor]:
+    """Run the graph in float. `visit` sees each result, and may return another in its place."""
+
+    def step(node: Node, operands: list[Tensor]) -> Tensor:
+        result = node.op.evaluate(*operands) if node.inputs else operands[0]
+        return visit(node, result, operands) if visit else result
+
+    return walk(graph, inputs, step)

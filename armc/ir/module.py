@@ -1,14 +1,16 @@
-"""The model as the stages hand it on: a graph of primitives, and what its inputs and outputs are."""
+"""The model as the stages hand it on: methods, each a graph of primitives, and the state that they share."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from armc.core.dag import Graph, Origin
+from armc.core.errors import Refusal
 from armc.core.qparams import QParams
-from armc.data.samples import Sample, Samples, Slot
+from armc.data.samples import Sample, Slot
 from armc.ir.graph import Node, Visitor, evaluate
 from armc.options import Format
 
@@ -28,10 +30,6 @@ class Port:
             tensor = tensor * self.slot.per_channel(self.format.std, 1) + self.slot.per_channel(self.format.mean, 0)
         return tensor.permute(0, 2, 3, 1).contiguous() if self.format.nhwc else tensor
 
-    def to_model(self, tensor: Tensor) -> Tensor:
-        tensor = tensor.permute(0, 3, 1, 2).contiguous() if self.format.nhwc else tensor
-        return self.slot.normalised(tensor) if self.slot and self.format.normalises else tensor
-
     def encode(self, real: Tensor) -> Tensor:
         return torch.from_numpy(self.qparams.encode(real.numpy())) if self.qparams else real
 
@@ -47,42 +45,119 @@ class State:
 
 
 @dataclass
-class Network:
+class Method:
     """The graph takes the inputs and then the states, and gives the outputs and then the new states."""
 
+    name: str
     graph: Graph[Node]
     inputs: list[Port]
     outputs: list[Port]
     states: list[State]
     origins: list[Origin]  # of each operator that does work on the inputs
     loops: dict[int, int] = field(default_factory=dict)  # for --state: the model's own input for each such output
-    rewrites: list[str] = field(default_factory=list)
+    rewrites: list[str] = field(default_factory=list)  # as the report names them
 
     @property
     def state_nodes(self) -> list[tuple[Node, Node]]:
         return list(zip(self.graph.inputs[len(self.inputs) :], self.graph.outputs[len(self.outputs) :], strict=True))
 
-    def run(self, samples: Samples | Sequence[Sample], visit: Visitor | None = None) -> Iterator[list[Tensor]]:
-        """The float outputs for each sample of the model's inputs, with state carried along."""
-        state, starts = [each.initial for each in self.states], getattr(samples, "starts", ())
-        for index, sample in enumerate(samples):
-            state = [each.initial for each in self.states] if index in starts else state
-            inputs = [port.from_model(tensor) for port, tensor in zip(self.inputs, sample, strict=True)]
-            with torch.inference_mode():
-                results = evaluate(self.graph, [*inputs, *state], visit)
-            state = results[len(self.outputs) :]
-            yield results[: len(self.outputs)]
+    @property
+    def port_nodes(self) -> list[tuple[Port, Node]]:
+        sides = (self.inputs, self.graph.inputs), (self.outputs, self.graph.outputs)
+        return [pair for ports, nodes in sides for pair in zip(ports, nodes, strict=False)]
 
-    def as_text(self) -> str:
-        numbers = {node: number for number, node in enumerate(self.graph.nodes())}
-        lines = []
-        for node, number in numbers.items():
-            plain = {key: value for key, value in vars(node.op).items() if isinstance(value, (int, float, str, tuple))}
-            operands = [*(f"%{numbers[x]}" for x in node.inputs), *(f"{key}={value}" for key, value in plain.items())]
-            kind = node.qparams if node.statistics else str(node.dtype).removeprefix("torch.")
-            notes = [*map(str, node.origins[:1]), *([f"CPU: {node.refusal}"] if node.refusal else [])]
-            lines.append(
-                f"%{number} = {type(node.op).__name__}({', '.join(operands)}): {list(node.shape)} {kind}"
-                + "".join(f"  # {note}" for note in notes)
-            )
-        return "\n".join([*lines, "return " + ", ".join(f"%{numbers[x]}" for x in self.graph.outputs), ""])
+    def copy(self, remake: Callable[[Node, list[Node]], Node]) -> "Method":
+        return replace(
+            self,
+            graph=self.graph.copy(remake),
+            inputs=[replace(port) for port in self.inputs],
+            outputs=[replace(port) for port in self.outputs],
+            states=[replace(state) for state in self.states],
+            rewrites=list(self.rewrites),
+        )
+
+
+Network = Method
+
+
+@dataclass
+class Module:
+    """States of one name, in whichever method, are one state."""
+
+    methods: list[Method]
+
+    @property
+    def main(self) -> Method:
+        return self.methods[0]
+
+    @property
+    def states(self) -> dict[str, State]:
+        return {state.name: state for method in self.methods for state in method.states}
+
+    @property
+    def state_nodes(self) -> dict[str, list[tuple[Node, Node]]]:
+        """Where each method reads each state, and what it writes to it."""
+        found: dict[str, list[tuple[Node, Node]]] = {}
+        for method in self.methods:
+            for state, nodes in zip(method.states, method.state_nodes, strict=True):
+                found.setdefault(state.name, []).append(nodes)
+        return found
+
+    def nodes(self) -> list[Node]:
+        return [node for method in self.methods for node in method.graph.nodes()]
+
+    def copy(self, remake: Callable[[Node, list[Node]], Node] = Node.twin) -> "Module":
+        """One that can be rewritten. `remake` gives each node's twin, from the node and the twins of its inputs."""
+        return Module([method.copy(remake) for method in self.methods])
+
+    def freeze(self) -> "Module":
+        """Each node gets a name, such as `features.3:Conv`, by which plans and choices of form can refer to it."""
+        taken, counts = {node.name for node in self.nodes()}, Counter[str]()
+        for method in self.methods:
+            method.graph.freeze()
+            for node in (node for node in method.graph.nodes() if not node.name):
+                origin = next(iter(node.origins), None)
+                place = (origin.module or origin.operator) if origin else getattr(node.op, "name", "")
+                stem = name = f"{method.name}/" * (len(self.methods) > 1) + f"{place}:{node.kind}"
+                while name in taken:
+                    counts[stem] += 1
+                    name = f"{stem}#{counts[stem] + 1}"
+                node.name = name
+                taken.add(name)
+        return self
+
+    def calls(self, samples: Iterable[Sample]) -> Iterator[tuple[bool, Method, list[Tensor]]]:
+        """For each sample of the model's inputs: whether the state starts anew, the method, and its graph's inputs."""
+        starts = {0, *getattr(samples, "starts", ())}
+        for index, sample in enumerate(samples):
+            method = self.main
+            yield index in starts, method, [port.from_model(x) for port, x in zip(method.inputs, sample, strict=True)]
+
+    def run(self, samples: Iterable[Sample], visit: Visitor | None = None) -> Iterator[list[Tensor]]:
+        """The float outputs for each sample, with state carried along."""
+        for is_start, method, inputs in self.calls(samples):
+            if is_start:
+                state = {name: each.initial for name, each in self.states.items()}
+            with torch.inference_mode():
+                results = evaluate(method.graph, [*inputs, *(state[each.name] for each in method.states)], visit)
+            state.update(zip((each.name for each in method.states), results[len(method.outputs) :], strict=True))
+            yield results[: len(method.outputs)]
+
+    def as_text(self, refusals: Mapping[Node, Refusal] | None = None) -> str:
+        return "\n".join(_as_text(method, refusals or {}) for method in self.methods)
+
+
+def _as_text(method: Method, refusals: Mapping[Node, Refusal]) -> str:
+    numbers = {node: number for number, node in enumerate(method.graph.nodes())}
+    lines = [f"{method.name}:"]
+    for node, number in numbers.items():
+        plain = {key: value for key, value in vars(node.op).items() if isinstance(value, (int, float, str, tuple))}
+        operands = [*(f"%{numbers[x]}" for x in node.inputs), *(f"{key}={value}" for key, value in plain.items())]
+        kind = node.qparams if node.is_planned else str(node.dtype).removeprefix("torch.")
+        refusal = refusals.get(node) or (node.plan.refusal if node.is_planned else node.op.refusal())
+        notes = [*map(str, node.origins[:1]), *([f"CPU: {refusal}"] if refusal else [])]
+        lines.append(
+            f"%{number} = {node.kind}({', '.join(operands)}): {list(node.shape)} {kind}"
+            + "".join(f"  # {note}" for note in notes)
+        )
+    return "\n".join([*lines, "return " + ", ".join(f"%{numbers[x]}" for x in method.graph.outputs), ""])

@@ -103,7 +103,7 @@ class Div(Binary):
 
     def expand(self, node: Node) -> Node:
         x, y = node.inputs
-        return Mul().on(x, Table(torch.reciprocal, "reciprocal").on(y).hinted(wide=True))
+        return Mul().on(x, Table(torch.reciprocal, "reciprocal").on(y).hinted(min_bits=16))
 
 
 class Pow(Binary):

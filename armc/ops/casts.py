@@ -28,7 +28,7 @@ class Cast(Op):
 
     def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
         source = node.inputs[0]
-        if source.is_float and not source.is_whole:
+        if source.is_float and not source.plan.is_whole:
             raise Refusal("it truncates floats to integers, and TOSA's CAST rounds them", "stay in float")
         if self.dtype in NARROW_INTEGERS and source.dtype != torch.bool and not _stays_within(source, self.dtype):
             raise Refusal(f"a cast to {self.dtype} wraps around, and the NPU saturates", "cast to int32")
@@ -37,7 +37,7 @@ class Cast(Op):
 
 def _stays_within(source: Node, dtype: torch.dtype) -> bool:
     """A quantized float is clipped to its calibrated range in any case, but an integer is not."""
-    low, high = source.statistics.range if source.is_float and source.statistics else (-math.inf, math.inf)
+    low, high = source.plan.seen if source.is_float and source.plan.seen else (-math.inf, math.inf)
     return torch.iinfo(dtype).min <= low and high <= torch.iinfo(dtype).max
 
 

@@ -17,6 +17,7 @@ from armc.ops.kernels import ConvParams, Window, convolve, rounded
 from armc.ops.registry import converts, declare
 from armc.ops.tracing import active
 from armc.ops.transposes import transpose
+from armc.targets import Target
 from armc.tosa import build
 from armc.tosa.autotuner import Form
 from armc.tosa.dialect import Value
@@ -30,10 +31,6 @@ class Conv(Op):
     window: Window = Window()
     groups: int = 1
 
-    @property
-    def is_depthwise(self) -> bool:
-        return self.groups > 1 and self.weight.shape[3] == 1
-
     def evaluate(self, x: Tensor) -> Tensor:
         top, bottom, left, right = self.window.pad
         x, padding = x.permute(0, 3, 1, 2), (top, left)
@@ -46,6 +43,9 @@ class Conv(Op):
     def resolution(self, *steps: float) -> float:
         return steps[0] * max(map(abs, map(float, torch.aminmax(self.weight)))) / 127
 
+    def reads_int16(self, target: Target) -> bool:
+        return target.has_int16
+
     def kernel(self, x: QParams, out: QParams) -> ConvParams:
         scales = None if self.scales is None else self.scales.numpy()
         kernel = rounded(self.weight.numpy(), self.bias.numpy(), x, out, scales)
@@ -54,7 +54,7 @@ class Conv(Op):
         return replace(kernel, window=self.window, groups=self.groups)
 
     def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
-        x = multiplicand(x, node.inputs[0], ctx.target.has_int16)
+        x = multiplicand(x, node.inputs[0], self.reads_int16(ctx.target))
         return self.emit(ctx, x, self.kernel(x.qparams, node.qparams))
 
     def emit(self, ctx: Lowering, x: Value, kernel: ConvParams) -> Value:
@@ -117,12 +117,7 @@ class ConvTranspose(Conv):
 
 
 def multiplicand(x: Value, source: Node, takes_int16: bool) -> Value:
-    if x.dtype != "int16" or takes_int16:
-        return x
-    seen = source.statistics
-    return build.requantize(
-        x, QParams.covering(*source.bounds or (seen.range if seen and seen.is_finite else x.qparams.bounds))
-    )
+    return x if x.dtype != "int16" or takes_int16 else build.requantize(x, source.plan.as_int8)
 
 
 def dense(ctx: Lowering, x: Value, kernel: ConvParams) -> Value:

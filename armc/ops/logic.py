@@ -82,7 +82,7 @@ class Logic(Op):
         ):
             raise Refusal(f"{node.dtype} arithmetic wraps around, and the NPU saturates", "convert to int32")
         if self.name in shifts:
-            low, high = node.inputs[1].statistics.range if node.inputs[1].statistics else (0, 0)
+            low, high = node.inputs[1].plan.seen or (0, 0)
             if low < 0 or high > 31:
                 raise Refusal(f"it shifts by {low:g} to {high:g} bits, and TOSA allows 0 to 31")
         elif self.name == "not":

@@ -15,6 +15,7 @@ from armc.ir.graph import Lowering, Node, Op, Traced, wide
 from armc.ops.convolution import multiplicand
 from armc.ops.kernels import ACCUMULATORS
 from armc.ops.registry import converts, declare
+from armc.targets import Target
 from armc.tosa import build
 from armc.tosa.autotuner import Form
 from armc.tosa.dialect import Value
@@ -35,10 +36,12 @@ class MatMul(Op):
     def resolution(self, *steps: float) -> float:
         return math.prod(steps) * self.factor
 
+    def reads_int16(self, target: Target) -> bool:
+        return target.has_int16 and target.has_int16_matmul
+
     def lower(self, ctx: Lowering, node: Node, x: Value, y: Value) -> Value:
-        has_16_bits = ctx.target.has_int16 and ctx.target.has_int16_matmul
         x, y = (
-            build.reshape(multiplicand(each, source, has_16_bits), (-1, *each.shape[-2:]))
+            build.reshape(multiplicand(each, source, self.reads_int16(ctx.target)), (-1, *each.shape[-2:]))
             for each, source in zip((x, y), node.inputs, strict=True)
         )
         if x.dtype != y.dtype:

@@ -27,17 +27,19 @@ class Softmax(OnAxis):
     def evaluate(self, x: Tensor) -> Tensor:
         return x.softmax(self.axis)
 
-    def parts(self, x: Node, *, wide: bool) -> tuple[Node, Node]:
+    def parts(self, x: Node, bits: int) -> tuple[Node, Node]:
         """The exponentials, and the reciprocal of their sum."""
         below = (
-            Sub().on(x, ReduceMinMax((self.axis,), largest=True).on(x)).hinted(wide=wide, bounds=(-REACH_IN_16_BITS, 0))
+            Sub()
+            .on(x, ReduceMinMax((self.axis,), largest=True).on(x))
+            .hinted(min_bits=bits, bounds=(-REACH_IN_16_BITS, 0))
         )
-        powers = Table(torch.exp, "exp").on(below).hinted(wide=wide, bounds=(0, 1))
-        total = Sum((self.axis,)).on(powers).hinted(wide=True, bounds=(1, x.shape[self.axis]))
-        return powers, Table(torch.reciprocal, "reciprocal").on(total).hinted(wide=True, bounds=(0, 1))
+        powers = Table(torch.exp, "exp").on(below).hinted(min_bits=bits, bounds=(0, 1))
+        total = Sum((self.axis,)).on(powers).hinted(min_bits=16, bounds=(1, x.shape[self.axis]))
+        return powers, Table(torch.reciprocal, "reciprocal").on(total).hinted(min_bits=16, bounds=(0, 1))
 
     def expand(self, node: Node) -> Node:
-        return Mul().on(*self.parts(node.inputs[0], wide=True))
+        return Mul().on(*self.parts(node.inputs[0], 16))
 
 
 def normalize_after_product(node: Node) -> Node | None:
@@ -47,8 +49,8 @@ def normalize_after_product(node: Node) -> Node | None:
     weights, *values = node.inputs
     if not isinstance(weights.op, Softmax) or weights.op.axis != weights.rank - 1 or not weights.is_private:
         return None
-    powers, reciprocal = weights.op.parts(weights.inputs[0], wide=False)
-    return Mul().on(node.op.on(powers, *values).hinted(wide=True), reciprocal)
+    powers, reciprocal = weights.op.parts(weights.inputs[0], 8)
+    return Mul().on(node.op.on(powers, *values).hinted(min_bits=16), reciprocal)
 
 
 @converts("softmax _softmax")

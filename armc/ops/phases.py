@@ -41,8 +41,8 @@ class RangeReduce(Op):
         return replace(self, frequencies=self.frequencies.permute(inverse(perm)))
 
     def lower(self, ctx: Lowering, node: Node, positions: Value) -> Value:
-        seen, turns = node.inputs[0].statistics, self.frequencies.double().numpy() / (2 * math.pi)
-        furthest = max(_HEADROOM * max(map(abs, seen.range)) if seen else 0, 1024) * max(abs(turns).max(), 2**-10)
+        seen, turns = node.inputs[0].plan.seen, self.frequencies.double().numpy() / (2 * math.pi)
+        furthest = max(_HEADROOM * max(map(abs, seen)) if seen else 0, 1024) * max(abs(turns).max(), 2**-10)
         bits = min(30 - math.ceil(math.log2(furthest)), 28)
         if bits < 16:
             raise Refusal(f"its angle reaches {furthest / _HEADROOM:,.0f} turns, too many for 32 bits")
@@ -88,7 +88,7 @@ def _register(name: str) -> None:
         found = _as_product(node_of(angle)) if active().quantized and not active().target.core else None
         if found is None:
             return NotImplemented
-        phase = RangeReduce(found[1]).on(found[0]).hinted(wide=True, bounds=(-math.pi, math.pi))
+        phase = RangeReduce(found[1]).on(found[0]).hinted(min_bits=16, bounds=(-math.pi, math.pi))
         return tensor_of(Table(getattr(torch, name), name).on(phase))
 
 

@@ -52,6 +52,7 @@ class Call:
     func: OpOverload
     leaves: list[Any]
     structure: pytree.TreeSpec
+    refusal: Refusal
     results: list[tuple[torch.dtype, tuple[int, ...]]] = field(default_factory=list)
 
     def arguments(self, operands: tuple[Any, ...]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -73,15 +74,16 @@ class Portable(Op):
         result: Tensor = pytree.tree_leaves(self.call.func(*args, **kwargs))[self.result]
         return result
 
+    def refusal(self) -> Refusal:
+        return self.call.refusal
+
 
 def portable(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], refusal: Refusal) -> Any:
     leaves, structure = pytree.tree_flatten((args, kwargs))
     inputs = [node_of(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
-    call = Call(func, [_Operand if isinstance(leaf, Tensor) else leaf for leaf in leaves], structure)
+    call = Call(func, [_Operand if isinstance(leaf, Tensor) else leaf for leaf in leaves], structure, refusal)
     args, kwargs = call.arguments(tuple(x.example.contiguous() for x in inputs))
     examples, shape = pytree.tree_flatten(func(*args, **kwargs))
     call.results.extend((example.dtype, tuple(example.shape)) for example in examples)
     nodes = [Node(Portable(call, n), inputs, example) for n, example in enumerate(examples)]
-    for node in nodes:
-        node.refusal = refusal
     return pytree.tree_unflatten([Traced(node) if node.size else node.example for node in nodes], shape)

@@ -21,7 +21,7 @@ class Requantize(Op):
     """The same values, on the given grid or on one that calibration finds."""
 
     qparams: QParams | None = None
-    scaling, pointwise, moves_data = Scaling.JOIN, True, True
+    scaling, pointwise, moves_data, is_view = Scaling.JOIN, True, True, True
 
     def evaluate(self, x: Tensor) -> Tensor:
         return fake_quantize(x, self.qparams) if self.qparams else x
@@ -42,6 +42,10 @@ class Quantize(Op):
     qparams: QParams
     pointwise, moves_data = True, True
 
+    @property
+    def is_view(self) -> bool:
+        return self.qparams.dtype != "uint8"
+
     def evaluate(self, x: Tensor) -> Tensor:
         codes = torch.round(x * (1 / self.qparams.scale)) + self.qparams.zero_point
         return codes.clamp(*self.qparams.limits).to(getattr(torch, self.qparams.dtype))
@@ -54,6 +58,10 @@ class Quantize(Op):
 class Dequantize(Op):
     qparams: QParams
     pointwise, moves_data = True, True
+
+    @property
+    def is_view(self) -> bool:
+        return self.qparams.dtype != "uint8"
 
     def evaluate(self, codes: Tensor) -> Tensor:
         return (codes.float() - self.qparams.zero_point) * self.qparams.scale

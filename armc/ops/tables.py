@@ -26,7 +26,7 @@ ZOOM = 32
 @dataclass(frozen=True, eq=False)
 class Table(Op):
     function: Callable[[Tensor], Tensor]
-    name: str
+    name: str | None = None  # of the ATen operator, unless it stands for several
     pointwise = True
 
     def evaluate(self, x: Tensor) -> Tensor:
@@ -35,7 +35,7 @@ class Table(Op):
     def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
         if not x.qparams.is_float:
             return tabulate(ctx, x, self.function, node.qparams, node.inputs[0])
-        if self.name not in _FLOAT_OPERATORS:
+        if not self.name or self.name not in _FLOAT_OPERATORS:
             raise Refusal(f"TOSA has no float operator for {self.name}")
         return build.unary(self.name.upper(), x, x.qparams)
 
@@ -85,7 +85,7 @@ def tabulate(ctx: Lowering, x: Value, function: Callable[[Tensor], Tensor], out:
 
 
 def _plausible_range(node: Node) -> tuple[float, float]:
-    low, high = node.statistics.range if node.statistics else node.qparams.bounds
+    low, high = node.plan.seen or node.qparams.bounds
     return min(low, low / 4), max(high, high / 4)
 
 

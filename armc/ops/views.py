@@ -19,7 +19,7 @@ aten = torch.ops.aten
 @dataclass(frozen=True)
 class Reshape(Op):
     shape: Shape
-    scaling, moves_data = Scaling.PICK, True
+    scaling, moves_data, is_view = Scaling.PICK, True, True
 
     def evaluate(self, x: Tensor) -> Tensor:
         return x.reshape(self.shape)

@@ -7,20 +7,20 @@ from torch import Tensor
 from armc.core.errors import ArmcError, InternalError
 from armc.data.samples import Samples
 from armc.frontend.export import Exported
-from armc.ir.module import Network
+from armc.ir.module import Module
 from armc.pipeline.verify import float_results
-from armc.quantization.planning import running
+from armc.quantization.observers import running
 
 
-def float_results_are_kept(exported: Exported, network: Network, samples: Samples) -> None:
+def float_results_are_kept(exported: Exported, module: Module, samples: Samples) -> None:
     """A second call shows state that torch.export did not see, and values that it took for constants."""
     calls = list(itertools.islice(itertools.cycle(itertools.islice(samples, 2)), 2))
     with running("calibration"):
-        pairs = list(zip(float_results(exported, network, calls), network.run(calls), strict=True))
+        pairs = list(zip(float_results(exported, module.main, calls), module.run(calls), strict=True))
     # A quantized model's rounding turns the least difference into whole steps.
     tolerance = 0.3 if exported.is_quantized else 0.02
     for call, (expected, actual) in enumerate(pairs):
-        for port, wanted, found in zip(network.outputs, expected, actual, strict=True):
+        for port, wanted, found in zip(module.main.outputs, expected, actual, strict=True):
             if wanted.shape != found.shape or (not call and _differs(wanted, found, tolerance)):
                 raise InternalError("simplify", f"{port.name} is no longer what the model computes")
             if _differs(wanted, found, tolerance):

@@ -5,45 +5,41 @@ from collections import Counter
 
 from armc.backends.emitter import dtype_name
 from armc.backends.lower import Region
-from armc.backends.place import Placement, is_view
+from armc.backends.place import Placement
 from armc.core.dag import Origin
-from armc.ir import module as model
+from armc.ir import module as ir
 from armc.ir.graph import Node
-from armc.ir.module import Network
 from armc.ops.views import Reshape
 from armc.options import Options
 from armc.report.model import Delegate, Facts, Layer, Port, Undelegated
 
 _EDGE = Origin(0, "input and output formats")
-# Rules that only tidy the graph up are not worth the user's attention.
-_TIDYING = ("merge_", "expand_", "slice_before", "activation_before", "transpose_before")
 
 
-def describe(network: Network, placement: Placement, options: Options) -> Facts:
-    graph = network.graph
+def describe(method: ir.Method, placement: Placement, options: Options) -> Facts:
+    graph = method.graph
     units = _units(placement, options)
     undelegated: dict[Origin, Undelegated] = {}
     for node, unit in units.items():
         is_wanted = unit in ("npu", "delegate") or (options.resolved_target.core and unit == "cmsis-nn")
-        if node.refusal and not is_wanted and not is_view(node):
+        if (refusal := placement.refusals.get(node)) and not is_wanted and not node.op.is_view:
             origin = next(iter(node.origins), _EDGE)
             place = origin.operator, origin.module, origin.source
-            undelegated.setdefault(origin, Undelegated(*place, node.refusal.reason, node.refusal.advice, unit))
+            undelegated.setdefault(origin, Undelegated(*place, refusal.reason, refusal.advice, unit))
     done = {origin for node, unit in units.items() if unit != "portable" for origin in node.origins}
-    delegated = Counter(origin.operator for origin in network.origins if origin in done and origin not in undelegated)
+    delegated = Counter(origin.operator for origin in method.origins if origin in done and origin not in undelegated)
     forms = [name for region in placement.regions for name in region.rewrites]
-    rules = [name.replace("_", " ") for name in graph.rewrites if not name.startswith(_TIDYING)]
-    edges = len(network.inputs), len(network.outputs)
+    edges = len(method.inputs), len(method.outputs)
     return Facts(
-        "forward",
+        method.name,
         [_delegate(region) for region in placement.regions],
         dict(delegated.most_common()),
         list(undelegated.values()),
-        _layers(network, placement, units),
-        [_port(port, node) for port, node in zip(network.inputs, graph.inputs[: edges[0]], strict=True)],
-        [_port(port, node) for port, node in zip(network.outputs, graph.outputs[: edges[1]], strict=True)],
-        [_port(state, read) for state, (read, _) in zip(network.states, network.state_nodes, strict=True)],
-        dict(Counter([*network.rewrites, *rules, *forms]).most_common()),
+        _layers(method, placement, units),
+        [_port(port, node) for port, node in zip(method.inputs, graph.inputs[: edges[0]], strict=True)],
+        [_port(port, node) for port, node in zip(method.outputs, graph.outputs[: edges[1]], strict=True)],
+        [_port(state, read) for state, (read, _) in zip(method.states, method.state_nodes, strict=True)],
+        dict(Counter([*method.rewrites, *forms]).most_common()),
     )
 
 
@@ -53,7 +49,7 @@ def _units(placement: Placement, options: Options) -> dict[Node, str]:
         if isinstance(step, Region):
             units.update(dict.fromkeys(step.nodes, "npu" if options.vela else "delegate"))
         else:
-            as_planned = options.resolved_target.core and (step in placement.on_quantized or is_view(step))
+            as_planned = options.resolved_target.core and (step in placement.on_quantized or step.op.is_view)
             units[step] = "cmsis-nn" if step in placement.on_cmsis or as_planned else "portable"
     return units
 
@@ -69,29 +65,29 @@ def _delegate(region: Region) -> Delegate:
     return described
 
 
-def _port(edge: model.Port | model.State, node: Node) -> Port:
+def _port(edge: ir.Port | ir.State, node: Node) -> Port:
     port = Port(edge.name, dtype_name(node.dtype), list(node.shape))
     if edge.qparams:
         port.scale, port.zero_point = edge.qparams.scale, edge.qparams.zero_point
-    if isinstance(edge, model.Port):
+    if isinstance(edge, ir.Port):
         port.layout = "nhwc" if edge.format.nhwc else None
         port.mean, port.std = (list(values) if values else None for values in (edge.format.mean, edge.format.std))
     return port
 
 
-def _layers(network: Network, placement: Placement, units: dict[Node, str]) -> list[Layer]:
+def _layers(method: ir.Method, placement: Placement, units: dict[Node, str]) -> list[Layer]:
     places: dict[Origin, int] = {}
     layers: list[Layer] = []
     sources: dict[Node, set[int]] = {}
-    for node in network.graph.nodes():
+    for node in method.graph.nodes():
         sources[node] = {place for x in node.inputs for place in sources[x]}
-        if node in units and not isinstance(node.op, Reshape) and (node.origins or not is_view(node)):
+        if node in units and not isinstance(node.op, Reshape) and (node.origins or not node.op.is_view):
             origin = next(iter(node.origins), _EDGE)
             if (place := places.setdefault(origin, len(layers))) == len(layers):
                 layers.append(Layer(origin.operator, origin.module, origin.source, units[node], []))
             layer = layers[place]
             layer.reads = sorted({*layer.reads, *sources[node]} - {place})
-            layer.runs_on = units[node] if node.refusal else layer.runs_on
+            layer.runs_on = units[node] if node in placement.refusals else layer.runs_on
             sources[node] = {place}
     for region in placement.regions:
         if region.compiled and (vela := region.compiled.vela):

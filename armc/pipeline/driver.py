@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 from armc import native
+from armc.backends.builds import Build, build
 from armc.backends.delegates import find_converter
-from armc.backends.package import constant_method, package, parameter_methods
-from armc.backends.place import Placement, lowering_for, place
+from armc.backends.package import constant_method
+from armc.backends.place import costs_for
 from armc.core import files
 from armc.core.errors import ArmcError, InternalError, first_line
 from armc.core.version import VERSION
@@ -20,19 +21,21 @@ from armc.frontend.decompose import decompose
 from armc.frontend.export import Exported, export
 from armc.frontend.model import Model
 from armc.frontend.sample_sets import SampleSets, read_sample_sets
-from armc.ir.module import Network
+from armc.ir.module import Module
 from armc.options import Options
-from armc.pipeline import checks, diagnose, verify
+from armc.pipeline import checks, diagnose, explain, verify
 from armc.pipeline.describe import describe
 from armc.pte import reader, writer
 from armc.pte.bundle import TestVectors
 from armc.pte.program import Method
-from armc.quantization.planning import keep_float, quantize
+from armc.quantization.applying import apply
+from armc.quantization.calibration import calibrate
+from armc.quantization.planning import Plan, float_plan, plan
 from armc.report import record
 from armc.report.model import Facts, LayerError, Report
 from armc.report.reading import report_of, system_of
 from armc.rewrites.simplify import simplify
-from armc.search.fit import Schedule, fit_sram
+from armc.search.fit import fit_sram
 from armc.tosa import dialect
 
 _PRODUCTS_FOR_TWO_THREADS = 100_000_000
@@ -56,11 +59,10 @@ def compile_model(model: Model, options: Options, note: Callable[[str], None] = 
         torch.set_num_threads(1)
         run = _Run(options, stack, note)
         stack.callback(run.write_intermediates)
-        exported, network, samples = run.in_float(model)
-        if sum(map(verify.products, network.graph.nodes())) > _PRODUCTS_FOR_TWO_THREADS:
+        exported, module, samples = run.in_float(model)
+        if sum(map(verify.products, module.nodes())) > _PRODUCTS_FOR_TWO_THREADS:
             torch.set_num_threads(2)
-        layer_errors = run.quantized_graph(network, samples)
-        return run.program(exported, network, samples, layer_errors)
+        return run.program(exported, run.planned(module, samples), samples)
 
 
 class _Run:
@@ -68,6 +70,7 @@ class _Run:
         self.options, self.stack, self.note = options, stack, note
         self.quantized, self.sample_count = options.quantized, 0
         self.warnings: list[str] = []
+        self.layer_errors: list[LayerError] = []
         self.dumps: dict[str, bytes] = {}
 
     @contextlib.contextmanager
@@ -80,7 +83,7 @@ class _Run:
         except Exception as error:
             raise InternalError(name, f"{type(error).__name__}: {first_line(error)}") from error
 
-    def in_float(self, model: Model) -> tuple[Exported, Network, SampleSets]:
+    def in_float(self, model: Model) -> tuple[Exported, Module, SampleSets]:
         options = self.options
         with self.stage("export"):
             exported = export(model)
@@ -90,9 +93,9 @@ class _Run:
         else:
             options.require_quantization()
         with self.stage("decompose"):
-            network = decompose(exported, options, quantized=self.quantized, warn=self.warnings.append)
-            slots = edges.shape_edges(network, options, quantized=self.quantized)
-            self.dump("decompose", network.as_text)
+            module = decompose(exported, options, quantized=self.quantized, warn=self.warnings.append)
+            slots = edges.shape_edges(module.main, options, quantized=self.quantized)
+            self.dump("decompose", module.as_text)
         with self.stage("samples"):
             samples = read_sample_sets(model, slots, self.stack, self.note)
         if self.quantized and samples.has_examples_only and not exported.is_quantized:
@@ -101,74 +104,75 @@ class _Run:
                 f"calibrated on the example inputs alone{made_up}: give real samples with --calibration"
             )
         with self.stage("simplify"):
-            simplify(network, options.resolved_target, quantized=self.quantized)
-            self.dump("simplify", network.as_text)
-            checks.float_results_are_kept(exported, network, samples.calibration)
-        self.sample_count = min(options.verify_samples or verify.affordable_samples(network), len(samples.tests))
-        return exported, network, samples
+            for method in module.methods:
+                simplify(method, options.resolved_target, quantized=self.quantized)
+                if self.quantized:
+                    edges.mark_stored_tensors(method, samples.calibration)
+            self.dump("simplify", module.freeze().as_text)
+            checks.float_results_are_kept(exported, module, samples.calibration)
+        self.sample_count = min(options.verify_samples or verify.affordable_samples(module.main), len(samples.tests))
+        return exported, module, samples
 
-    def quantized_graph(self, network: Network, samples: SampleSets) -> list[LayerError]:
-        options, layer_errors = self.options, []
+    def planned(self, module: Module, samples: SampleSets) -> Plan:
+        options = self.options
         with self.stage("quantize"):
             if not self.quantized:
-                keep_float(network, samples.calibration)
-                return []
-            layers = quantize(network, samples.calibration, options)
+                return float_plan(module, samples.calibration, options)
+            calibration = calibrate(module, samples.calibration, options)
+            planned = plan(calibration, options)
             unseen = samples.tests if samples.source == "test" and options.verify else None
-            self.warnings += diagnose.range_warnings(network, unseen, self.sample_count)
+            self.warnings += diagnose.range_warnings(planned, calibration.seen, unseen, self.sample_count)
         if options.explain_error:
             with self.stage("explain"):
-                layer_errors = diagnose.layer_errors(
-                    network, layers, samples.tests, self.sample_count, options.resolved_target
+                self.layer_errors = explain.layer_errors(
+                    module, calibration, planned, samples.tests, self.sample_count, options.resolved_target
                 )
-        for node, rounded in layers.items():
-            node.op = rounded
-        edges.store_codes(network, fold_state=options.fold_quantize)
-        self.dump("quantize", network.as_text)
-        return layer_errors
+        return planned
 
-    def program(
-        self, exported: Exported, network: Network, samples: SampleSets, layer_errors: list[LayerError]
-    ) -> Result:
+    def program(self, exported: Exported, planned: Plan, samples: SampleSets) -> Result:
         options, vectors = self.options, TestVectors([], 0)
-
-        def packaged(schedule: Schedule) -> tuple[list[Method], Facts]:
-            facts = describe(network, schedule.placement, options)
-            facts.layer_errors, facts.is_least_sram = layer_errors, schedule.is_least
-            return [package(network, schedule.placement, options), *parameter_methods(network)], facts
-
         with self.stage("lower"):
-            schedule = Schedule(place(network.graph, options, lowering_for(options)), options.vela)
+            module, costs, is_least = apply(planned, fold_state=options.fold_quantize), costs_for(options), False
+            if self.quantized:
+                self.dump("quantize", module.as_text)
+            built = build(module, options, costs)
             if options.max_sram is not None and options.vela:
-                schedule = fit_sram(
-                    network.graph, schedule, options, lambda each: self.finish(*packaged(each), each)[1]
-                )
-            self.dump("place", network.as_text)
-            self.dump_regions(schedule.placement)
+                built, is_least = fit_sram(built, options, costs, self.report_of)
+            self.dump("place", lambda: module.as_text(built.refusals))
+            self.dump_regions(built)
         with self.stage("package"):
-            methods, facts = packaged(schedule)
-        tosa = [region.tosa.data for region in schedule.placement.regions]
+            methods, facts = built.packaged(options), self.facts(built)
+            facts[0].is_least_sram = is_least
+        tosa = [region.tosa.data for region in built.regions]
         if options.verify:
             with self.stage("verify"):
                 written = reader.read(writer.write(methods))[0]
-                facts.accuracy, vectors = verify.verify(
-                    written, tosa, exported, network, samples, options.verify_samples
+                facts[0].accuracy, vectors = verify.verify(
+                    written, tosa, exported, module.main, samples, options.verify_samples
                 )
-                self.warnings += diagnose.accuracy_warnings(facts.accuracy, options)
-        return Result(*self.finish(methods, facts, schedule), tosa, vectors)
+                self.warnings += diagnose.accuracy_warnings(facts[0].accuracy, options)
+        return Result(*self.finish(built, methods, facts), tosa, vectors)
 
-    def finish(self, methods: Sequence[Method], facts: Facts, schedule: Schedule) -> tuple[bytes, Report]:
+    def facts(self, built: Build) -> list[Facts]:
+        facts = [describe(*pair, self.options) for pair in zip(built.module.methods, built.placements, strict=True)]
+        facts[0].layer_errors = self.layer_errors
+        return facts
+
+    def report_of(self, built: Build) -> Report:
+        return self.finish(built, built.packaged(self.options), self.facts(built))[1]
+
+    def finish(self, built: Build, methods: Sequence[Method], facts: list[Facts]) -> tuple[bytes, Report]:
         options = self.options
         known = record.Record(
             record.VERSION,
             options.resolved_target.name,
             "float32" if not self.quantized else "int16" if options.int16 else "int8",
             options.core.family
-            if options.core and (options.resolved_target.core or schedule.placement.on_cmsis)
+            if options.core and (options.resolved_target.core or any(each.on_cmsis for each in built.placements))
             else None,
-            system_of(schedule.vela) if schedule.vela else None,
+            system_of(built.vela) if built.vela else None,
             {"armc": VERSION, "vela": metadata.version("ethos-u-vela"), "executorch": metadata.version("executorch")},
-            [facts],
+            facts,
             list(dict.fromkeys(self.warnings)),
         )
         data = writer.write(
@@ -180,8 +184,8 @@ class _Run:
         if self.options.intermediates:
             self.dumps[f"{len(self.dumps)}-{stage}.txt"] = text().encode()
 
-    def dump_regions(self, placement: Placement) -> None:
-        for index, region in enumerate(placement.regions if self.options.intermediates else ()):
+    def dump_regions(self, built: Build) -> None:
+        for index, region in enumerate(built.regions if self.options.intermediates else ()):
             self.dumps[f"delegate-{index}.tosa"] = region.tosa.data
             self.dumps[f"delegate-{index}.txt"] = dialect.as_text(region.graph).encode()
             if region.compiled and (vela := region.compiled.vela):

@@ -1,17 +1,18 @@
 """Weight equalization: a quiet channel is made louder in one layer and quieter again in the next.
 
-It then uses more of its tensor's codes, at no cost in cycles. The second layer's weights get coarser in return,
+It then uses more of its tensor's range, at no cost in cycles. The second layer's weights get coarser in return,
 so the strength is chosen by the noise that both would add.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from armc.core.dag import Graph
 from armc.ir.graph import Node
+from armc.ir.module import Module
 from armc.ops.arithmetic import Clamp
 from armc.ops.convolution import Conv
 from armc.ops.movement import Pad, Slice
@@ -19,6 +20,8 @@ from armc.ops.pooling import Pool
 from armc.ops.reductions import Reduction
 from armc.ops.resizing import Bilinear, Nearest
 from armc.ops.views import Reshape
+from armc.quantization.draft import Draft
+from armc.quantization.observers import Observations, Observer
 
 # A channel stays this far under the tensor's range, since a few samples show its own range only roughly.
 _MARGIN = 2.0
@@ -56,13 +59,13 @@ def _commutes(node: Node) -> bool:
     )
 
 
-def find_links(graph: Graph[Node]) -> list[Link]:
+def find_links(draft: Draft) -> list[Link]:
     links = []
-    for node in filter(_is_free_layer, graph.nodes()):
+    for node in filter(_is_free_layer, draft.nodes):
         steps = [node]
         while steps[-1].is_private and _commutes(steps[-1].users[0]):
             steps.append(steps[-1].users[0])
-        is_plain = not any(step.has_hints or step.tie or step.exits for step in steps)
+        is_plain = not any(draft.has_hints(step) or step.tie or step.exits for step in steps)
         if is_plain and all(map(_is_free_layer, steps[-1].users)):
             links.append(Link(steps))
     return links
@@ -73,15 +76,35 @@ def measured_step(link: Link) -> Node:
     return link.steps[1] if len(link.steps) > 1 and isinstance(link.steps[1].op, Clamp) else link.steps[0]
 
 
-def equalize(link: Link) -> bool:
-    """Whether it changed the weights."""
-    producer, seen = link.steps[0], measured_step(link).statistics
-    if not seen or not seen.is_finite or not seen.channels or seen.channels.count < _MIN_VALUES:
-        return False
+def equalized(module: Module, links: Sequence[Link], seen: Observations) -> tuple[Module, dict[str, str]]:
+    """A new module if any link gains; and for each layer whose weights get much coarser, the layer to blame."""
+    layers: dict[Node, Conv] = {}
+    changed, coarsened_by = set[str](), dict[str, str]()
+    for link in links:
+        readers = [layers.get(reader, reader.op) for reader in link.readers]
+        if found := _factors(link, readers, seen[measured_step(link)]):
+            producer, (factors, is_costly) = link.steps[0], found
+            changed.add(producer.name)
+            layers[producer] = layers.get(producer, producer.op).then_affine(factors)
+            for reader, layer in zip(link.readers, readers, strict=True):
+                layers[reader] = layer.after_scale(1 / factors)
+                coarsened_by |= {reader.name: producer.name} if is_costly else {}
+    if not changed:
+        return module, {}
+    module = module.copy(lambda node, inputs: node.twin(inputs, layers.get(node)))
+    for method in module.methods:
+        method.rewrites[:0] = ["weight equalization" for node in method.graph.nodes() if node.name in changed]
+    return module.freeze(), coarsened_by
+
+
+def _factors(link: Link, readers: Sequence[Conv], seen: Observer) -> tuple[Tensor, bool] | None:
+    """For each channel, if they pay; and whether they more than double the noise of the readers' weights."""
+    if not seen.is_finite or not seen.channels or seen.channels.count < _MIN_VALUES:
+        return None
     channels, (low, high) = seen.channels, seen.range
     ceiling = min([high, *(step.op.high for step in link.steps if isinstance(step.op, Clamp))])
     if ceiling <= 0 or ceiling == low:
-        return False
+        return None
     below = torch.where(channels.low < 0, low / channels.low, math.inf)
     room = (torch.minimum(ceiling / channels.high.clamp(min=0), below) / _MARGIN).nan_to_num(1, 1).clamp(1, _MAX_FACTOR)
     step = (high - min(low, 0)) / 255
@@ -89,7 +112,7 @@ def equalize(link: Link) -> bool:
     def noises(factors: Tensor) -> tuple[float, float]:
         """What the readers' results get from rounding this tensor, and from rounding their own weights."""
         of_tensor = of_weights = 0.0
-        for layer in (reader.op for reader in link.readers):
+        for layer in readers:
             weight = layer.weight / layer.per_input(factors)
             of_tensor += float(weight.square().sum()) * step**2
             loudness = layer.per_input(channels.variance * factors**2).sum((1, 2, 3)) * math.prod(weight.shape[1:3])
@@ -97,15 +120,9 @@ def equalize(link: Link) -> bool:
         return of_tensor, of_weights
 
     if float(room.log().mean()) < 0.1:
-        return False
+        return None
     plain = noises(torch.ones_like(room))
     best, factors = min(
         ((noises(room**strength), room**strength) for strength in _STRENGTHS), key=lambda pair: sum(pair[0])
     )
-    if sum(best) * _MIN_GAIN > sum(plain):
-        return False
-    producer.op = producer.op.then_affine(factors)
-    for reader in link.readers:
-        reader.op = reader.op.after_scale(1 / factors)
-        reader.blamed_on = producer if best[1] > 2 * plain[1] else None
-    return True
+    return None if sum(best) * _MIN_GAIN > sum(plain) else (factors, best[1] > 2 * plain[1])

@@ -1,8 +1,7 @@
-"""Attention masks. Minus infinity fits no grid, but a softmax cannot tell it from any value far enough down."""
+"""Attention masks. Minus infinity fits no integer, but a softmax cannot tell it from any value far enough down."""
 
 import numpy as np
 
-from armc.core.dag import Graph
 from armc.core.errors import Refusal
 from armc.ir.graph import Node, Scaling
 from armc.ops.arithmetic import MASKED, Add, Affine, Clamp, Mul, Sub
@@ -10,6 +9,7 @@ from armc.ops.normalization import Softmax
 from armc.ops.pooling import MaxPool
 from armc.ops.reductions import ArgMax, ReduceMinMax
 from armc.ops.tables import Table, sample
+from armc.quantization.draft import Draft
 
 # This far under the lowest real score, an exponential is zero even in 16 bits.
 _MARGIN = 16
@@ -27,13 +27,14 @@ def is_softmax_shift(node: Node) -> bool:
     return isinstance(node.op, Sub) and _is_maximum(node.inputs[1]) and node.inputs[1].inputs[0] is node.inputs[0]
 
 
-def _absorbs(user: Node) -> bool:
+def _absorbs(draft: Draft, user: Node) -> bool:
     """Whether a reader gives the same result if masked values saturate."""
-    if _is_maximum(user) and user.statistics:
-        return user.statistics.low > MASKED / 2 or (not user.exits and all(map(is_softmax_shift, user.users)))
-    if isinstance(user.op, Clamp) and (seen := user.inputs[0].statistics):
+    if _is_maximum(user):
+        return draft.seen[user].low > MASKED / 2 or (not user.exits and all(map(is_softmax_shift, user.users)))
+    seen = draft.seen[user.inputs[0]]
+    if isinstance(user.op, Clamp):
         return user.op.low > -_depth(seen.unmasked)
-    if isinstance(user.op, Table) and (seen := user.inputs[0].statistics):
+    if isinstance(user.op, Table):
         far, near = sample(user.op.function, np.array([max(seen.low, -1e30), -_depth(seen.unmasked)]))
         return bool(seen.low <= MASKED and abs(far - near) < 1e-6)
     return isinstance(user.op, (Softmax, ArgMax)) or (is_softmax_shift(user) and user.bounds is not None)
@@ -51,41 +52,42 @@ def _gain(user: Node, operand: Node) -> float | None:
     return 1 if op.scaling in (Scaling.PICK, Scaling.JOIN) and operand in op.carried(user) else None
 
 
-def saturate_masks(graph: Graph[Node]) -> set[Node]:
+def saturate_masks(draft: Draft) -> set[Node]:
     """Give each tensor on the way from a mask to a softmax or a maximum a fixed, wide range. Returns them all."""
-    nodes, holders = graph.nodes(), set()
+    nodes, holders = draft.nodes, set()
     for node in nodes:
-        if not node.is_float or not (seen := node.statistics) or not seen.is_gapped or seen.has_nan:
+        if not node.is_float or not (seen := draft.seen[node]).is_gapped or seen.has_nan:
             continue
         if not node.inputs:
             is_factor = node.is_constant and node.size == 1 and all(isinstance(user.op, Mul) for user in node.users)
             if seen.low <= MASKED or (is_factor and seen.high >= -MASKED):
                 holders.add(node)
-        elif not _absorbs(node) and any(x in holders and _gain(node, x) for x in node.inputs):
+        elif not _absorbs(draft, node) and any(x in holders and _gain(node, x) for x in node.inputs):
             holders.add(node)
 
     depths: dict[Node, float] = {}
     for node in reversed(nodes):
         if node not in holders or node.exits or not node.users:
             continue
-        assert node.statistics
-        own = _depth(node.statistics.unmasked if node.inputs or node.size > 1 else 0)
-        needs = [own if _absorbs(user) else depths.get(user, 0) * (_gain(user, node) or 0) for user in node.users]
+        own = _depth(draft.seen[node].unmasked if node.inputs or node.size > 1 else 0)
+        needs = [
+            own if _absorbs(draft, user) else depths.get(user, 0) * (_gain(user, node) or 0) for user in node.users
+        ]
         if all(needs):
             depths[node] = max(own, *needs)
-    for node, depth in depths.items():
-        node.is_mask, node.wide, node.bounds = True, True, (-depth, depth)
+    draft.hard.masks.update(depths)
+    draft.hard.wide.update(depths)
+    draft.hard.bounds.update({node: (-depth, depth) for node, depth in depths.items()})
     inner = {user for node in depths for user in node.users if _is_maximum(user) or is_softmax_shift(user)}
     for node in nodes:
         if node.is_float and node.inputs and node not in depths and node not in inner:
-            _refuse_if_swamped(node)
+            _refuse_if_swamped(draft, node)
     return {*depths, *inner}
 
 
-def _refuse_if_swamped(node: Node) -> None:
-    """A mask that has to be kept leaves no codes for the real values, and the overall error does not show that."""
-    seen = node.statistics
-    if seen and seen.is_finite and seen.is_gapped and seen.low <= MASKED and 0 < seen.unmasked * 16 < -seen.low:
+def _refuse_if_swamped(draft: Draft, node: Node) -> None:
+    """A mask that has to be kept leaves no steps for the real values, and the overall error does not show that."""
+    seen = draft.seen[node]
+    if seen.is_finite and seen.is_gapped and seen.low <= MASKED and 0 < seen.unmasked * 16 < -seen.low:
         reason = f"it meets a mask of {seen.low:.3g} beside values up to {seen.unmasked:.3g}, and no grid holds both"
-        for each in (node, *node.users):
-            each.refusal = each.refusal or Refusal(reason, "mask with a smaller number, or in the firmware")
+        draft.hard.refuse((node, *node.users), Refusal(reason, "mask with a smaller number, or in the firmware"))

@@ -1,12 +1,19 @@
-"""What calibration keeps of one tensor. Its size does not depend on the number of samples."""
+"""What calibration keeps of each tensor. Its size does not depend on the number of samples."""
 
+import contextlib
 import math
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from armc.core.errors import ArmcError, first_line
+from armc.data.samples import Sample
+from armc.ir.graph import Node
+from armc.ir.module import Module
 from armc.ops.arithmetic import MASKED
+from armc.ops.convolution import Conv
 
 BINS = 4096
 _STRIDE = 7  # a rough variance will do
@@ -104,3 +111,36 @@ class Observer:
         filled = np.flatnonzero(self.counts)
         centres = (filled + 0.5 - BINS / 2) * (2 * self.reach / BINS)
         return centres.clip(self.low, self.high), self.counts[filled]
+
+
+Observations = Mapping[Node, Observer]
+
+
+def observe(
+    module: Module, samples: Iterable[Sample], with_histogram: Collection[Node] = (), by_channel: Collection[Node] = ()
+) -> Observations:
+    observers = {}
+    for node in module.nodes():
+        feeds_layer = any(isinstance(user.op, Conv) for user in node.users)
+        histogram = node.is_float and node in with_histogram and not node.is_constant
+        channels = Channels(node.shape[-1], ranges=node in by_channel) if feeds_layer or node in by_channel else None
+        observers[node] = Observer(histogram=histogram, channels=channels)
+        if node.is_constant:
+            observers[node].observe(node.example)
+
+    def watch(node: Node, result: Tensor, _: list[Tensor]) -> Tensor:
+        observers[node].observe(result)
+        return result
+
+    with running("calibration"):
+        for _ in module.run(samples, watch):
+            pass
+    return observers
+
+
+@contextlib.contextmanager
+def running(kind: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, IndexError) as error:
+        raise ArmcError(f"the model fails on a {kind} sample: {first_line(error)}") from error

@@ -1,108 +1,78 @@
-"""Quantize: calibrate the float graph, and give every tensor a grid. The initial state is only ever read."""
+"""Plan: each tensor's quantization parameters and each layer's rounded weights, as one value."""
 
-import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
-from armc.core.errors import ArmcError, Refusal, first_line
-from armc.data.samples import Samples
-from armc.frontend.decompose import matching_pattern
-from armc.frontend.edges import mark_stored_tensors, pin_pixel_inputs
+from armc.core.errors import Refusal
+from armc.core.qparams import QParams
+from armc.data.samples import Sample
 from armc.ir.graph import Node
-from armc.ir.module import Network
+from armc.ir.module import Module
+from armc.ir.planned import TensorPlan
 from armc.ops.convolution import Conv
 from armc.options import Options
-from armc.quantization import equalize, widths
+from armc.quantization import widths
+from armc.quantization.calibration import Calibration
+from armc.quantization.draft import Draft, Overrides
 from armc.quantization.masks import saturate_masks
-from armc.quantization.observers import Channels, Observer
+from armc.quantization.observers import observe
 from armc.quantization.raw_inputs import protect_inputs
-from armc.quantization.scales import assign_grids, integer_qparams
-from armc.quantization.sharing import find_families
-from armc.quantization.weights import outlier_ratio, rounded_layers
+from armc.quantization.scales import choose_qparams, integer_qparams
+from armc.quantization.weights import rounded_layers
 from armc.quantization.whole_numbers import mark_whole_numbers
 
 # RESCALE takes 30 bits, and the sum of two such numbers must fit them.
 MAX_INTEGER = 2**28
 
 
-def quantize(network: Network, samples: Samples, options: Options) -> dict[Node, Conv]:
-    """Gives each layer's rounded form. The graph itself keeps its float weights until it is placed."""
-    graph, target = network.graph, options.resolved_target
-    pin_pixel_inputs(network, samples)
-    asked = mark_stored_tensors(network)
-    for node in graph.nodes():
-        if options.explain_error and isinstance(node.op, Conv):
-            node.outlier = outlier_ratio(node.op)
-        if options.int16 or any(matching_pattern(origin.module, options.int16_layer) for origin in node.origins):
-            for each in (node, *node.inputs):
-                each.wide = True
-    widths.widen_statistics(graph)
-    families, links = find_families(graph, network.state_nodes, asked), equalize.find_links(graph)
-    ends = {end for family in families.values() for end in family.ends}
-    calibrate(network, samples, ends, {equalize.measured_step(link) for link in links})
-    if equalized := sum(map(equalize.equalize, links)):
-        network.rewrites += ["weight equalization"] * equalized
-        calibrate(network, samples, ends)
-    masks = saturate_masks(graph)
-    mark_whole_numbers(graph, target)
-    in_float = [x for x in graph.inputs[: len(network.inputs)] if x.is_float and x not in asked]
-    protect_inputs(graph, in_float, target)
-    widths.widen_residual_streams(graph)
-    widths.widen_powers(graph)
-    widths.fit_softmaxes(graph)
-    widths.match_operands(graph)
-    refuse_what_fits_no_grid(network, masks, quantized=True)
-    # Anew: a mask has a range of its own by now, and what stays in float lends no grid.
-    assign_grids(graph, find_families(graph, network.state_nodes, asked), target, asked)
-    layers = (node for node in graph.nodes() if isinstance(node.op, Conv))
-    return rounded_layers(layers, prefer_one_scale=bool(target.core))
+@dataclass(frozen=True)
+class Plan:
+    module: Module
+    tensors: Mapping[Node, TensorPlan]
+    layers: Mapping[Node, Conv]  # with their weights rounded, and the step of each channel
 
 
-def keep_float(network: Network, samples: Samples) -> None:
-    """For a float target. Calibration still shows whether int64 values fit int32."""
-    nodes = network.graph.nodes()
-    if any(node.dtype in (torch.int64, torch.int32) for node in nodes):
-        calibrate(network, samples)
-        refuse_what_fits_no_grid(network, set(), quantized=False)
+def plan(calibration: Calibration, options: Options, overrides: Overrides | None = None) -> Plan:
+    overrides = overrides or Overrides()
+    draft = Draft(calibration.module, calibration.seen, options, overrides)
+    masked = saturate_masks(draft)
+    mark_whole_numbers(draft)
+    protect_inputs(draft)
+    _refuse_what_no_integer_holds(draft, (node for node in draft.nodes if node not in masked))
+    widths.choose_widths(draft)
+    qparams = choose_qparams(draft)
+    return Plan(draft.module, _tensors(draft, qparams), rounded_layers(draft, qparams, overrides.weight_steps))
+
+
+def float_plan(module: Module, samples: Iterable[Sample], options: Options) -> Plan:
+    """For a float target. The samples still show whether int64 values fit int32."""
+    has_integers = any(node.dtype in (torch.int64, torch.int32) for node in module.nodes())
+    draft = Draft(module, observe(module, samples) if has_integers else {}, options, Overrides())
+    _refuse_what_no_integer_holds(draft, (node for node in draft.seen if not node.is_float))
+    return Plan(module, _tensors(draft, {node: integer_qparams(node.dtype) for node in draft.nodes}), {})
+
+
+def _tensors(draft: Draft, qparams: Mapping[Node, QParams]) -> dict[Node, TensorPlan]:
+    hard, tensors = draft.hard, {}
+    for node in draft.nodes:
+        seen = draft.seen.get(node)
+        tensors[node] = TensorPlan(
+            qparams[node],
+            seen.range if seen else None,
+            hard.bounds.get(node),
+            node in hard.whole,
+            node in hard.masks,
+            hard.refusals.get(node),
+            bool(seen and seen.has_nan),
+        )
+    return tensors
+
+
+def _refuse_what_no_integer_holds(draft: Draft, nodes: Iterable[Node]) -> None:
     for node in nodes:
-        node.qparams = integer_qparams(node.dtype)
-
-
-def calibrate(
-    network: Network, samples: Samples, with_histogram: Collection[Node] = (), by_channel: Collection[Node] = ()
-) -> None:
-    for node in network.graph.nodes():
-        feeds_layer = any(isinstance(user.op, Conv) for user in node.users)
-        histogram = node.is_float and node in with_histogram and not node.is_constant
-        channels = Channels(node.shape[-1], ranges=node in by_channel) if feeds_layer or node in by_channel else None
-        node.statistics = Observer(histogram=histogram, channels=channels)
-        if node.is_constant:
-            node.statistics.observe(node.example)
-
-    def observe(node: Node, result: Tensor, _: list[Tensor]) -> Tensor:
-        assert node.statistics
-        node.statistics.observe(result)
-        return result
-
-    with running("calibration"):
-        for _ in network.run(samples, observe):
-            pass
-
-
-@contextlib.contextmanager
-def running(kind: str) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, IndexError) as error:
-        raise ArmcError(f"the model fails on a {kind} sample: {first_line(error)}") from error
-
-
-def refuse_what_fits_no_grid(network: Network, masks: set[Node], *, quantized: bool) -> None:
-    for node in network.graph.nodes():
-        if not (seen := node.statistics) or node in masks or (node.is_float and not quantized):
-            continue
+        seen = draft.seen[node]
         if node.is_float and not seen.is_finite:
             kind = "NaN" if seen.has_nan else "infinite values"
             refusal = Refusal(f"it meets {kind} in calibration, which no integer can hold", "clamp its operands")
@@ -112,5 +82,4 @@ def refuse_what_fits_no_grid(network: Network, masks: set[Node], *, quantized: b
             refusal = Refusal("it works on complex numbers")
         else:
             continue
-        for each in (node, *node.users):
-            each.refusal = each.refusal or refusal
+        draft.hard.refuse((node, *node.users), refusal)

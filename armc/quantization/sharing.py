@@ -1,25 +1,26 @@
-"""Which tensors share a grid."""
+"""Which tensors share their quantization parameters."""
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
-from armc.core.dag import Graph, ordered
+from armc.core.dag import ordered
 from armc.ir.graph import Node, Scaling
 from armc.ops.prequantized import Requantize
+from armc.quantization.draft import Draft
 
 
 @dataclass(eq=False)
-class Family:
-    """The values of the `ends` decide the range. The other members flow into an end unchanged, or saturate first."""
+class SharedQParams:
+    """The `observed` values decide the range. The other members flow into one of them unchanged, or saturate first."""
 
-    ends: list[Node]
+    observed: list[Node]
     members: list[Node] = field(default_factory=list)
-    guests: list[Node] = field(default_factory=list)  # joined in from grids of their own
+    requantized: list[Node] = field(default_factory=list)  # joined in from scales of their own
 
 
 def _inherits(node: Node) -> bool:
-    """Whether a node is on its operand's grid whatever else is chosen."""
+    """Whether a node has its operand's scale whatever else is chosen."""
     return node.op.scaling in (Scaling.PICK, Scaling.BLEND)
 
 
@@ -29,13 +30,13 @@ def root(node: Node) -> Node:
     return node
 
 
-def _heir(node: Node) -> Node | None:
-    """The one reader whose grid a node can take at no loss: what saturates there would not get past it anyway."""
-    if not node.is_private or node.bounds or (isinstance(node.op, Requantize) and node.op.qparams):
+def _heir(draft: Draft, node: Node) -> Node | None:
+    """The one reader whose scale a node can take at no loss: what saturates there would not get past it anyway."""
+    if not node.is_private or node in draft.hard.bounds or (isinstance(node.op, Requantize) and node.op.qparams):
         return None
     user = node.users[0]
     is_carried = user.op.scaling in (Scaling.PICK, Scaling.JOIN) and node in user.op.carried(user)
-    return user if is_carried and not user.refusal else None
+    return user if is_carried and user not in draft.hard.refusals else None
 
 
 def _kept_values(read: Node, write: Node) -> list[Node]:
@@ -52,37 +53,38 @@ def _kept_values(read: Node, write: Node) -> list[Node]:
     return [read, *path]
 
 
-def _tied_sets(graph: Graph[Node], states: Sequence[tuple[Node, Node]]) -> Iterable[Iterable[Node]]:
-    for read, write in states:
-        if read.is_float:
+def _tied_sets(draft: Draft) -> Iterable[list[Node]]:
+    for uses in draft.module.state_nodes.values():
+        tied = []
+        for read, write in (use for use in uses if use[0].is_float):
             source = root(write.inputs[0])
-            yield map(root, [*_kept_values(read, write), *[source] * bool(source.inputs and not source.has_hints)])
+            tied += [*_kept_values(read, write), *[source] * bool(source.inputs and not draft.has_hints(source))]
+        yield list(map(root, tied))
     ties = defaultdict[Hashable, list[Node]](list)
-    for node in graph.nodes():
+    for node in draft.nodes:
         if node.tie and node.inputs and not _inherits(node):
             ties[node.tie].append(node)
     yield from ties.values()
 
 
-def find_families(
-    graph: Graph[Node], states: Sequence[tuple[Node, Node]], fixed: Collection[Node]
-) -> dict[Node, Family]:
-    """For each float node that does not inherit. The `fixed` ones take no other node's grid."""
-    by_end: dict[Node, Family] = {}
-    for tied in _tied_sets(graph, states):
-        ends = list(dict.fromkeys(end for node in tied for end in (by_end[node].ends if node in by_end else [node])))
-        by_end.update(dict.fromkeys(ends, Family(ends)))
-    end_of: dict[Node, Node] = {}
-    nodes = [node for node in graph.nodes() if node.is_float]
+def find_shared(draft: Draft) -> dict[Node, SharedQParams]:
+    """For each float node that does not inherit. An input or output that is stored quantized follows no other."""
+    by_observed: dict[Node, SharedQParams] = {}
+    for tied in _tied_sets(draft):
+        merged = (each for node in tied for each in (by_observed[node].observed if node in by_observed else [node]))
+        observed = list(dict.fromkeys(merged))
+        by_observed.update(dict.fromkeys(observed, SharedQParams(observed)))
+    follows: dict[Node, Node] = {}
+    nodes = [node for node in draft.nodes if node.is_float]
     for node in reversed(nodes):
-        heir = None if node in by_end or node in fixed else _heir(node)
-        end_of[node] = end_of[heir] if heir else node
-    families: dict[Node, Family] = {}
+        heir = None if node in by_observed or node in draft.hard.stored_as else _heir(draft, node)
+        follows[node] = follows[heir] if heir else node
+    found: dict[Node, SharedQParams] = {}
     for node in nodes:
         if not _inherits(node):
-            families[node] = by_end.setdefault(end_of[node], Family([end_of[node]]))
-        family = families[root(node)]
-        family.members.append(node)
-        if node.op.scaling is Scaling.JOIN and len(family.ends) == 1:
-            family.guests += [x for x in node.op.carried(node) if families[root(x)] is not family]
-    return families
+            found[node] = by_observed.setdefault(follows[node], SharedQParams([follows[node]]))
+        shared = found[root(node)]
+        shared.members.append(node)
+        if node.op.scaling is Scaling.JOIN and len(shared.observed) == 1:
+            shared.requantized += [x for x in node.op.carried(node) if found[root(x)] is not shared]
+    return found

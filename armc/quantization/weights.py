@@ -2,31 +2,57 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
 import torch
 
+from armc.core.qparams import QParams
 from armc.ir.graph import Node
 from armc.ops.convolution import Conv, ConvTranspose, Linear
 from armc.ops.kernels import weight_scales
+from armc.quantization.draft import Draft
+from armc.quantization.observers import Observer
 
 # CMSIS-NN's linear kernel has one scale. Past this spread between channels, a 1x1 convolution is used instead.
 _MAX_SPREAD_FOR_ONE_SCALE = 2.0
 
 
-def rounded_layers(nodes: Iterable[Node], *, prefer_one_scale: bool) -> dict[Node, Conv]:
-    """A layer that is applied many times gets one correction for all of them, so that it is stored once."""
+def rounded_layers(
+    draft: Draft, qparams: Mapping[Node, QParams], asked_steps: Mapping[str, torch.Tensor]
+) -> dict[Node, Conv]:
+    layers = {}
+    for alike in applications([node for node in draft.nodes if isinstance(node.op, Conv)]):
+        mean_input = _mean_input([draft.seen[node.inputs[0]] for node in alike])
+        for node in alike:
+            if node.op.scales is not None:
+                layers[node] = node.op
+            elif node in draft.hard.whole:
+                layers[node] = replace(node.op, scales=torch.ones(len(node.op.weight)))
+            else:
+                steps = finest_steps(node.op, qparams[node.inputs[0]], prefer_one_scale=bool(draft.target.core))
+                layers[node] = _rounded(node, torch.maximum(steps, asked_steps.get(node.name, steps)), mean_input)
+    return layers
+
+
+def applications(nodes: list[Node]) -> list[list[Node]]:
+    """A layer that is applied many times is rounded alike each time, so that it is stored once."""
     uses = defaultdict[Hashable, list[Node]](list)
     for node in nodes:
         digest = hashlib.sha1(node.op.weight.contiguous().numpy()).digest()
         uses[digest, node.op.bias.numpy().tobytes(), node.inputs[0].shape[-1]].append(node)
-    return {node: _rounded(node, _mean_input(alike), prefer_one_scale) for alike in uses.values() for node in alike}
+    return list(uses.values())
 
 
-def _mean_input(nodes: list[Node]) -> torch.Tensor | None:
-    observed = (node.inputs[0].statistics for node in nodes)
-    channels = [seen.channels for seen in observed if seen and seen.channels and seen.is_finite]
+def finest_steps(layer: Conv, x: QParams, *, prefer_one_scale: bool) -> torch.Tensor:
+    steps = torch.from_numpy(weight_scales(layer.weight.numpy(), layer.bias.numpy(), x)).float()
+    if prefer_one_scale and isinstance(layer, Linear) and steps.max() <= _MAX_SPREAD_FOR_ONE_SCALE * steps.min():
+        return steps.max().expand(len(steps))
+    return steps
+
+
+def _mean_input(observed: list[Observer]) -> torch.Tensor | None:
+    channels = [seen.channels for seen in observed if seen.channels and seen.is_finite]
     return (
         torch.stack([each.sums for each in channels]).sum(0) / max(sum(each.count for each in channels), 1)
         if channels
@@ -34,16 +60,8 @@ def _mean_input(nodes: list[Node]) -> torch.Tensor | None:
     )
 
 
-def _rounded(node: Node, mean_input: torch.Tensor | None, prefer_one_scale: bool) -> Conv:
-    layer, source = node.op, node.inputs[0]
-    assert isinstance(layer, Conv)
-    if layer.scales is not None:
-        return layer
-    if node.is_whole:
-        return replace(layer, scales=torch.ones(len(layer.weight)))
-    scales = torch.from_numpy(weight_scales(layer.weight.numpy(), layer.bias.numpy(), source.qparams)).float()
-    if prefer_one_scale and isinstance(layer, Linear) and scales.max() <= _MAX_SPREAD_FOR_ONE_SCALE * scales.min():
-        scales = scales.max().expand(len(scales))
+def _rounded(node: Node, scales: torch.Tensor, mean_input: torch.Tensor | None) -> Conv:
+    layer: Conv = node.op
     steps = scales.reshape(-1, 1, 1, 1)
     weight = (layer.weight / steps).round_().mul_(steps)
     bias = layer.bias

@@ -1,4 +1,4 @@
-"""Floats that hold whole numbers. Their grid must be exact, or a cast reads 2.98 for 3 and gives 2."""
+"""Floats that hold whole numbers. Their scale must be exact, or a cast reads 2.98 for 3 and gives 2."""
 
 import math
 
@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from armc.core.dag import Graph
 from armc.core.errors import Refusal
 from armc.core.qparams import QParams
 from armc.ir.graph import Node, Scaling
@@ -16,49 +15,48 @@ from armc.ops.convolution import Conv
 from armc.ops.logic import Compare
 from armc.ops.reductions import Sum
 from armc.ops.tables import Table, sample
-from armc.targets import Target
+from armc.quantization.draft import Draft
 
 _PROBES = 101
 _LARGEST_EXACT_FLOAT = 2**24  # anything larger is a mask, and no count
 
 
-def mark_whole_numbers(graph: Graph[Node], target: Target) -> None:
-    """After calibration. Where a cast or a comparison reads them, they get the bits that it takes, or stay in float."""
-    nodes = [node for node in graph.nodes() if node.is_float]
-    for node in nodes:
-        node.is_whole = bool(node.statistics and node.statistics.is_finite) and _gives_whole_numbers(node)
+def mark_whole_numbers(draft: Draft) -> None:
+    """Where a cast or a comparison reads them, they get the bits that it takes, or stay in float."""
+    hard = draft.hard
+    for node in draft.nodes:
+        if node.is_float and draft.seen[node].is_finite and _gives_whole_numbers(draft, node):
+            hard.whole.add(node)
     read_exactly: set[Node] = set()
-    for node in (node for node in reversed(nodes) if node.is_whole and not node.is_constant):
-        assert node.statistics
-        low, high = node.statistics.range
+    for node in (node for node in reversed(draft.nodes) if node in hard.whole and not node.is_constant):
+        low, high = draft.seen[node].range
         peak = max(-low, high)
-        if node.bounds or peak > _LARGEST_EXACT_FLOAT:
+        if node in hard.bounds or peak > _LARGEST_EXACT_FLOAT:
             continue
-        readers = [user for user in node.users if user in read_exactly or _tells_neighbours_apart(user)]
+        readers = [user for user in node.users if user in read_exactly or _tells_neighbours_apart(draft, user)]
         if not readers:
             continue
         read_exactly.add(node)
         if whole_number_qparams(low, high, "int8"):
             continue
-        node.wide = True
-        has_grid = not target.core and whole_number_qparams(low, high, "int16")
+        hard.wide.add(node)
+        fits = not draft.target.core and whole_number_qparams(low, high, "int16")
         # An int16 table is straight between its entries.
-        if not has_grid or any(np.diff(_table_steps(user)).any() for user in readers):
+        if not fits or any(np.diff(_table_steps(draft, user)).any() for user in readers):
             refusal = Refusal(f"it needs whole numbers up to {peak:,.0f} exactly", "do this arithmetic in int32")
-            for each in (node, *readers):
-                each.refusal = each.refusal or refusal
+            hard.refuse((node, *readers), refusal)
 
 
-def _table_steps(node: Node) -> np.ndarray:
+def _table_steps(draft: Draft, node: Node) -> np.ndarray:
     """How a table of whole numbers changes from each operand to the next."""
-    if not (isinstance(node.op, Table) and node.is_whole and (seen := node.inputs[0].statistics)):
+    if not (isinstance(node.op, Table) and node in draft.hard.whole):
         return np.zeros(1)
-    low, high = seen.range
+    low, high = draft.seen[node.inputs[0]].range
     return np.diff(sample(node.op.function, np.arange(low, min(high, low + 2**16) + 2)))
 
 
-def _tells_neighbours_apart(node: Node) -> bool:
-    steps = _table_steps(node)
+def _tells_neighbours_apart(draft: Draft, node: Node) -> bool:
+    steps = _table_steps(draft, node)
     jumps = np.abs(steps).max() > np.ptp(np.cumsum([0, *steps])) / 16  # as a remainder does
     return bool(jumps) or isinstance(node.op, Cast) or node.op == Compare("EQUAL")
 
@@ -67,31 +65,35 @@ def _are_whole(*values: Tensor | np.ndarray | float) -> bool:
     return all(bool((each == each.round()).all()) for each in map(torch.as_tensor, values))
 
 
-def _gives_whole_numbers(node: Node) -> bool:
+def _gives_whole_numbers(draft: Draft, node: Node) -> bool:
     op = node.op
     if node.is_constant:
         return _are_whole(node.example)
     if isinstance(op, Table):
-        return _are_whole(sample(op.function, _probes(node.inputs[0])))
+        return _are_whole(sample(op.function, _probes(draft, node.inputs[0])))
     if op.scaling in (Scaling.PICK, Scaling.JOIN):
         limits = (op.low, op.high) if isinstance(op, Clamp) else ()
-        return all(x.is_whole for x in op.carried(node)) and _are_whole(*limits)
-    if not isinstance(op, (Add, Sub, Mul, Sum, Affine, Conv)) or not all(x.is_whole for x in node.inputs):
+        return draft.hard.whole.issuperset(op.carried(node)) and _are_whole(*limits)
+    if not isinstance(op, (Add, Sub, Mul, Sum, Affine, Conv)) or not draft.hard.whole.issuperset(node.inputs):
         return isinstance(op, Cast)
     if isinstance(op, Conv):
         return op.scales is None and _are_whole(op.weight, op.bias) and float(op.weight.abs().max()) <= 127
     return _are_whole(op.scale, op.offset) if isinstance(op, Affine) else _are_whole(getattr(op, "factor", 1))
 
 
-def _probes(source: Node) -> np.ndarray:
-    low, high = source.statistics.range if source.statistics and source.statistics.is_finite else (0, 0)
+def _probes(draft: Draft, source: Node) -> np.ndarray:
+    low, high = draft.seen[source].range if draft.seen[source].is_finite else (0, 0)
     # Wider than what was seen, on which a smooth function may be flat, and at no round values.
     points = np.linspace(low - math.pi, high + math.e, _PROBES)
-    return points.round() if source.is_whole else np.sort(np.concatenate([points, np.linspace(low, high, _PROBES)]))
+    return (
+        points.round()
+        if source in draft.hard.whole
+        else np.sort(np.concatenate([points, np.linspace(low, high, _PROBES)]))
+    )
 
 
 def whole_number_qparams(low: float, high: float, dtype: str) -> QParams | None:
-    """A grid on which every whole number in range is exact, with room for more, if there is one."""
+    """Parameters with which every whole number in range is exact, with room for more, if there are any."""
     low, high = min(low, 0), max(high, 1)
     if dtype == "int16":
         scale = 2.0 ** math.ceil(math.log2(2 * max(-low, high) / 32768))

@@ -91,7 +91,6 @@ class _Layout:
     @staticmethod
     def like(old: Node, new: Node) -> Node:
         new.succeed(old)
-        new.refusal = new.refusal or old.refusal
         if new.inputs:
             new.inherit(old.origins)
         return new

@@ -4,15 +4,29 @@ from collections.abc import Hashable
 
 from armc.core.dag import Graph, Rule
 from armc.ir.graph import Node
-from armc.ir.module import Network
+from armc.ir.module import Method
 from armc.ops.normalization import normalize_after_product
 from armc.rewrites import folding, movement, tables
 from armc.rewrites.layout import settle_layout
 from armc.targets import Target
 
+# Rules that only tidy the graph up are not worth the user's attention.
+_REPORTED: dict[Rule[Node], str] = {
+    folding.scale_and_offset_into_the_layer_before: "scale and offset into the layer before",
+    folding.scale_and_offset_into_the_layer_after: "scale and offset into the layer after",
+    folding.factor_into_the_scales: "factor into the scales",
+    folding.padding_into_the_convolution: "padding into the convolution",
+    folding.transpose_into_the_weights: "transpose into the weights",
+    folding.packed_layer_split: "packed layer split",
+    folding.weighted_sum_as_a_layer: "weighted sum as a layer",
+    movement.skip_broadcast_copy: "skip broadcast copy",
+    normalize_after_product: "normalize after product",
+    tables.one_table_for_a_chain: "one table for a chain",
+}
 
-def simplify(network: Network, target: Target, *, quantized: bool) -> None:
-    graph = network.graph
+
+def simplify(method: Method, target: Target, *, quantized: bool) -> None:
+    graph = method.graph
     rules: list[Rule[Node]] = [*movement.RULES, *folding.RULES]
     merge_duplicates(graph)
     settle_layout(graph)
@@ -26,6 +40,7 @@ def simplify(network: Network, target: Target, *, quantized: bool) -> None:
         graph.rewrite([expand_composite])
         graph.rewrite(rules)
     merge_duplicates(graph)
+    method.rewrites += [_REPORTED[rule] for rule in graph.rewrites if rule in _REPORTED]
 
 
 def expand_composite(node: Node) -> Node | None:

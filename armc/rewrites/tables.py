@@ -28,7 +28,7 @@ def one_table_for_a_chain(node: Node) -> Node | None:
     for depth in (3, 2, 1, 0):
         steps, roots = _steps(node, depth)
         if len(roots) == 1 and (root := roots.pop()).is_float and (len(steps) > 1 or len(node.inputs) > 1):
-            return Table(_Chain(steps, root), "chain").on(root)
+            return Table(_Chain(steps, root)).on(root)
     return None
 
 

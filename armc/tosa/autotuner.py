@@ -1,5 +1,6 @@
 """Equivalent forms of one piece of work, and the choice among them."""
 
+import hashlib
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
@@ -26,26 +27,55 @@ SCRATCH_WEIGHT = 0.3
 class Site(NamedTuple):
     """One of the choices that are made for one operator of the model."""
 
-    owner: Hashable
+    owner: str  # the name of a node
     number: int
 
 
-class Autotuner:
-    """Builds each form alone, asks its price, and keeps the cheapest.
+Choices = Mapping[Site, str]
 
-    The first form is the plain one. It wins if there are no prices, or if the chooser is not optimize and it runs.
+
+class Costs:
+    """Vela's cost of each graph that was ever tried with one setting. It is asked once for each content."""
+
+    def __init__(self, ask: Callable[[bytes], Cost]) -> None:
+        self.ask = ask
+        self._known: dict[Hashable, Cost | Refusal] = {}
+
+    def __call__(self, graphs: Sequence[Graph[Value]]) -> list[Cost | Refusal]:
+        keys = [_content(graph) for graph in graphs]
+        unknown = {key: serialize(g).data for key, g in zip(keys, graphs, strict=True) if key not in self._known}
+        if unknown:
+            self._known.update(zip(unknown, native.in_parallel(self._outcome, unknown.values()), strict=True))
+        return [self._known[key] for key in keys]
+
+    def _outcome(self, tosa: bytes) -> Cost | Refusal:
+        try:
+            return self.ask(tosa)
+        except Refusal as refusal:
+            return refusal
+
+
+class Autotuner:
+    """Builds each form alone, asks its cost, and keeps the cheapest, unless `overrides` names one.
+
+    The first form is the plain one. It wins if there are no costs, or if `optimize` is off and it runs.
     """
 
     def __init__(
-        self, price: Callable[[bytes], Cost] | None = None, *, optimize: bool = True, npu: Npu | None = None
+        self,
+        costs: Costs | None = None,
+        overrides: Choices | None = None,
+        *,
+        optimize: bool = True,
+        npu: Npu | None = None,
     ) -> None:
-        self.price, self.optimize, self.npu = price, optimize, npu
-        self.used: list[str] = []
-        self.shared: set[Value] = set()  # tensors with other readers, which makes a reshape of them a copy
-        self.overrides: Mapping[Site, str] = {}
+        self.costs, self.optimize, self.npu = costs, optimize, npu
+        self.overrides: Choices = overrides or {}
+        self.used: list[str] = []  # the forms that are not the plain one, as the report names them
+        self.chosen: dict[Site, str] = {}
         self.passed_over: dict[Site, list[str]] = {}
+        self.shared: set[Value] = set()  # tensors with other readers, which makes a reshape of them a copy
         self.next_site: Site | None = None  # None during a trial
-        self._prices: dict[Hashable, Cost | Refusal] = {}
 
     def __call__(
         self,
@@ -63,7 +93,8 @@ class Autotuner:
                 )
         finally:
             self.next_site = site and site._replace(number=site.number + 1)
-        if site:
+        if site and len(forms) > 1:
+            self.chosen[site] = name
             self.passed_over[site] = [other for other in forms if other != name]
         if name != next(iter(forms)):
             self.used.append(name.partition(",")[0])
@@ -93,39 +124,25 @@ class Autotuner:
                 trials[name] = self._trial(form, operands)
             except Refusal as refusal:
                 refusals.append(refusal)
-            if trials and not self.price:
+            if trials and not self.costs:
                 break
         self.used = used
         if len(trials) == 1:
             return next(iter(trials))
         best, lowest, allowed = None, math.inf, math.inf
-        for name, price in zip(trials, self._price_all(list(trials.values())), strict=True):
-            if isinstance(price, Refusal):
-                refusals.append(price)
-            elif (weight := price[0] * price[1] ** scratch_weight) < lowest * MARGIN and price[0] <= allowed:
-                allowed = allowed if best else price[0] * max_slowdown if self.optimize else -1
+        for name, cost in zip(trials, self.costs(list(trials.values())) if self.costs else (), strict=True):
+            if isinstance(cost, Refusal):
+                refusals.append(cost)
+            elif (weight := cost[0] * cost[1] ** scratch_weight) < lowest * MARGIN and cost[0] <= allowed:
+                allowed = allowed if best else cost[0] * max_slowdown if self.optimize else -1
                 best, lowest = name, weight
         if best is None:
             raise refusals[0]
         return best
 
-    def _price_all(self, graphs: list[Graph[Value]]) -> list[Cost | Refusal]:
-        keys = [_structure(graph) for graph in graphs]
-        unknown = {key: serialize(g).data for key, g in zip(keys, graphs, strict=True) if key not in self._prices}
-        if unknown:
-            self._prices.update(zip(unknown, native.in_parallel(self._ask, unknown.values()), strict=True))
-        return [self._prices[key] for key in keys]
 
-    def _ask(self, tosa: bytes) -> Cost | Refusal:
-        assert self.price
-        try:
-            return self.price(tosa)
-        except Refusal as refusal:
-            return refusal
-
-
-def _structure(graph: Graph[Value]) -> Hashable:
-    """What a price depends on: operators, shapes and types, but not weights or scales."""
+def _content(graph: Graph[Value]) -> Hashable:
+    """What a cost depends on: operators, shapes, types, and the weights, which Vela compresses. Not the scales."""
     numbers = {node: number for number, node in enumerate(graph.nodes())}
     return tuple(
         (
@@ -135,6 +152,7 @@ def _structure(graph: Graph[Value]) -> Hashable:
             node.qparams.zero_point == 0,
             tuple(numbers[x] for x in node.inputs),
             tuple(value for key, value in node.attrs.items() if key not in ("values", "factors", "code")),
+            "CONV" in node.op and hashlib.sha1(node.inputs[1].attrs["values"].tobytes()).digest(),
         )
         for node in numbers
     )

@@ -20,7 +20,7 @@ def test_equalization_rescues_quiet_channels(monkeypatch):
     model[0].weight.data *= loudness
     model[2].weight.data /= loudness
     equalized = build(model, IMAGE)
-    monkeypatch.setattr(equalize, "equalize", lambda link: False)
+    monkeypatch.setattr(equalize, "_factors", lambda *_: None)
     assert "weight equalization" in equalized.method.rewrites
     assert equalized.snr_db > build(model, IMAGE).snr_db + 10
 
@@ -79,9 +79,8 @@ def test_scores_beside_boxes_are_warned_of():
     assert "cat (test_accuracy.py:" in warning and "very different ranges" in warning
 
 
-@pytest.mark.parametrize("size", [30, 1000])
-@pytest.mark.parametrize("layer", ["0", "2", "4"])
-def test_explain_error_puts_the_layer_with_an_outlier_first(layer, size):
+@pytest.mark.parametrize(("layer", "size"), [("0", 30), ("2", 1000), ("4", 30), ("6", 1000)])
+def test_explain_error_names_an_outlier_and_ranks_by_measurement(layer, size):
     model = nn.Sequential(
         nn.Conv2d(8, 16, 3),
         nn.ReLU(),
@@ -92,11 +91,14 @@ def test_explain_error_puts_the_layer_with_an_outlier_first(layer, size):
         nn.Conv2d(16, 16, 1),
     )
     weight = model.get_submodule(layer).weight.data
-    weight[3, 2, 1, 1] = size * weight.abs().max()
-    plain = build(model, IMAGE, explain_error=True)
-    worst = plain.method.layer_errors[0]
-    assert (worst.module, worst.advice) == (layer, f"--int16-layer {layer}")
-    assert worst.outlier_ratio == pytest.approx(size, rel=0.1)
+    weight[3, 2, 0, 0] = size * weight.abs().max()
+    errors = build(model, IMAGE, explain_error=True).method.layer_errors
+    assert {each.module: each.outlier_ratio for each in errors if each.outlier_ratio} == {
+        layer: pytest.approx(size, rel=0.1)
+    }
+    assert [each.snr_db for each in errors] == sorted(each.snr_db for each in errors)
+    if layer == "6":  # its loud channel leaves the other outputs a step or two, which a pooled ratio would hide
+        assert errors[0].module == "6" and errors[0].snr_db < 25
 
 
 def test_explain_error_finds_the_harmful_layer_and_its_flag_helps():

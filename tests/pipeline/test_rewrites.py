@@ -76,11 +76,11 @@ RULES = {
 def test_rule(name):
     make, expected = RULES[name]
     module, x, options = make(), torch.randn(1, 8, 8, 8), Options(U55, int8=True)
-    network = decompose(export(Model.of(module, x)), options, quantized=True, warn=pytest.fail)
+    network = decompose(export(Model.of(module, x)), options, quantized=True, warn=pytest.fail).main
     simplify(network, options.resolved_target, quantized=True)
     left = [type(node.op).__name__ for node in network.graph.nodes() if node.inputs]
     assert [kind for kind in left if kind != "Reshape"] == expected.split()
-    assert name in network.graph.rewrites or name in (
+    assert name in (rule.__name__ for rule in network.graph.rewrites) or name in (
         "merge_reshapes",
         "merge_transposes",
     )  # which the layout may do first
