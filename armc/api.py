@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -60,6 +61,11 @@ def compile(
     calibration: Any = None,
     calibration_sequences: Any = None,
     test_inputs: Any = None,
+    calibration_labels: Any = None,
+    test_labels: Any = None,
+    metric: Callable[[Any, Any], Any] | None = None,
+    preprocess: Callable[[Path], Any] | None = None,
+    against: FilePath | None = None,
     **options: Any,
 ) -> Program:
     """Compile a module, which is left unchanged.
@@ -71,6 +77,10 @@ def compile(
         calibration: samples, as an iterable, a function that returns one, or the path of a file or folder.
         calibration_sequences: for a model with state, an iterable of such sources. The state is reset before each.
         test_inputs: samples for verification. They never change what is compiled.
+        calibration_labels, test_labels: one label for each of those samples.
+        metric: a score of `(outputs, labels)` where higher is better, in place of top-1.
+        preprocess: turns the path of a sample file into the model's inputs.
+        against: an older program. What changed is then in `report.comparison`.
         options: the flags of `armc compile` with underscores: the fields of `armc.options.Options` and of
             `armc.report.gates.Gates`. `int` is `--int`, and is the default where the target has no float.
 
@@ -82,11 +92,22 @@ def compile(
         raise UsageError("compile needs a target, such as target='ethos-u55-128'")
     options.setdefault("int8", options.pop("int", not find_target(target).has_float))
     settings, gates = split_options(target=target, **options)
+    older = read_older(against, gates)
 
     from armc.frontend.model import Model
 
-    sources = {"calibration": calibration, "calibration_sequences": calibration_sequences, "tests": test_inputs}
-    return build(Model.of(module, inputs, **sources), settings, gates)
+    model = Model.of(
+        module,
+        inputs,
+        calibration=calibration,
+        calibration_sequences=calibration_sequences,
+        tests=test_inputs,
+        calibration_labels=calibration_labels,
+        test_labels=test_labels,
+        metric=metric,
+        preprocess=preprocess,
+    )
+    return build(model, settings, gates, older)
 
 
 def split_options(**given: Any) -> tuple[Options, Gates]:
@@ -97,14 +118,27 @@ def split_options(**given: Any) -> tuple[Options, Gates]:
     return Options(**options), Gates(**gates)
 
 
-def build(model: Model, options: Options, gates: Gates, note: Callable[[str], None] | None = None) -> Program:
+def read_older(against: FilePath | None, gates: Gates) -> Report | None:
+    if against is None and gates.max_growth is not None:
+        raise UsageError("--max-growth needs an older program to compare with: add --against OLD.pte")
+    return None if against is None else read_report(against)
+
+
+def build(model: Model, options: Options, gates: Gates, older: Report | None = None) -> Program:
     from armc.pipeline.driver import compile_model
 
-    notes: list[str] = []
-    data, report, tosa, vectors = compile_model(model, options, note or notes.append)
-    report.warnings += notes
+    if options.scores_every_sample and not options.verify_samples:
+        options = dataclasses.replace(options, verify_samples=sys.maxsize)
+    data, report, tosa, vectors = compile_model(model, options)
+    report.notes += model.remarks.notes
+    report.warnings += model.remarks.warnings
+    return Program(data, _judged(report, gates, older), tosa, vectors)
+
+
+def _judged(report: Report, gates: Gates, older: Report | None) -> Report:
+    report.comparison = compare(older, report) if older else None
     gates.apply(report)
-    return Program(data, report, tosa, vectors)
+    return report
 
 
 def read_report(path: FilePath, *, against: FilePath | None = None, **gates: Any) -> Report:
@@ -119,8 +153,5 @@ def read_report(path: FilePath, *, against: FilePath | None = None, **gates: Any
         ArmcError: the file is missing, damaged, or no ExecuTorch program.
     """
     limits = Gates(**gates)
-    report = report_of(reader.load(path), str(path))
-    if against is not None:
-        report.comparison = compare(read_report(against), report)
-    limits.apply(report)
-    return report
+    older = read_older(against, limits)
+    return _judged(report_of(reader.load(path), str(path)), limits, older)

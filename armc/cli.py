@@ -1,6 +1,7 @@
 """The `armc` command."""
 
 import atexit
+import contextlib
 import gc
 import importlib
 import io
@@ -14,12 +15,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import click
+from click.core import ParameterSource
 from rich.table import Table
 from rich.text import Text
 
 from armc import api, native
 from armc.core import files
 from armc.core.errors import ArmcError, UsageError, first_line
+from armc.core.remarks import Remarks
+from armc.core.settings import read_settings
 from armc.core.version import VERSION
 from armc.firmware import header, syntax
 from armc.frontend.locate import ModelFile
@@ -30,6 +34,7 @@ from armc.report.console import console_for, say, working
 from armc.report.model import Report
 from armc.report.page import html_page
 from armc.targets import TARGETS, find_target
+from armc.targets.vela import STOCK_CONFIG
 
 F = TypeVar("F", bound=Callable[..., Any])
 FAILED, WRONG_USAGE, GATE_FAILED, INTERRUPTED = 1, 2, 3, 130
@@ -41,6 +46,10 @@ def _pairs(_: click.Context, option: click.Parameter, values: Sequence[str]) -> 
     if not all(pairs) or not all(pairs.values()) or len(pairs) < len(values):
         raise UsageError(f"{option.opts[0]} takes {option.metavar}, once for each name, not {' '.join(values)}")
     return pairs
+
+
+def _percent(text: str) -> float:
+    return float(text.removesuffix("%"))
 
 
 def _vela_option(name: str, **settings: Any) -> Callable[[F], F]:
@@ -57,6 +66,14 @@ def _verbose(command: F) -> F:
     )(command)
 
 
+def _load_settings(context: click.Context, _: click.Parameter, path: Path | None) -> Path | None:
+    if path:
+        context.default_map = read_settings(
+            path, context.command, (compile_command, report_command), ("-", STOCK_CONFIG)
+        )
+    return path
+
+
 def _report_options(command: F) -> F:
     options = [
         click.option("--json", "json_path", type=FILE, help="Write the report as JSON; - is standard output."),
@@ -70,6 +87,14 @@ def _report_options(command: F) -> F:
         click.option("--max-flash", metavar="SIZE", help="Gate."),
         click.option("--max-cycles", metavar="N", type=parse_count, help="Gate on the NPU's estimated cycles."),
         click.option("--min-snr", metavar="DB", type=float, help="Gate on the worst output's signal-to-noise ratio."),
+        click.option("--max-drop", metavar="POINTS", type=float, help="Gate on the loss of top-1, or of Metric."),
+        click.option("--min-agreement", metavar="PERCENT", type=_percent, help="Gate on top-1 agreement."),
+        click.option("--against", type=FILE, metavar="OLD.pte", help="Show what changed since an older program."),
+        click.option(
+            "--max-growth", metavar="PERCENT", type=_percent, help="Gate on cycles and memory, with --against."
+        ),
+        click.option("--strict", is_flag=True, help="Gate: there is no warning."),
+        click.option("--settings", type=FILE, is_eager=True, callback=_load_settings, help="Flags from a TOML file."),
         _verbose,
     ]
     for option in reversed(options):
@@ -97,7 +122,7 @@ def main(verbose: bool) -> None:
 @click.option("-o", "--output", type=FILE, help="The .pte to write. [default: MODEL.pte]")
 @click.option("--int", "int8", is_flag=True, help="Quantize to int8.")
 @click.option("--int16", is_flag=True, help="Quantize to int8 weights and int16 activations.")
-@click.option("--calibration", type=FILE, multiple=True, help="Samples: .npy, .npz, .pt, or a folder of them.")
+@click.option("--calibration", type=FILE, multiple=True, help="Arrays, pictures or sound: a file, folder or zip.")
 @click.option("--test-inputs", type=FILE, help="Samples for verification, in the same forms.")
 @click.option("--inputs", metavar="SHAPE", multiple=True, help="Such as 1x3x224x224 or 1x16:int64; one for each input.")
 @click.option("--fold-quantize/--no-fold-quantize", default=True, help="Store state quantized. [default: on]")
@@ -119,7 +144,12 @@ def main(verbose: bool) -> None:
 @click.option("--int16-layer", metavar="PATTERN", multiple=True, help="Give these modules int16 activations.")
 @click.option("--cpu-layer", metavar="PATTERN", multiple=True, help="Keep these modules on the CPU, in float.")
 @click.option("--cpu", metavar="CORE", help="The Cortex-M beside the NPU, or none.")
-@click.option("--config", metavar="INI", help="Vela's configuration file. [default: Arm/vela.ini]")
+@click.option(
+    "--config",
+    type=click.Path(readable=False),
+    metavar="INI",
+    help=f"Vela's configuration file. [default: {STOCK_CONFIG}]",
+)
 @_vela_option("--system-config", metavar="NAME", help="A system in that file.")
 @_vela_option("--memory-mode", metavar="NAME", help="A memory mode in that file.")
 @click.option("--optimise", "--optimize", metavar="GOAL", default="Performance", help="Performance or Size.")
@@ -138,20 +168,26 @@ def compile_command(
     test_inputs: Path | None,
     inputs: Sequence[str],
     bundle_path: Path | None,
+    against: Path | None,
+    settings: Path | None,
     verbose: bool,
     **given: Any,
 ) -> int:
     """Compile MODEL: a .py file (or file.py:NAME), a .pt2 from torch.export, or a .pt with a whole module."""
     views = _Views.take(given)
+    origin = click.get_current_context().get_parameter_source
+    if origin("int8") is ParameterSource.COMMANDLINE and origin("int16") is ParameterSource.DEFAULT_MAP:
+        given["int16"] = False
     options, gates = api.split_options(**given)
     source = ModelFile.parse(model)
     source.check(options, inputs)
     if bundle_path and not options.verify:
         options = replace(options, verify=True, verify_samples=1)  # its expected outputs come from a run
     output = output or Path(f"{source.path.stem}.pte")
-    files.check_outputs([output, bundle_path, *views.paths], [source.path, *calibration, test_inputs])
+    read = [source.path, *calibration, test_inputs, Path(given["config"] or STOCK_CONFIG), against, settings]
+    files.check_outputs([output, bundle_path, *views.paths], read)
+    older = api.read_older(against, gates)
 
-    notes: list[str] = []
     with working(verbose=verbose) as progress, native.helpers(warm=2 * bool(options.vela)):
         progress("load")
         gc.disable()  # importing torch makes a great many objects, and no garbage
@@ -161,12 +197,12 @@ def compile_command(
             importlib.import_module(needed_later)
 
         loaded = load_model(source.path, source.name, inputs)
-        if calibration:
-            loaded.calibration, loaded.calibration_sequences = None, calibration
-        loaded.tests = test_inputs or loaded.tests
+        loaded.use_sample_files(calibration, test_inputs)
         gc.freeze()
         gc.enable()
-        program = api.build(loaded, replace(options, progress=progress), gates, notes.append)
+        counter = progress.counter(logged=options.scores_every_sample)
+        with contextlib.chdir("."):  # the model's own code may change it
+            program = api.build(loaded, replace(options, progress=progress, counter=counter), gates, older)
 
     written = {output: program.data}
     if options.resolved_target.backend == "TOSABackend" and not files.is_device(output):
@@ -175,23 +211,22 @@ def compile_command(
     if bundle_path:
         written[bundle_path] = program.bundle()
         vectors = program.test_vectors
-        notes.append(
+        program.report.notes.append(
             f"{bundle_path} has {words.plural(len(vectors.cases), 'test case')}; "
             f"run it with ET_ATOL={vectors.tolerance:.3g} and ET_RTOL=0"
         )
-    return views.show(program.report, program.data, output, written, notes)
+    return views.show(program.report, program.data, output, written)
 
 
 @main.command("report", short_help="Report on any .pte, from the file alone.")
 @click.argument("program", type=FILE)
-@click.option("--against", type=FILE, metavar="OLD.pte", help="Show what changed since an older program.")
 @_report_options
-def report_command(program: Path, against: Path | None, verbose: bool, **given: Any) -> int:
+def report_command(program: Path, against: Path | None, settings: Path | None, verbose: bool, **given: Any) -> int:
     """Report on PROGRAM, whoever compiled it."""
     views = _Views.take(given)
-    files.check_outputs(views.paths, [program, against])
+    files.check_outputs(views.paths, [program, against, settings])
     report = api.read_report(program, against=against, **given)
-    return views.show(report, reader.load(program) if views.header_path else b"", program, {}, [])
+    return views.show(report, reader.load(program) if views.header_path else b"", program, {})
 
 
 @main.command("run", short_help="Execute a .pte on the host.")
@@ -214,13 +249,12 @@ def run_command(
 
     files.check_outputs([output], [program, *inputs, *more_inputs])
     api.read_report(program)  # a damaged file fails here, before torch is imported
-    notes: list[str] = []
+    remarks = Remarks()
     with working(verbose=verbose):
         from armc.pipeline.running import run_file
 
-        results = run_file(program, [*inputs, *more_inputs], intermediates, notes.append)
-    for note in notes:
-        say("note", note)
+        results = run_file(program, [*inputs, *more_inputs], intermediates, remarks)
+    _say_all({"note": remarks.notes, "warning": remarks.warnings})
     if output:
         files.write_whole({output: files.npz(results)})
     for name, values in results.items():
@@ -250,6 +284,12 @@ def ops_command(target: str, verbose: bool) -> int:
         for first, names, limits in operator_rows(machine)
     ]
     return _print_table(("kernel", "serves") if machine.core else ("family", "operators (and their limits)"), rows)
+
+
+def _say_all(messages: dict[str, list[str]]) -> None:
+    for kind, texts in messages.items():
+        for text in texts:
+            say(kind, text)
 
 
 def _print_table(titles: Sequence[str], rows: Sequence[Sequence[str | Text]]) -> int:
@@ -285,7 +325,7 @@ class _Views:
             *(given.pop(name) for name in ("json_path", "html_path", "header_path", "header_name", "header_section"))
         )
 
-    def show(self, report: Report, data: bytes, program: Path, written: dict[Path, bytes], notes: list[str]) -> int:
+    def show(self, report: Report, data: bytes, program: Path, written: dict[Path, bytes]) -> int:
         texts = {}
         if self.json_path:
             texts[self.json_path] = report.to_json()
@@ -299,9 +339,7 @@ class _Views:
         sys.stdout.write(piped or terminal.render(report, str(program), console_for(sys.stdout)))
         sys.stdout.flush()
         failures = [f"{gate.flag}: {gate.message}" for gate in report.gates if not gate.passed]
-        for kind, messages in (("note", notes), ("warning", report.warnings), ("gate failed", failures)):
-            for message in messages:
-                say(kind, message)
+        _say_all({"note": report.notes, "warning": report.warnings, "gate failed": failures})
         return GATE_FAILED if failures else 0
 
 

@@ -1,5 +1,6 @@
 """What a compile can be asked for. Checking it needs no torch, so a usage error comes at once."""
 
+import contextlib
 import functools
 import math
 import os
@@ -7,11 +8,15 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from armc.core.errors import UsageError, did_you_mean
+import numpy as np
+
+from armc.core.errors import ArmcError, UsageError, did_you_mean
+from armc.core.qparams import SMALLEST_SCALE, QParams
 from armc.targets import Core, Target, find_core, find_target
 from armc.targets.vela import Vela, configure
 
 Path = str | os.PathLike[str]
+MAX_TENSOR_ELEMENTS = 2**28
 _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
 _FORMAT_TYPES = ("uint8", "int8", "int16", "float32")
 _INPUT_TYPES = ("float32", "float16", "float64", "int64", "int32", "int16", "int8", "uint8", "bool")
@@ -41,7 +46,14 @@ def parse_input(text: str) -> tuple[tuple[int, ...], str]:
         raise UsageError(f"--inputs {text}: write a shape such as 1x3x224x224 or 1x16:int64")
     if dtype not in _INPUT_TYPES:
         raise UsageError(f"--inputs {text}: unknown type {dtype}.{did_you_mean(dtype, _INPUT_TYPES)}")
-    return tuple(map(int, re.split("[x,]", sizes))), dtype
+    shape = tuple(map(int, re.split("[x,]", sizes)))
+    check_size(f"--inputs {text}", math.prod(shape))
+    return shape, dtype
+
+
+def check_size(what: str, elements: int) -> None:
+    if elements > MAX_TENSOR_ELEMENTS:
+        raise ArmcError(f"{what} has {elements:,} elements; armc takes {MAX_TENSOR_ELEMENTS:,} at the most")
 
 
 @dataclass(frozen=True)
@@ -52,6 +64,13 @@ class Format:
     nhwc: bool | None = None
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
+    scale: float | None = None
+    zero_point: int | None = None
+    rate: int | None = None  # to which sound files are resampled
+
+    @property
+    def grid(self) -> QParams | None:
+        return QParams(self.dtype, self.scale, self.zero_point or 0) if self.dtype and self.scale else None
 
     @property
     def normalises(self) -> bool:
@@ -65,17 +84,49 @@ class Format:
             value: object
             if key in ("mean", "std"):
                 value = _numbers(key, numbers)
+            elif key in ("scale", "zero_point", "zero-point", "rate"):
+                key = key.replace("-", "_")
+                value = _number(key, numbers)
             elif word in ("nhwc", "nchw"):
                 key, value = "nhwc", word == "nhwc"
             elif word in _FORMAT_TYPES:
                 key, value = "dtype", word
             else:
-                known = (*_FORMAT_TYPES, "nhwc", "nchw", "mean=", "std=")
-                hint = did_you_mean(word, known) or " A format reads uint8,nhwc,mean=0.485:0.456:0.406,std=0.25."
+                known = (*_FORMAT_TYPES, "nhwc", "nchw", "mean=", "std=", "scale=", "zero_point=", "rate=")
+                hint = (
+                    did_you_mean(key + "=" * bool(numbers), known)
+                    or " A format reads uint8,nhwc,mean=0.485:0.456:0.406,std=0.25."
+                )
                 raise UsageError(f"unknown part {word!r} in the format {text!r}.{hint}")
             if found.setdefault(key, value) != value:
                 raise UsageError(f"the format {text!r} contradicts itself")
-        return Format(**found)  # type: ignore[arg-type]
+        if "scale" in found:
+            found.setdefault("dtype", "int8")
+        format = Format(**found)  # type: ignore[arg-type]
+        format._check_grid(text)
+        return format
+
+    def _check_grid(self, text: str) -> None:
+        if not (grid := self.grid):
+            if self.zero_point is not None:
+                raise UsageError(f"the format {text!r} has a zero point, and so needs scale= too")
+        elif grid.is_float:
+            raise UsageError(f"the format {text!r} has a scale, and so needs int8, uint8 or int16")
+        elif grid.dtype == "int16" and grid.zero_point:
+            raise UsageError(f"the format {text!r} has a zero point, and int16 takes none")
+        elif not grid.limits[0] <= grid.zero_point <= grid.limits[1]:
+            raise UsageError(f"the zero point of the format {text!r} does not fit {grid.dtype}")
+
+
+def _number(key: str, text: str) -> float:
+    """A scale may be a fraction, such as 1/255."""
+    low, high = {"scale": (SMALLEST_SCALE, 1e30), "zero_point": (-128, 255), "rate": (100, 400_000)}[key]
+    with contextlib.suppress(ValueError, ZeroDivisionError):
+        above, slash, below = text.partition("/")
+        number = float(above) / float(below if slash else 1)
+        if low <= number <= high and (key == "scale" or number.is_integer()):
+            return float(np.float32(number)) if key == "scale" else int(number)
+    raise UsageError(f"{key}={text} must be a {'whole ' * (key != 'scale')}number from {low:g} to {high:g}")
 
 
 def _numbers(key: str, text: str) -> tuple[float, ...]:
@@ -112,12 +163,15 @@ class Options:
     optimise: str = "Performance"
     arena_cache_size: int | str | None = None
     max_sram: int | str | None = None
+    max_drop: float | None = None
+    min_agreement: float | None = None
     intermediates: Path | None = None
     verify: bool = True
     verify_samples: int | None = None
     explain_error: bool = False
     strip: bool = False
     progress: Callable[[str], None] = lambda step: None
+    counter: Callable[[int, int], None] = lambda done, total: None  # of the samples that are verified
 
     def __post_init__(self) -> None:
         target = self.resolved_target
@@ -140,8 +194,8 @@ class Options:
             raise UsageError("--verify-samples must be 1 or more")
         for spec in self.input_format.values():
             Format.parse(spec)
-        if any(Format.parse(spec).normalises for spec in self.output_format.values()):
-            raise UsageError("mean and std belong in --input-format, not in --output-format")
+        if any(each.normalises or each.rate for each in map(Format.parse, self.output_format.values())):
+            raise UsageError("mean, std and rate belong in --input-format, not in --output-format")
         if self.max_sram is not None:
             parse_size(self.max_sram)
         _ = self.vela, self.core
@@ -150,6 +204,10 @@ class Options:
         """For a float model."""
         if not self.quantized and not self.resolved_target.has_float:
             raise UsageError(f"{self.resolved_target.name} runs integers only and the model is float: add --int")
+
+    @property
+    def scores_every_sample(self) -> bool:
+        return self.max_drop is not None or self.min_agreement is not None
 
     @property
     def quantized(self) -> bool:

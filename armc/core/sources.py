@@ -1,14 +1,35 @@
 """Finds the line that the user would want to look at."""
 
+import contextlib
 import functools
 import os
 import re
 import sysconfig
-from collections.abc import Iterable
+import traceback
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+
+from armc.core.errors import ArmcError, first_line
 
 _OWN = Path(__file__).resolve().parents[1]
 _STANDARD = Path(sysconfig.get_path("stdlib"))
+
+
+@contextlib.contextmanager
+def user_code(doing: str, folder: Path | None) -> Iterator[None]:
+    """Turn whatever the user's code raises into a few lines that point at it."""
+    try:
+        yield
+    except ArmcError:
+        raise
+    except (Exception, SystemExit) as error:
+        frames = [(frame.filename, frame.lineno or 0) for frame in traceback.extract_tb(error.__traceback__)]
+        if isinstance(error, SyntaxError) and error.filename:
+            frames.append((error.filename, error.lineno or 0))
+        place = user_line(frames, folder)
+        raise ArmcError(
+            f"{place + ': ' if place else ''}{doing}: {type(error).__name__}: {first_line(error)}"
+        ) from error
 
 
 def frames_of(stack_trace: str) -> list[tuple[str, int]]:

@@ -1,12 +1,12 @@
 """Reads data files a few rows at a time, and never runs pickled code."""
 
 import contextlib
+import functools
 import math
-import re
 import warnings
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -27,9 +27,11 @@ class StoredArray:
         self.shape, fortran_order, self.dtype = read_header(stream)
         if self.dtype.hasobject:
             raise ValueError("it holds pickled Python objects, which armc does not load; save a plain array")
-        self.stream, self.start, self.whole = stream, stream.tell(), None
-        if fortran_order:
-            self.whole = np.load(mapped, mmap_mode="r") if mapped else self._read(0, self.shape[::-1]).T
+        self.stream, self.start, self.mapped, self.is_fortran = stream, stream.tell(), mapped, fortran_order
+
+    @functools.cached_property
+    def _whole(self) -> np.ndarray:
+        return np.load(self.mapped, mmap_mode="r") if self.mapped else self._read(0, self.shape[::-1]).T
 
     def _read(self, offset: int, shape: tuple[int, ...]) -> np.ndarray:
         self.stream.seek(self.start + offset)
@@ -38,9 +40,12 @@ class StoredArray:
             raise ValueError("it is cut short")
         return np.frombuffer(data, self.dtype).reshape(shape)
 
+    def __len__(self) -> int:
+        return int(self.shape[0])
+
     def __getitem__(self, rows: Any) -> np.ndarray:
-        if self.whole is not None:
-            return np.asarray(self.whole[rows])
+        if self.is_fortran:
+            return np.asarray(self._whole[rows])
         if rows is ...:
             return self._read(0, self.shape)
         start, stop, _ = rows.indices(self.shape[0])
@@ -48,7 +53,7 @@ class StoredArray:
 
 
 @contextlib.contextmanager
-def opened(path: Path) -> Iterator[Any]:
+def opened(path: Path, shown: str | None = None) -> Iterator[Any]:
     """An array, a dict of them, or whatever containers of tensors a .pt holds."""
     try:
         with contextlib.ExitStack() as stack:
@@ -65,9 +70,9 @@ def opened(path: Path) -> Iterator[Any]:
             else:
                 raise ArmcError(f"{path} is not a .npy, .npz or .pt file")
     except OSError as error:
-        raise ArmcError(f"cannot read {path}: {error.strerror or error}") from error
+        raise ArmcError(f"cannot read {shown or path}: {error.strerror or error}") from error
     except (ValueError, EOFError, SyntaxError, zipfile.BadZipFile, zlib.error) as error:
-        raise ArmcError(f"cannot read {path}: {first_line(error)}") from error
+        raise ArmcError(f"cannot read {shown or path}: {first_line(error)}") from error
 
 
 def _tensors(path: Path) -> Any:
@@ -79,27 +84,3 @@ def _tensors(path: Path) -> Any:
         if "Unsupported global" in str(error):
             raise ValueError("it holds pickled objects, which armc does not load; save plain tensors") from error
         raise ValueError("it is damaged, or was not written by torch.save") from error
-
-
-def data_files(folder: Path, note: Callable[[str], None]) -> list[Path]:
-    """In natural order, so that frame_10 follows frame_9."""
-    files = [path for path in folder.rglob("*") if path.is_file()]
-    files.sort(
-        key=lambda path: [
-            (int(part), "") if part.isdecimal() else (-1, part)
-            for part in re.split(r"(\d+)", str(path.relative_to(folder)))
-        ]
-    )
-    hidden = {path for path in files if any(part.startswith(".") for part in path.relative_to(folder).parts)}
-    strays = [path for path in files if path in hidden or path.suffix.lower() not in SUFFIXES]
-    if len(strays) == len(files):
-        raise ArmcError(
-            f"{folder} holds no .npy, .npz or .pt file"
-            + f", only {len(strays)} others, such as {strays[0].name}" * bool(strays)
-            if strays
-            else f"{folder} is empty"
-        )
-    if strays:
-        names = ", ".join(path.name for path in strays[:3]) + f" and {len(strays) - 3} more" * (len(strays) > 3)
-        note(f"passed over {names} in {folder}: not sample files")
-    return [path for path in files if path not in set(strays)] if strays else files

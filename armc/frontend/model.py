@@ -2,12 +2,12 @@
 
 import contextlib
 import copy
-import importlib.util
+import importlib
 import inspect
+import math
 import sys
-import traceback
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,10 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from armc.core.errors import ArmcError, UsageError, did_you_mean, first_line
-from armc.core.sources import user_line
-from armc.options import parse_input
+from armc.core.remarks import Remarks
+from armc.core.sources import user_code
+from armc.frontend.script import run_script
+from armc.options import check_size, parse_input
 
 
 @dataclass
@@ -33,6 +35,27 @@ class Model:
     tests: Any = None
     folder: Path | None = None  # source lines are given relative to it
     has_real_examples: bool = True
+    calibration_labels: Any = None
+    test_labels: Any = None
+    metric: Callable[[Any, Any], Any] | None = None
+    preprocess: Callable[[Path], Any] | None = None
+    working_folder: Path | None = None  # that the model file changed to, and that its own paths start from
+    remarks: Remarks = field(default_factory=Remarks)
+
+    def __post_init__(self) -> None:
+        for name, function in (("Metric", self.metric), ("Preprocess", self.preprocess)):
+            if function is not None and not callable(function):
+                raise ArmcError(f"{name} must be a function, and is a {type(function).__name__}")
+
+    def use_sample_files(self, calibration: Sequence[Path], tests: Path | None) -> None:
+        """In place of its own samples. Its labels go with those, and stay only if it has none."""
+        place = Path.absolute if self.working_folder else Path
+        if calibration:
+            if self.calibration is not None or self.calibration_sequences is not None:
+                self.calibration_labels = None
+            self.calibration, self.calibration_sequences = None, list(map(place, calibration))
+        if tests:
+            self.tests, self.test_labels = place(tests), self.test_labels if self.tests is None else None
 
     @property
     def leaves(self) -> list[Any]:
@@ -62,6 +85,7 @@ class Model:
 
 
 def _as_example(array: Any) -> torch.Tensor:
+    check_size("an example input", math.prod(array.shape))
     tensor = torch.as_tensor(array).detach().cpu()
     return (tensor.float() if tensor.is_floating_point() else tensor).clone(memory_format=torch.contiguous_format)
 
@@ -88,30 +112,16 @@ def working_copy(module: nn.Module) -> nn.Module:
     return module
 
 
-@contextlib.contextmanager
-def user_code(doing: str, folder: Path | None) -> Iterator[None]:
-    """Turn whatever the user's code raises into a few lines that point at it."""
-    try:
-        yield
-    except ArmcError:
-        raise
-    except (Exception, SystemExit) as error:
-        frames = [(frame.filename, frame.lineno or 0) for frame in traceback.extract_tb(error.__traceback__)]
-        if isinstance(error, SyntaxError) and error.filename:
-            frames.append((error.filename, error.lineno or 0))
-        place = user_line(frames, folder)
-        raise ArmcError(
-            f"{place + ': ' if place else ''}{doing}: {type(error).__name__}: {first_line(error)}"
-        ) from error
-
-
 def load_model(path: Path, name: str | None, inputs: Sequence[str] = ()) -> Model:
     made_up = tuple(_made_up(*parse_input(text)) for text in inputs) or None
     folder = path.resolve().parent
     if str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
     if path.suffix.lower() == ".py":
-        return _from_python(path, name, made_up)
+        with contextlib.chdir(start := Path.cwd()):
+            model = _from_python(path, name, made_up)
+            model.working_folder = None if Path.cwd() == start else Path.cwd()
+        return model
     module = _read_exported(path) if path.suffix.lower() == ".pt2" else _read_pickled(path)
     return Model.of(module, made_up, folder=folder, has_real_examples=not made_up)
 
@@ -124,20 +134,10 @@ def _made_up(shape: tuple[int, ...], dtype: str) -> torch.Tensor:
 
 def _from_python(path: Path, name: str | None, made_up: Any) -> Model:
     folder = path.resolve().parent
-    spec: Any = importlib.util.spec_from_file_location(
-        path.stem if path.stem not in sys.modules else "_model", path.resolve()
-    )
-    sys.modules[spec.name] = script = importlib.util.module_from_spec(spec)
-    torch.manual_seed(0)  # so that a file that makes up its weights or samples compiles the same every time
-    arguments, sys.argv = sys.argv, [str(path)]
-    try:
-        with user_code("the model file raised", folder):
-            exec(compile(path.read_bytes(), spec.origin, "exec"), vars(script))
-    finally:
-        sys.argv = arguments
+    script = run_script(path)
     names, wanted = vars(script), name or "ModelUnderTest"
     if wanted not in names:
-        modules = [key for key, value in names.items() if _is_model(value, spec.name)]
+        modules = [key for key, value in names.items() if _is_model(value, script.__name__)]
         hint = f" Pick one with {path.name}:NAME, from: {', '.join(modules)}." if modules else ""
         raise ArmcError(f"{path.name} defines no {wanted}.{did_you_mean(wanted, modules)}{hint}")
     module, inputs = names[wanted], made_up or names.get("ModelInputs")
@@ -156,9 +156,18 @@ def _from_python(path: Path, name: str | None, made_up: Any) -> Model:
         calibration=names.get("CalibrationInputs"),
         calibration_sequences=names.get("CalibrationSequences"),
         tests=names.get("TestInputs"),
+        calibration_labels=names.get("CalibrationLabels"),
+        test_labels=names.get("TestLabels"),
+        metric=_function(names.get("Metric")),
+        preprocess=_function(names.get("Preprocess")),
         folder=folder,
         has_real_examples=not made_up,
     )
+
+
+def _function(value: Any) -> Any:
+    """A class of that name is something else, such as the base of torchmetrics or a layer of the model."""
+    return None if isinstance(value, type) else value
 
 
 def _is_model(value: Any, script: str) -> bool:

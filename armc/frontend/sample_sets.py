@@ -1,13 +1,19 @@
-"""Which samples calibrate, and which verify."""
+"""Which samples calibrate, which verify, and by what score."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from armc.core.errors import ArmcError
-from armc.data.samples import Samples, Slot, gather
-from armc.frontend.model import Model, user_code
+from armc.core.sources import user_code
+from armc.data import screening
+from armc.data.folders import listed
+from armc.data.reader import Reader
+from armc.data.samples import Samples
+from armc.data.scores import Outputs, OwnMetric, Task, TopOne, Unscorable
+from armc.data.slots import Slot
+from armc.frontend.model import Model
 
 
 @dataclass(frozen=True)
@@ -21,8 +27,18 @@ class SampleSets:
 def read_sample_sets(
     model: Model, slots: Sequence[Slot], stack: contextlib.ExitStack, note: Callable[[str], None]
 ) -> SampleSets:
-    def read(sequences: Iterable[tuple[Any, str]]) -> Samples:
-        return stack.enter_context(contextlib.closing(gather(slots, sequences, note, model.folder)))
+    if model.has_real_examples:
+        slots = [replace(slot, example=example) for slot, example in zip(slots, model.tensors, strict=True)]
+    reader = Reader(slots, model.remarks, model.folder, model.preprocess)
+
+    def read(kind: str, sequences: Iterable[tuple[Any, str]], labels: Any = None) -> Samples:
+        with contextlib.chdir(model.working_folder) if model.working_folder else contextlib.nullcontext():
+            samples = stack.enter_context(contextlib.closing(reader.read(sequences, (labels, f"{kind.title()}Labels"))))
+        if not len(samples):
+            raise ArmcError("CalibrationSequences holds no samples")
+        for warning in screening.check_pixel_range(samples, kind):
+            model.remarks.warn(warning)
+        return samples
 
     def sequences() -> Iterator[tuple[Any, str]]:
         if model.calibration is not None:
@@ -32,11 +48,36 @@ def read_sample_sets(
             for index, sequence in enumerate(() if given is None else given() if callable(given) else given):
                 yield sequence, f"CalibrationSequences[{index}]"
 
-    examples = tuple(model.tensors)
     has_none = model.calibration is None and model.calibration_sequences is None
-    calibration = read([([examples], "ModelInputs")] if has_none else sequences())
-    if not len(calibration):
-        raise ArmcError("CalibrationSequences holds no samples")
+    if has_none:
+        calibration = read("calibration", [([tuple(model.tensors)], "ModelInputs")])
+    else:
+        calibration = read("calibration", sequences(), model.calibration_labels)
+    sets = SampleSets(calibration, calibration, "example" if has_none else "calibration", has_none)
     if model.tests is not None:
-        return SampleSets(calibration, read([(model.tests, "TestInputs")]), "test", has_none)
-    return SampleSets(calibration, calibration, "example" if has_none else "calibration", has_none)
+        sets = replace(sets, tests=read("test", [(model.tests, "TestInputs")], model.test_labels), source="test")
+    reader.say_what_was_done()
+    return sets
+
+
+def task_for(model: Model, samples: Samples, names: Sequence[str], examples: Outputs) -> Task:
+    """How to score outputs like these against the samples' labels. Raises Unscorable."""
+    if not samples.is_labelled:
+        some = any(label is not None for label in samples.labels)
+        raise Unscorable("only some of the samples have labels" if some else "the samples have no labels")
+    if model.metric:
+        return OwnMetric(model.metric, names, model.folder)
+    task = TopOne.fitting(examples, samples.labels)
+    if (folders := samples.classes) and task.axis is not None:
+        if len(folders) != (classes := examples[task.output].shape[task.axis]):
+            reason = f"there are {len(folders)} subfolders ({listed(folders)}) for {classes} classes"
+            if model.tests is None:  # those of calibration samples may as well be days or devices
+                raise Unscorable(reason)
+            model.remarks.warn(f"{reason}, so top-1 may be wrong: add an empty one for each class that has no samples")
+        elif all(map(str.isdecimal, folders)) and folders != sorted(folders, key=int):
+            at = next(at for at, name in enumerate(sorted(folders, key=int)) if name != folders[at])
+            model.remarks.warn(
+                f"the subfolder {folders[at]} is class {at}, since names sort as text, as in torchvision's "
+                "ImageFolder. If they are the classes' numbers, pad them with zeros."
+            )
+    return task

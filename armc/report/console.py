@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal, TextIO
 
 from rich.console import Console
@@ -14,6 +14,7 @@ from rich.text import Text
 
 from armc.report.words import printable
 
+_BAR = 20
 _STEPS = {
     "load": "Loading PyTorch and the model",
     "export": "Exporting",
@@ -67,7 +68,23 @@ class Progress:
         if self.spinner:
             self.spinner.update(text=Text(f"{_STEPS[step]}...", "dim"))
         else:
-            self.console.print(f"[{time.monotonic() - self.start:5.1f} s] {_STEPS[step]}")
+            self._log(_STEPS[step])
+
+    def counter(self, *, logged: bool) -> Callable[[int, int], None]:
+        """A bar for the samples that are verified. If `logged`, a log gets a line of it for each tenth."""
+
+        def show(done: int, total: int) -> None:
+            filled = _BAR * done // total
+            text = f"{_STEPS['verify']} [{'#' * filled:.<{_BAR}}] {done:,}/{total:,}"
+            if self.spinner:
+                self.spinner.update(text=Text(text, "dim"))
+            elif logged and 10 * done // total > 10 * (done - 1) // total:
+                self._log(text)
+
+        return show
+
+    def _log(self, text: str) -> None:
+        self.console.print(f"[{time.monotonic() - self.start:5.1f} s] {text}")
 
 
 def _flush() -> None:

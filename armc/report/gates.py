@@ -7,7 +7,16 @@ from dataclasses import dataclass
 from armc.core.errors import UsageError
 from armc.options import parse_size
 from armc.report import words
-from armc.report.model import Gate, MethodReport, Report
+from armc.report.model import Accuracy, Comparison, Gate, MethodReport, Report
+
+_NO_LABELS = "there are no labels that fit. Give TestLabels, or use --min-agreement, which needs none"
+_COSTS = {
+    "npu_cycles": "NPU cycles",
+    "cpu_instructions": "CPU instructions",
+    "sram_bytes": "bytes of SRAM",
+    "dram_bytes": "bytes of DRAM",
+    "flash_bytes": "bytes of flash",
+}
 
 
 @dataclass(frozen=True)
@@ -18,11 +27,20 @@ class Gates:
     max_flash: int | str | None = None
     max_cycles: int | None = None
     min_snr: float | None = None
+    max_drop: float | None = None
+    min_agreement: float | None = None
+    max_growth: float | None = None
+    strict: bool = False
 
     def __post_init__(self) -> None:
         self._memory_limits()
         if self.min_snr is not None and not math.isfinite(self.min_snr):
             raise UsageError("--min-snr must be a number of decibels")
+        for flag, limit in (("--max-drop", self.max_drop), ("--max-growth", self.max_growth)):
+            if limit is not None and not math.isfinite(limit):
+                raise UsageError(f"{flag} must be a number")
+        if self.min_agreement is not None and (0 < self.min_agreement < 1 or not 0 <= self.min_agreement <= 100):
+            raise UsageError(f"--min-agreement is a percentage, such as 99, and not {self.min_agreement:g}")
 
     def _memory_limits(self) -> dict[str, int]:
         given = {"sram": self.max_sram, "dram": self.max_dram, "flash": self.max_flash}
@@ -38,6 +56,11 @@ class Gates:
         if self.max_flash is not None and program.memory not in ("flash", None):
             where = words.MEMORIES.get(program.memory or "", program.memory)
             report.warnings.append(f"--max-flash counts nothing here: this memory mode runs the program from {where}")
+        if self.max_growth is not None and report.comparison:
+            report.gates.append(_growth(report, report.comparison, self.max_growth))
+        if self.strict:
+            count = len(report.warnings)
+            report.gates.append(Gate("--strict", not count, 0, count, words.plural(count, "warning")))
 
     def _check(self, report: Report, method: MethodReport) -> Iterator[Gate]:
         if self.require_full_delegation:
@@ -63,6 +86,49 @@ class Gates:
             passed = snr is not None and snr >= self.min_snr
             found = "the program was not verified, so its error is unknown" if snr is None else f"{snr:.2f} dB"
             yield Gate("--min-snr", passed, self.min_snr, snr, f"{found}; the limit is {self.min_snr:g} dB")
+        if self.max_drop is not None:
+            yield _drop(method.accuracy, self.max_drop)
+        if self.min_agreement is not None:
+            yield _agreement(method.accuracy, self.min_agreement)
+
+
+def _drop(accuracy: Accuracy | None, limit: float) -> Gate:
+    if not accuracy or not (task := accuracy.task):
+        why = _NO_LABELS if accuracy else "the program was not verified"
+        return Gate("--max-drop", False, limit, None, f"the drop is unknown: {why}")
+    found = f"{task.metric} {'drops' if task.drop >= 0 else 'gains'} {abs(task.drop):.2f} points"
+    message = f"{found} on {words.samples(accuracy)}; the limit is {limit:g}"
+    return Gate("--max-drop", task.drop <= limit, limit, task.drop, message)
+
+
+def _agreement(accuracy: Accuracy | None, limit: float) -> Gate:
+    shares = [
+        (x.top1_agreement, x.name) for x in (accuracy.outputs if accuracy else ()) if x.top1_agreement is not None
+    ]
+    if not accuracy or not shares:
+        why = "no output has classes" if accuracy else "the program was not verified"
+        return Gate("--min-agreement", False, limit, None, f"the agreement is unknown: {why}")
+    share, name = min(shares)
+    message = f"{share:.2%} for {name} on {words.samples(accuracy)}; the limit is {limit:g}%"
+    return Gate("--min-agreement", (percent := round(100 * share, 4)) >= limit, limit, percent, message)
+
+
+def _growth(report: Report, comparison: Comparison, limit: float) -> Gate:
+    growths = []
+    for change in comparison.changes:
+        if (what := _COSTS.get(change.name)) is None:
+            continue
+        if change.old is not None and change.new is not None:
+            percent = 100 * (change.new / change.old - 1) if change.old else math.inf if change.new else 0
+            growths.append((round(percent, 4), f"{what} went from {change.old:,.0f} to {change.new:,.0f}"))
+        elif change.name != "cpu_instructions" and (change.name != "npu_cycles" or words.unit(report) == "the NPU"):
+            return Gate("--max-growth", False, limit, None, f"the {what} are unknown for one of the files")
+    if not growths:
+        return Gate("--max-growth", False, limit, None, "the cycles and memory are unknown for these files")
+    worst, what = max(growths)
+    message = f"{what if worst > 0 else 'nothing grew'}{f' ({worst:+.1f}%)' * (0 < worst < math.inf)}"
+    value = worst if worst < math.inf else None
+    return Gate("--max-growth", worst <= limit, limit, value, f"{message}; the limit is {limit:g}%")
 
 
 def _at_most(flag: str, value: int | None, limit: int, what: str) -> Gate:

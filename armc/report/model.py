@@ -59,6 +59,27 @@ class OutputAccuracy:
     snr_db: float
     max_error: float
     top1_agreement: float | None = None
+    centred_snr_db: float | None = None  # with the output's mean taken out of the signal
+    worst_sample_snr_db: float | None = None
+    worst_sample: int | None = None
+    worst_channel_snr_db: float | None = None
+    worst_channel: int | None = None
+    rows_in_common: float | None = None  # of those that topk chose. The other figures are of these alone.
+    ruined: str | None = None  # which part is, although the pooled figure is good
+
+
+@dataclass
+class TaskScore:
+    """Against the labels, as shares of 1."""
+
+    metric: str  # "top-1", or "Metric" for the model file's own
+    float_model: float
+    program: float
+
+    @property
+    def drop(self) -> float:
+        """In points. Rounded, so that 8 of 800 samples is 1 and no hair more."""
+        return round(100 * (self.float_model - self.program), 4)
 
 
 @dataclass
@@ -67,10 +88,15 @@ class Accuracy:
     available_samples: int
     source: str  # "test", "calibration" or "example"
     outputs: list[OutputAccuracy]
+    task: TaskScore | None = None
 
     @property
     def snr_db(self) -> float | None:
         return min((output.snr_db for output in self.outputs), default=None)
+
+    @property
+    def is_sound(self) -> bool:
+        return all(output.snr_db >= POOR_DB and not output.ruined for output in self.outputs)
 
 
 @dataclass
@@ -184,6 +210,7 @@ class Comparison:
     moved_to_cpu: list[str]
     moved_off_cpu: list[str]
     changes: list[Change]
+    interface: list[str] = field(default_factory=list)  # what the firmware must follow
 
 
 @dataclass
@@ -200,6 +227,7 @@ class Report:
     warnings: list[str]
     gates: list[Gate] = field(default_factory=list)
     comparison: Comparison | None = None
+    notes: list[str] = field(default_factory=list)  # of what this run did with the samples
 
     @property
     def main(self) -> MethodReport:

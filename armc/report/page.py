@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from armc.report import words
-from armc.report.model import POOR_DB, Layer, MethodReport, Report
+from armc.report.model import Accuracy, Layer, MethodReport, Report
 
 _UNITS = {"npu": "NPU", "delegate": "delegate", "cmsis-nn": "CMSIS-NN", "portable": "portable CPU kernel"}
 _BOX_WIDTH, _BOX_HEIGHT, _GAP = 230, 26, 16
@@ -53,7 +53,7 @@ def _summary(report: Report, method: MethodReport) -> _Markup:
 
     left = len(method.undelegated_operators or []) or sum(method.cpu_operators.values())
     whole = "Yes" if method.fully_delegated else f"No: {left} left out"
-    memory, snr = method.memory, method.accuracy.snr_db if method.accuracy else None
+    memory = method.memory
     return _tag(
         "div",
         card(
@@ -68,12 +68,7 @@ def _summary(report: Report, method: MethodReport) -> _Markup:
             f"flash {words.size(memory.flash_bytes)}, DRAM {words.size(memory.dram_bytes)}",
         ),
         card("How fast?", *_speed(report, method)),
-        card(
-            "Is it still right?",
-            "unknown" if snr is None else f"{snr:.1f} dB",
-            "on the host, against the float model",
-            None if snr is None else snr >= POOR_DB,
-        ),
+        card("Is it still right?", *_rightness(method.accuracy)),
         class_="cards",
     )
 
@@ -84,6 +79,15 @@ def _speed(report: Report, method: MethodReport) -> tuple[str, str]:
     if method.cpu_instructions is not None and not method.delegates:
         return words.instructions(method), words.basis_of_instructions(report, method)
     return "unknown", ""
+
+
+def _rightness(accuracy: Accuracy | None) -> tuple[str, str, bool | None]:
+    if accuracy is None or accuracy.snr_db is None:
+        return "unknown", "it was not verified", None
+    if accuracy.task:
+        program, float_model = words.scores(accuracy.task)
+        return program, f"{float_model}, on {words.samples(accuracy)}", accuracy.is_sound
+    return words.decibels(accuracy.snr_db), "on the host, against the float model", accuracy.is_sound
 
 
 def _verdicts(report: Report) -> Iterator[_Markup]:
@@ -104,6 +108,7 @@ def _verdicts(report: Report) -> Iterator[_Markup]:
         yield _section(
             "What changed",
             *(_tag("p", label, ", ".join(names)) for label, names in moved if names),
+            *(_tag("p", change, class_="bad") for change in changes.interface),
             _table(("", "old", "new"), figures),
         )
 
@@ -136,17 +141,10 @@ def _details(method: MethodReport) -> Iterator[_Markup]:
         yield _section("Check of the NPU's commands", _tag("p", checked))
     if method.accuracy:
         outputs = (
-            (
-                x.name,
-                f"{x.snr_db:.1f} dB",
-                f"{x.max_error:.3g}",
-                "" if x.top1_agreement is None else f"{x.top1_agreement:.1%}",
-            )
+            (x.name, words.decibels(x.snr_db), f"{x.max_error:.3g}", words.agreement(x), words.parts(x))
             for x in method.accuracy.outputs
         )
-        yield _section(
-            "Error per output", _table(("output", "signal to noise", "largest error", "top-1 agreement"), outputs)
-        )
+        yield _section("Error per output", _table(("output", "signal to noise", "largest error", "", ""), outputs))
     uses = (
         (use.name.replace("_", " "), words.size(use.bytes), words.MEMORIES.get(use.memory or "", "unknown"))
         for use in method.memory.uses

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from armc.report import words
-from armc.report.model import POOR_DB, Change, Comparison, MethodReport, Report
+from armc.report.model import Change, Comparison, MethodReport, Report
 
 _LAYERS, _UNDELEGATED, _BAR = 5, 12, 10
 _FIGURES = {
@@ -24,6 +24,7 @@ _FIGURES = {
     "flash_bytes": "flash bytes",
     "program_bytes": "program bytes",
     "snr_db": "signal to noise, dB",
+    "task_score": "score on the labels, points",
 }
 _WHY_NO_ESTIMATE = {
     "the NPU": "the record would hold Vela's estimate",
@@ -206,29 +207,24 @@ def _accuracy(method: MethodReport, bar: str) -> Lines:
     if accuracy is None or (snr := accuracy.snr_db) is None:
         yield from _heading("Is it still right?", "Unknown: it was not verified.")
     else:
-        yield from _heading(
-            "Is it still right?",
-            f"{_decibels(snr).capitalize() if snr >= 200 else _decibels(snr)} against the float model.",
-            snr >= POOR_DB,
-        )
-        rows = [
-            (
-                output.name,
-                _decibels(output.snr_db),
-                f"largest error {output.max_error:.3g}",
-                "" if output.top1_agreement is None else f"top-1 agreement {output.top1_agreement:.1%}",
-            )
-            for output in accuracy.outputs
-        ]
-        yield _table(rows, right=[1], wraps=0)
-        samples = f"{accuracy.samples:,} of {words.plural(accuracy.available_samples, f'{accuracy.source} sample')}"
-        yield _line((f"Run on the host {words.how_it_ran(method)}, on {samples}.", "dim"))
+        answer = f"{words.decibels(snr).replace('exact', 'Exact')} against the float model"
+        if accuracy.task:
+            answer = "{}; {}".format(*words.scores(accuracy.task))
+        ruined = ", but a part is ruined" * any(output.ruined for output in accuracy.outputs)
+        yield from _heading("Is it still right?", f"{answer[0].upper()}{answer[1:]}{ruined}.", accuracy.is_sound)
+        for output in accuracy.outputs:
+            figures = words.decibels(output.snr_db), f"largest error {output.max_error:.3g}", words.agreement(output)
+            yield _table([(output.name, *figures)], wraps=0)
+            if output.snr_db < 200 and (parts := words.parts(output)):
+                yield _line((parts, "yellow" if output.ruined else "dim"), indent=4)
+        yield _line((f"Run on the host {words.how_it_ran(method)}, on {words.samples(accuracy)}.", "dim"))
     if checked := words.stream_check(method):
         yield _line((checked, "dim"))
     if worst := method.layer_errors[: 2 * _LAYERS]:
         yield from _heading("Which layers add the error?", "Each quantized alone, worst first.")
         yield _bars(
-            [(each.module or each.operator, each.source, _decibels(each.snr_db), each.share) for each in worst], bar
+            [(each.module or each.operator, each.source, words.decibels(each.snr_db), each.share) for each in worst],
+            bar,
         )
         for each in (each for each in worst if each.outlier_ratio):
             yield _line((each.module or each.operator, "bold yellow"), f": {words.outlier(each)}.")
@@ -237,10 +233,6 @@ def _accuracy(method: MethodReport, bar: str) -> Lines:
         leaders = advised[:1] + sorted(advised, key=lambda each: each.snr_db)[:1]
         for advice in dict.fromkeys(each.advice for each in leaders):
             yield _line(("try  ", "dim"), (advice, "bold"))
-
-
-def _decibels(snr: float) -> str:
-    return "exact" if snr >= 200 else f"{snr:.1f} dB"
 
 
 def _calling(method: MethodReport) -> Lines:
@@ -259,20 +251,20 @@ def _calling(method: MethodReport) -> Lines:
 
 def _comparison(comparison: Comparison) -> Lines:
     moved = len(comparison.moved_to_cpu)
-    yield from _heading(
-        "What changed?",
-        f"{words.plural(moved, 'operator')} moved to the CPU." if moved else "Nothing moved to the CPU.",
-        not moved,
-    )
+    answer = f"{words.plural(moved, 'operator')} moved to the CPU." if moved else "Nothing moved to the CPU."
+    answer += " The interface differs." * bool(comparison.interface)
+    yield from _heading("What changed?", answer, not moved and not comparison.interface)
     lists = (("to the CPU", comparison.moved_to_cpu), ("off the CPU", comparison.moved_off_cpu))
     if rows := [((label, "dim"), words.counted(Counter(names))) for label, names in lists if names]:
         yield _table(rows)
+    if comparison.interface:
+        yield _table([(("interface", "bold yellow") if not at else "", x) for at, x in enumerate(comparison.interface)])
     changes = [_change(each) for each in comparison.changes if each.old or each.new]
     yield _table([("", ("old", "dim"), ("new", "dim"), ("change", "dim")), *changes], right=[1, 2, 3], wraps=0)
 
 
 def _change(change: Change) -> tuple[Any, ...]:
-    digits = int(change.name == "snr_db")
+    digits = {"snr_db": 1, "task_score": 2}.get(change.name, 0)
     old, new = ("unknown" if value is None else f"{value:,.{digits}f}" for value in (change.old, change.new))
     if change.old is None or change.new is None or old == new:
         return _FIGURES[change.name], old, new, ""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from armc.report.instructions import FITTED_CORES
-from armc.report.model import Layer, LayerError, MethodReport, Port, Report
+from armc.report.model import Accuracy, Layer, LayerError, MethodReport, OutputAccuracy, Port, Report, TaskScore
 
 MEMORIES = {"flash": "flash", "sram": "SRAM", "dram": "DRAM"}
 
@@ -44,6 +44,35 @@ def encoding(port: Port) -> str:
         if values
     ]
     return ", ".join(parts)
+
+
+def decibels(snr: float | None) -> str:
+    return "" if snr is None else "exact" if snr >= 200 else f"{snr:.1f} dB"
+
+
+def samples(accuracy: Accuracy) -> str:
+    return f"{accuracy.samples:,} of {plural(accuracy.available_samples, f'{accuracy.source} sample')}"
+
+
+def scores(task: TaskScore) -> tuple[str, str]:
+    """The program's and the float model's."""
+    form = ".2%" if task.metric == "top-1" else ".4g"
+    return f"{task.metric} {task.program:{form}}", f"the float model has {task.float_model:{form}}"
+
+
+def agreement(output: OutputAccuracy) -> str:
+    if output.rows_in_common is not None:
+        return f"{output.rows_in_common:.1%} of its rows in common"
+    return "" if output.top1_agreement is None else f"top-1 agreement {output.top1_agreement:.1%}"
+
+
+def parts(output: OutputAccuracy) -> str:
+    figures = (
+        ("about its mean", output.centred_snr_db),
+        ("worst sample", output.worst_sample_snr_db),
+        ("worst channel", output.worst_channel_snr_db),
+    )
+    return ", ".join(f"{name} {decibels(snr)}".replace(" ", "\u00a0") for name, snr in figures if snr is not None)
 
 
 def outlier(layer: LayerError) -> str:

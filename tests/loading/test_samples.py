@@ -8,7 +8,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import armc
-from armc.data.samples import Slot, gather
+from armc.core.remarks import Remarks
+from armc.data.reader import Reader
+from armc.data.slots import Slot
 from tests.support import U55
 
 torch.manual_seed(0)
@@ -70,7 +72,7 @@ def clean():
 def test_every_form_gives_the_same_program(name, tmp_path, clean):
     program = compiled(SOURCES[name](tmp_path))
     assert program.data == clean
-    assert len(program.report.warnings) == (2 if "strays" in name else 0)
+    assert len(program.report.warnings) == ("strays" in name)
 
 
 def test_two_inputs_by_name_in_any_order(tmp_path):
@@ -94,7 +96,7 @@ def test_two_inputs_by_name_in_any_order(tmp_path):
             CLEAN[:, 0].transpose(0, 2, 3, 1),
             r"x.npy holds 12x6x5x3 float32, and the model takes input: 1x3x6x5 float32.\nIt looks channels-last",
         ),
-        (np.zeros((12, 3, 6, 5), np.uint8), r"(?s)x.npy holds 12x3x6x5 uint8.*--input-format input=uint8"),
+        (np.zeros((12, 3, 6, 5), np.uint8), r"(?s)x.npy, sample 0, holds uint8.*--input-format input=uint8"),
         (np.zeros((7, 7)), "x.npy holds 7x7 float64, and the model takes input: 1x3x6x5"),
         (np.where(np.arange(12).reshape(-1, 1, 1, 1, 1) == 4, np.nan, CLEAN), "x.npy, sample 4, holds NaN"),
         (CLEAN * np.inf, "infinite"),
@@ -134,7 +136,7 @@ def test_pickled_code_is_not_run(tmp_path):
 def test_samples_are_streamed(tmp_path):
     np.savez(tmp_path / "x.npz", np.zeros((2000, 1, 1000), np.float32))
     tracemalloc.start()
-    samples = gather([Slot("x", (1, 1000), torch.float32)], [(tmp_path / "x.npz", "")], pytest.fail, None)
+    samples = Reader([Slot("x", (1, 1000), torch.float32)], Remarks()).read([(tmp_path / "x.npz", "")])
     count, (_, peak) = sum(1 for _ in samples), tracemalloc.get_traced_memory()
     tracemalloc.stop()
     samples.close()

@@ -1,0 +1,134 @@
+"""The model's inputs, and how an array of the user's becomes samples for one of them."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from armc.core.errors import ArmcError
+from armc.data.arrays import StoredArray
+from armc.options import Format
+
+ARRAYS = (Tensor, np.ndarray, StoredArray)
+
+
+class Misfit(ArmcError):
+    pass
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One tensor input of the model."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    format: Format = Format()
+    is_state: bool = False
+    is_mask: bool = False  # its example holds minus infinity, so its samples may too
+    example: Tensor | None = field(default=None, compare=False)  # if the user gave one
+    takes_reals: bool = False  # it holds codes, and float samples are rounded to its format's grid
+
+    def per_channel(self, values: Sequence[float] | None, default: float) -> Tensor:
+        tensor = torch.tensor(values or (default,))
+        return tensor.reshape([-1 if axis == self.channel_axis else 1 for axis in range(len(self.shape))])
+
+    @property
+    def channel_axis(self) -> int:
+        counts = {len(values) for values in (self.format.mean, self.format.std) if values} - {1}
+        candidates = [1, 0] if len(self.shape) == 3 else [min(1, len(self.shape) - 1)]
+        return next((axis for axis in (*candidates, len(self.shape) - 1) if {self.shape[axis]} >= counts), -1)
+
+    def normalised(self, pixels: Tensor) -> Tensor:
+        return (pixels - self.per_channel(self.format.mean, 0)) / self.per_channel(self.format.std, 1)
+
+    def __str__(self) -> str:
+        return f"{self.name}: {describe(self.shape, self.dtype)}"
+
+
+def describe(shape: Sequence[int], dtype: object) -> str:
+    return f"{'x'.join(map(str, shape)) or 'a scalar'} {type_name(dtype)}"
+
+
+def type_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def is_labels(array: Any) -> bool:
+    return isinstance(array, ARRAYS) and math.prod(array.shape[1:]) == 1 and "float" not in str(array.dtype)
+
+
+def fits(array: Any, slot: Slot) -> bool:
+    shapes = [slot.shape, _channels_last(slot.shape), *_without_channel(slot.shape)]
+    return any(_step(tuple(array.shape), shape) is not None for shape in shapes)
+
+
+def _channels_last(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (shape[0], *shape[2:], shape[1]) if len(shape) > 2 else shape
+
+
+def _without_channel(shape: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """One channel may have no axis at all."""
+    return [(shape[0], *shape[2:])] if len(shape) > 2 and shape[1] == 1 else []
+
+
+def _step(found: tuple[int, ...], wanted: tuple[int, ...]) -> int | None:
+    """How many rows make one sample: 0 if the whole array is one, None if it does not fit."""
+    if found == wanted or (1, *found) == wanted:
+        return 0
+    if found[1:] == wanted:
+        return 1
+    return wanted[0] if found and wanted and found[1:] == wanted[1:] else None
+
+
+def split(array: Any, slot: Slot, where: str) -> Iterator[tuple[Tensor, slice | None]]:
+    """Tensors of the slot's shape and the array's type, each with the rows that it came from, unless from all."""
+    array = array if isinstance(array, ARRAYS) else np.asarray(array)
+    found, last = tuple(array.shape), _channels_last(slot.shape)
+    holds = f"{where} holds {describe(found, array.dtype)}, and the model takes {slot}"
+    is_pixels = type_name(array.dtype) == "uint8" and slot.dtype.is_floating_point
+    layouts = [slot.shape, last][:: -1 if is_pixels else 1] if slot.format.nhwc else [slot.shape]
+    if bare := _without_channel(slot.shape):
+        layouts += [last, *bare]
+    shape, step = next(((each, n) for each in layouts if (n := _step(found, each)) is not None), (None, 0))
+    if shape is None:
+        if _step(found, last) is not None:
+            fix = f"Transpose it, or pass --input-format {slot.name}=nhwc" if len(last) == 4 else "Transpose it"
+            raise Misfit(f"{holds}.\nIt looks channels-last. {fix}.")
+        raise Misfit(holds)
+    for start in range(0, found[0], step) if step else [0]:
+        rows = slice(start, min(start + step, found[0])) if step else None
+        tensor = _as_tensor(array[rows or ...], holds)
+        if step and len(tensor) < step:  # a last, short batch is filled up with its own rows
+            tensor = tensor[torch.arange(step) % len(tensor)]
+        tensor = tensor.reshape(shape)
+        yield (tensor.movedim(-1, 1) if shape is last and len(last) > 2 else tensor).reshape(slot.shape), rows
+
+
+def _as_tensor(array: Any, holds: str) -> Tensor:
+    if isinstance(array, Tensor):
+        tensor = array.detach().cpu()
+    elif array.dtype.kind in "biuf":
+        tensor = torch.from_numpy(np.array(array, array.dtype.newbyteorder("="), order="C"))
+    else:
+        raise Misfit(holds)
+    if tensor.is_complex():
+        raise Misfit(holds)
+    return tensor
+
+
+def checked(tensor: Tensor, slot: Slot, where: str) -> Tensor:
+    """In the slot's type."""
+    converted = tensor.to(slot.dtype)
+    if not slot.dtype.is_floating_point:
+        if not torch.equal(converted.to(tensor.dtype), tensor):
+            raise Misfit(f"{where} holds values that do not fit the model's input {slot}")
+    elif bool(converted.isnan().any()):
+        raise ArmcError(f"{where} holds NaN for the input {slot.name}")
+    elif bool((converted.isposinf() if slot.is_mask else converted.isinf()).any()):
+        raise ArmcError(f"{where} holds an infinite value for the input {slot.name}")
+    return converted
