@@ -30,6 +30,9 @@ class Port:
             tensor = tensor * self.slot.per_channel(self.format.std, 1) + self.slot.per_channel(self.format.mean, 0)
         return tensor.permute(0, 2, 3, 1).contiguous() if self.format.nhwc else tensor
 
+    def in_model_layout(self, tensor: Tensor) -> Tensor:
+        return tensor.permute(0, 3, 1, 2).contiguous() if self.format.nhwc else tensor
+
     def encode(self, real: Tensor) -> Tensor:
         return torch.from_numpy(self.qparams.encode(real.numpy())) if self.qparams else real
 

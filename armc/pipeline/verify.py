@@ -131,7 +131,7 @@ class _Judge:
 
     def add(self, expected: list[Tensor], actual: list[Tensor], number: int) -> None:
         expected, actual = (
-            [port.to_model(x) for port, x in zip(self.ports, side, strict=True)] for side in (expected, actual)
+            [port.in_model_layout(x) for port, x in zip(self.ports, side, strict=True)] for side in (expected, actual)
         )
         if not self.numbers:
             self._choose_task(expected)
