@@ -49,11 +49,59 @@ class Op:
     scaling: ClassVar[Scaling] = Scaling.OWN
     pointwise: ClassVar[bool] = False
     moves_data: ClassVar[bool] = False
+    is_lookup: ClassVar[bool] = False  # its first operand is a table, such as an embedding
+    needs_extremes: ClassVar[bool] = False  # the largest values are the ones that count, so none may be clipped
+    ignores_lowest: ClassVar[bool] = False  # values far below the others have no effect on it
 
     @property
     def is_view(self) -> bool:
         """On the CPU it is another name for the same bytes, or the quantize step that an edge has anyway."""
         return False
+
+    @property
+    def is_maximum(self) -> bool:
+        return False
+
+    @property
+    def has_free_weights(self) -> bool:
+        """Whether it is a layer whose weights may still change: not one that arrived quantized."""
+        return False
+
+    @property
+    def keeps_whole_numbers(self) -> bool:
+        return self.scaling in (Scaling.PICK, Scaling.JOIN)
+
+    @property
+    def tells_neighbours_apart(self) -> bool:
+        """Whether an operand of 2.98 in the place of 3 gives quite another result."""
+        return False
+
+    @property
+    def limits(self) -> Range | None:
+        """What it clamps its result to."""
+        return None
+
+    @property
+    def given_qparams(self) -> QParams | None:
+        """Of its result, where the model came with them."""
+        return None
+
+    @property
+    def gains(self) -> Tensor | None:
+        """For a linear operator: how much each channel of its result magnifies noise in its operand."""
+        return None
+
+    def products(self, node: Node) -> int:
+        """Its multiply-accumulates."""
+        return 0
+
+    def commutes_with_channel_scales(self, node: Node) -> bool:
+        """Whether a positive factor for each channel of the last axis may come before it or after it."""
+        return False
+
+    def mask_gain(self, node: Node, operand: Node) -> float | None:
+        """How much further down an operand's masked values must lie than the result's, if they reach it at all."""
+        return 1 if self.scaling in (Scaling.PICK, Scaling.JOIN) and operand in self.carried(node) else None
 
     def evaluate(self, *args: Any, **_: Any) -> Tensor:
         """The float result. Traced, this is also the operator's form on the CPU."""
@@ -224,6 +272,10 @@ def node_of(tensor: Tensor) -> Node:
 
 def tensor_of(node: Node) -> Tensor:
     return node.example if node.is_constant else Traced(node)
+
+
+def are_whole(*values: Any) -> bool:
+    return all(bool((each == each.round()).all()) for each in map(torch.as_tensor, values))
 
 
 def wide(tensor: Tensor) -> Tensor:

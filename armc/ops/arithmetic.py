@@ -12,7 +12,7 @@ from torch import Tensor
 
 from armc.core.errors import Refusal
 from armc.core.qparams import INT32, QParams
-from armc.ir.graph import Lowering, Node, Op, Scaling, Shape, Traced, wide
+from armc.ir.graph import Lowering, Node, Op, Scaling, Shape, Traced, are_whole, wide
 from armc.ops.kernels import convolve, rounded
 from armc.ops.registry import converts, declare
 from armc.ops.tables import Table, tabulate
@@ -63,6 +63,8 @@ def _with_constant(ctx: Lowering, op: str, operands: list[Value], out: QParams) 
 
 
 class _Additive(Binary):
+    keeps_whole_numbers = True
+
     def resolution(self, *steps: float) -> float:
         return max(steps) / 256
 
@@ -70,9 +72,15 @@ class _Additive(Binary):
 class Add(_Additive):
     tosa, function = "ADD", torch.add
 
+    def mask_gain(self, node: Node, operand: Node) -> float | None:
+        return 2
+
 
 class Sub(_Additive):
     tosa, function = "SUB", torch.sub
+
+    def mask_gain(self, node: Node, operand: Node) -> float | None:
+        return None if operand is node.inputs[1] else 2
 
 
 class Maximum(Binary):
@@ -93,6 +101,13 @@ class Mul(Binary):
 
     def resolution(self, *steps: float) -> float:
         return math.prod(steps) * self.factor
+
+    @property
+    def keeps_whole_numbers(self) -> bool:
+        return are_whole(self.factor)
+
+    def mask_gain(self, node: Node, operand: Node) -> float | None:
+        return 1 / self.factor if operand.is_constant else None
 
     def lower(self, ctx: Lowering, node: Node, x: Value, y: Value) -> Value:
         return super().lower(ctx, node, build.scaled(x, self.factor), y)
@@ -149,6 +164,17 @@ class Affine(Op):
         return (
             self if self.axis is None else replace(self, **{k: v.permute(inverse(perm)) for k, v in vars(self).items()})
         )
+
+    @property
+    def keeps_whole_numbers(self) -> bool:
+        return are_whole(self.scale, self.offset)
+
+    @property
+    def gains(self) -> Tensor:
+        return self.scale.flatten()
+
+    def mask_gain(self, node: Node, operand: Node) -> float | None:
+        return 2 / min(least, 1) if (least := float(self.scale.min())) > 0 else None
 
     def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
         if x.qparams.is_float:
@@ -207,6 +233,18 @@ class Clamp(Op):
 
     def evaluate(self, x: Tensor) -> Tensor:
         return x.relu() if (self.low, self.high) == (0, math.inf) else x.clamp(self.low, self.high)
+
+    @property
+    def keeps_whole_numbers(self) -> bool:
+        return are_whole(self.low, self.high)
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        return min(self.low, self.high), self.high
+
+    def commutes_with_channel_scales(self, node: Node) -> bool:
+        """An upper bound too: scaled channels stay under the range, which stays under it."""
+        return self.low in (0, -math.inf) and self.high > 0
 
     def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
         x = build.requantize(x, node.qparams)

@@ -22,6 +22,7 @@ from armc.tosa.dialect import Value
 class Cast(Op):
     dtype: torch.dtype
     pointwise = True
+    keeps_whole_numbers = tells_neighbours_apart = True
 
     def evaluate(self, x: Tensor) -> Tensor:
         return x.to(self.dtype)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from armc.core.errors import Refusal
 from armc.core.qparams import FLOAT, INT8, QParams
-from armc.ir.graph import Lowering, Node, Op, Shape, Traced
+from armc.ir.graph import Lowering, Node, Op, Shape, Traced, are_whole
 from armc.ops.convolution_forms import convolution
 from armc.ops.kernels import ConvParams, Window, convolve, rounded
 from armc.ops.registry import converts, declare
@@ -52,6 +52,21 @@ class Conv(Op):
         if x.dtype == "int8" and np.abs(kernel.bias / kernel.scales).max() >= x.scale * 2**30:
             raise Refusal("its bias does not fit int32 at the scales that the model came with")
         return replace(kernel, window=self.window, groups=self.groups)
+
+    @property
+    def has_free_weights(self) -> bool:
+        return self.scales is None
+
+    @property
+    def keeps_whole_numbers(self) -> bool:
+        return self.scales is None and are_whole(self.weight, self.bias) and float(self.weight.abs().max()) <= 127
+
+    @property
+    def gains(self) -> Tensor:
+        return self.weight.flatten(1).norm(dim=1)
+
+    def products(self, node: Node) -> int:
+        return node.size * self.weight[0].numel()
 
     def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
         x = multiplicand(x, node.inputs[0], self.reads_int16(ctx.target))

@@ -31,6 +31,10 @@ class Compare(Op):
         result: Tensor = _RELATIONS[self.relation](x, y)
         return result
 
+    @property
+    def tells_neighbours_apart(self) -> bool:
+        return self.relation == "EQUAL"
+
     def lower(self, ctx: Lowering, node: Node, x: Value, y: Value) -> Value:
         for side, (fixed, other) in enumerate(((node.inputs[0], y), (node.inputs[1], x))):
             if fixed.is_constant and other.qparams.is_narrow:

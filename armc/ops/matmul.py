@@ -39,6 +39,9 @@ class MatMul(Op):
     def reads_int16(self, target: Target) -> bool:
         return target.has_int16 and target.has_int16_matmul
 
+    def products(self, node: Node) -> int:
+        return node.size * node.inputs[0].shape[-1]
+
     def lower(self, ctx: Lowering, node: Node, x: Value, y: Value) -> Value:
         x, y = (
             build.reshape(multiplicand(each, source, self.reads_int16(ctx.target)), (-1, *each.shape[-2:]))

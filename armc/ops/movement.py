@@ -41,6 +41,9 @@ class Slice(OnAxis):
         result: Tensor = aten.slice.Tensor(x, self.axis, self.start, stop, self.step)
         return result
 
+    def commutes_with_channel_scales(self, node: Node) -> bool:
+        return self.axis != node.rank - 1
+
     def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
         return build.every_nth(x, self.axis, self.start, self.count, self.step)
 
@@ -66,6 +69,9 @@ class Pad(OnAxis):
 
     def evaluate(self, x: Tensor) -> Tensor:
         return F.pad(x, (0, 0) * (x.dim() - 1 - self.axis) + (self.before, self.after))
+
+    def commutes_with_channel_scales(self, node: Node) -> bool:
+        return self.axis != node.rank - 1
 
     def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
         return build.pad(x, self.axis, self.before, self.after)

@@ -24,6 +24,8 @@ REACH_IN_8_BITS, REACH_IN_16_BITS = 6.25, 11.1
 
 @dataclass(frozen=True)
 class Softmax(OnAxis):
+    needs_extremes = ignores_lowest = True
+
     def evaluate(self, x: Tensor) -> Tensor:
         return x.softmax(self.axis)
 

@@ -68,6 +68,7 @@ class Portable(Op):
 
     call: Call
     result: int
+    needs_extremes = True
 
     def evaluate(self, *operands: Tensor) -> Tensor:
         args, kwargs = self.call.arguments(tuple(x.contiguous() for x in operands))

@@ -26,6 +26,10 @@ class Requantize(Op):
     def evaluate(self, x: Tensor) -> Tensor:
         return fake_quantize(x, self.qparams) if self.qparams else x
 
+    @property
+    def given_qparams(self) -> QParams | None:
+        return self.qparams
+
     def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
         return build.requantize(x, node.qparams)
 

@@ -41,6 +41,9 @@ class Reduction(Op):
         order = [*range(self.axes[0]), *between, *self.axes, *range(self.axes[-1] + 1, len(shape))]
         return order, math.prod(shape[axis] for axis in self.axes), math.prod(shape[self.axes[-1] + 1 :])
 
+    def commutes_with_channel_scales(self, node: Node) -> bool:
+        return node.rank - 1 not in self.axes
+
     def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
         order, count, inner = self.gathering(x.shape)
         rows = build.reshape(transpose(ctx, x, order), (-1, count, inner))
@@ -64,6 +67,10 @@ class Sum(Reduction):
 
     def reduce(self, ctx: Lowering, x: Value, out: QParams) -> Value:
         return _sum(ctx, build.scaled(x, self.factor), out)
+
+    @property
+    def keeps_whole_numbers(self) -> bool:
+        return float(self.factor).is_integer()
 
 
 def _plane(x: Value) -> tuple[int, int]:
@@ -130,6 +137,7 @@ def _sum(ctx: Lowering, x: Value, out: QParams) -> Value:
 class ReduceMinMax(Reduction):
     largest: bool
     scaling = Scaling.PICK
+    needs_extremes = True
 
     def evaluate(self, x: Tensor) -> Tensor:
         return (x.amax if self.largest else x.amin)(self.axes, keepdim=True)
@@ -176,9 +184,15 @@ class ReduceMinMax(Reduction):
             forms["extreme in two steps"] = lambda x: along(along(build.reshape(x, (outer, *plane, inner))), 2)
         return ctx.choose(forms, x)
 
+    @property
+    def is_maximum(self) -> bool:
+        return self.largest
+
 
 @dataclass(frozen=True)
 class ArgMax(OnAxis):
+    needs_extremes = ignores_lowest = True
+
     def evaluate(self, x: Tensor) -> Tensor:
         return x.argmax(self.axis, keepdim=True)
 

@@ -35,6 +35,9 @@ class Nearest(Op):
         blocks = x.reshape(batch * height, 1, width, 1, channels).expand(-1, self.factor, -1, self.factor, -1)
         return blocks.reshape(batch, height * self.factor, width * self.factor, channels)
 
+    def commutes_with_channel_scales(self, node: Node) -> bool:
+        return True
+
     def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
         return _enlarged(ctx, x, self.factor)
 
@@ -64,6 +67,9 @@ class Bilinear(Op):
     def evaluate(self, x: Tensor) -> Tensor:
         result: Tensor = aten.upsample_bilinear2d.vec(x.permute(0, 3, 1, 2), self.size, self.align_corners, None)
         return result.permute(0, 2, 3, 1)
+
+    def commutes_with_channel_scales(self, node: Node) -> bool:
+        return True
 
     def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
         factor = self.size[0] // x.shape[1]

@@ -24,6 +24,9 @@ class Reshape(Op):
     def evaluate(self, x: Tensor) -> Tensor:
         return x.reshape(self.shape)
 
+    def commutes_with_channel_scales(self, node: Node) -> bool:
+        return node.shape[-1:] == node.inputs[0].shape[-1:]
+
     def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
         return build.reshape(x, self.shape)
 

@@ -13,13 +13,7 @@ from torch import Tensor
 
 from armc.ir.graph import Node
 from armc.ir.module import Module
-from armc.ops.arithmetic import Clamp
 from armc.ops.convolution import Conv
-from armc.ops.movement import Pad, Slice
-from armc.ops.pooling import Pool
-from armc.ops.reductions import Reduction
-from armc.ops.resizing import Bilinear, Nearest
-from armc.ops.views import Reshape
 from armc.quantization.draft import Draft
 from armc.quantization.observers import Observations, Observer
 
@@ -42,38 +36,21 @@ class Link:
         return list(dict.fromkeys(self.steps[-1].users))
 
 
-def _is_free_layer(node: Node) -> bool:
-    return isinstance(node.op, Conv) and node.op.scales is None
-
-
-def _commutes(node: Node) -> bool:
-    op = node.op
-    if isinstance(op, Clamp):  # an upper bound too: scaled channels stay under the range, which stays under it
-        return op.low in (0, -math.inf) and op.high > 0
-    if isinstance(op, (Pad, Slice)):
-        return op.axis != node.rank - 1
-    if isinstance(op, Reduction):
-        return node.rank - 1 not in op.axes
-    return isinstance(op, (Pool, Nearest, Bilinear)) or (
-        isinstance(op, Reshape) and node.shape[-1:] == node.inputs[0].shape[-1:]
-    )
-
-
 def find_links(draft: Draft) -> list[Link]:
     links = []
-    for node in filter(_is_free_layer, draft.nodes):
+    for node in (node for node in draft.nodes if node.op.has_free_weights):
         steps = [node]
-        while steps[-1].is_private and _commutes(steps[-1].users[0]):
-            steps.append(steps[-1].users[0])
+        while steps[-1].is_private and (user := steps[-1].users[0]).op.commutes_with_channel_scales(user):
+            steps.append(user)
         is_plain = not any(draft.has_hints(step) or step.tie or step.exits for step in steps)
-        if is_plain and all(map(_is_free_layer, steps[-1].users)):
+        if is_plain and all(reader.op.has_free_weights for reader in steps[-1].users):
             links.append(Link(steps))
     return links
 
 
 def measured_step(link: Link) -> Node:
     """The first tensor that is stored: the layer's result, after any clamp that is fused into it."""
-    return link.steps[1] if len(link.steps) > 1 and isinstance(link.steps[1].op, Clamp) else link.steps[0]
+    return link.steps[1] if len(link.steps) > 1 and link.steps[1].op.limits else link.steps[0]
 
 
 def equalized(module: Module, links: Sequence[Link], seen: Observations) -> tuple[Module, dict[str, str]]:
@@ -102,7 +79,7 @@ def _factors(link: Link, readers: Sequence[Conv], seen: Observer) -> tuple[Tenso
     if not seen.is_finite or not seen.channels or seen.channels.count < _MIN_VALUES:
         return None
     channels, (low, high) = seen.channels, seen.range
-    ceiling = min([high, *(step.op.high for step in link.steps if isinstance(step.op, Clamp))])
+    ceiling = min([high, *(step.op.limits[1] for step in link.steps if step.op.limits)])
     if ceiling <= 0 or ceiling == low:
         return None
     below = torch.where(channels.low < 0, low / channels.low, math.inf)

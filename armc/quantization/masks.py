@@ -3,11 +3,8 @@
 import numpy as np
 
 from armc.core.errors import Refusal
-from armc.ir.graph import Node, Scaling
-from armc.ops.arithmetic import MASKED, Add, Affine, Clamp, Mul, Sub
-from armc.ops.normalization import Softmax
-from armc.ops.pooling import MaxPool
-from armc.ops.reductions import ArgMax, ReduceMinMax
+from armc.ir.graph import Node
+from armc.ops.arithmetic import MASKED, Mul, Sub
 from armc.ops.tables import Table, sample
 from armc.quantization.draft import Draft
 
@@ -19,37 +16,21 @@ def _depth(largest_real_value: float) -> float:
     return 2 * largest_real_value + _MARGIN
 
 
-def _is_maximum(node: Node) -> bool:
-    return isinstance(node.op, MaxPool) or (isinstance(node.op, ReduceMinMax) and node.op.largest)
-
-
 def is_softmax_shift(node: Node) -> bool:
-    return isinstance(node.op, Sub) and _is_maximum(node.inputs[1]) and node.inputs[1].inputs[0] is node.inputs[0]
+    return isinstance(node.op, Sub) and node.inputs[1].op.is_maximum and node.inputs[1].inputs[0] is node.inputs[0]
 
 
 def _absorbs(draft: Draft, user: Node) -> bool:
     """Whether a reader gives the same result if masked values saturate."""
-    if _is_maximum(user):
+    if user.op.is_maximum:
         return draft.seen[user].low > MASKED / 2 or (not user.exits and all(map(is_softmax_shift, user.users)))
     seen = draft.seen[user.inputs[0]]
-    if isinstance(user.op, Clamp):
-        return user.op.low > -_depth(seen.unmasked)
+    if user.op.limits:
+        return user.op.limits[0] > -_depth(seen.unmasked)
     if isinstance(user.op, Table):
         far, near = sample(user.op.function, np.array([max(seen.low, -1e30), -_depth(seen.unmasked)]))
         return bool(seen.low <= MASKED and abs(far - near) < 1e-6)
-    return isinstance(user.op, (Softmax, ArgMax)) or (is_softmax_shift(user) and user.bounds is not None)
-
-
-def _gain(user: Node, operand: Node) -> float | None:
-    """How much further down an operand's masked values must lie than its reader's, if they reach it at all."""
-    op = user.op
-    if isinstance(op, Add) or (isinstance(op, Sub) and operand is not user.inputs[1]):
-        return 2
-    if isinstance(op, Affine):
-        return 2 / min(float(op.scale.min()), 1) if float(op.scale.min()) > 0 else None
-    if isinstance(op, Mul):
-        return 1 / op.factor if operand.is_constant else None
-    return 1 if op.scaling in (Scaling.PICK, Scaling.JOIN) and operand in op.carried(user) else None
+    return user.op.ignores_lowest or (is_softmax_shift(user) and user.bounds is not None)
 
 
 def saturate_masks(draft: Draft) -> set[Node]:
@@ -62,7 +43,7 @@ def saturate_masks(draft: Draft) -> set[Node]:
             is_factor = node.is_constant and node.size == 1 and all(isinstance(user.op, Mul) for user in node.users)
             if seen.low <= MASKED or (is_factor and seen.high >= -MASKED):
                 holders.add(node)
-        elif not _absorbs(draft, node) and any(x in holders and _gain(node, x) for x in node.inputs):
+        elif not _absorbs(draft, node) and any(x in holders and node.op.mask_gain(node, x) for x in node.inputs):
             holders.add(node)
 
     depths: dict[Node, float] = {}
@@ -71,14 +52,15 @@ def saturate_masks(draft: Draft) -> set[Node]:
             continue
         own = _depth(draft.seen[node].unmasked if node.inputs or node.size > 1 else 0)
         needs = [
-            own if _absorbs(draft, user) else depths.get(user, 0) * (_gain(user, node) or 0) for user in node.users
+            own if _absorbs(draft, user) else depths.get(user, 0) * (user.op.mask_gain(user, node) or 0)
+            for user in node.users
         ]
         if all(needs):
             depths[node] = max(own, *needs)
     draft.hard.masks.update(depths)
     draft.hard.wide.update(depths)
     draft.hard.bounds.update({node: (-depth, depth) for node, depth in depths.items()})
-    inner = {user for node in depths for user in node.users if _is_maximum(user) or is_softmax_shift(user)}
+    inner = {user for node in depths for user in node.users if user.op.is_maximum or is_softmax_shift(user)}
     for node in nodes:
         if node.is_float and node.inputs and node not in depths and node not in inner:
             _refuse_if_swamped(draft, node)

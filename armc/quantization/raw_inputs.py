@@ -4,9 +4,7 @@ from collections.abc import Iterator
 
 from armc.core.errors import Refusal
 from armc.ir.graph import Node, Scaling
-from armc.ops.arithmetic import Affine
 from armc.ops.casts import Cast
-from armc.ops.convolution import Conv
 from armc.quantization.draft import Draft
 
 # An input's rounding error, in steps of the first layer's result, past which it is most of the model's error.
@@ -19,9 +17,7 @@ def protect_inputs(draft: Draft) -> None:
     for source in (node for node in inputs if node.is_float and node not in draft.hard.stored_as):
         for reader in _first_layers(source):
             steps = _error_in_steps(draft, source, reader)
-            if isinstance(reader.op, Affine) and steps > _TOLERATED_STEPS * (
-                1 if draft.target.core else _GAIN_OF_16_BITS
-            ):
+            if reader.op.pointwise and steps > _TOLERATED_STEPS * (1 if draft.target.core else _GAIN_OF_16_BITS):
                 reason = "its input's features are too far from zero, or too unlike in range, to share one grid"
                 _keep_in_float(draft, reader, Refusal(reason, "normalise them in the firmware"))
             elif steps > _TOLERATED_STEPS:
@@ -34,7 +30,7 @@ def protect_inputs(draft: Draft) -> None:
 
 def _first_layers(node: Node) -> Iterator[Node]:
     for user in node.users:
-        if isinstance(user.op, (Affine, Conv)):
+        if user.op.gains is not None:
             yield user
         elif user.op.scaling is Scaling.PICK and user.op.moves_data:
             yield from _first_layers(user)
@@ -44,9 +40,8 @@ def _error_in_steps(draft: Draft, source: Node, reader: Node) -> float:
     before, after = draft.seen[source], draft.seen[reader]
     if not (before.is_finite and after.is_finite and after.high > after.low) or source in draft.hard.bounds:
         return 0
-    gains = reader.op.scale.flatten() if isinstance(reader.op, Affine) else reader.op.weight.flatten(1).norm(dim=1)
     spans = [max(seen.high, 0) - min(seen.low, 0) for seen in (before, after)]
-    return float(gains.square().mean().sqrt()) * spans[0] / spans[1]
+    return float(reader.op.gains.square().mean().sqrt()) * spans[0] / spans[1]
 
 
 def _keep_in_float(draft: Draft, last: Node, refusal: Refusal) -> None:

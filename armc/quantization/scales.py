@@ -9,13 +9,9 @@ import torch
 
 from armc.core.qparams import BOOL, FLOAT, INT8, INT16, INT32, QParams
 from armc.ir.graph import Node, Scaling
-from armc.ops.arithmetic import Clamp
 from armc.ops.casts import Cast
 from armc.ops.matmul import MatMul
-from armc.ops.normalization import Softmax
-from armc.ops.portable import Portable
-from armc.ops.prequantized import Requantize
-from armc.ops.reductions import ArgMax, ReduceMinMax, Sum
+from armc.ops.reductions import Sum
 from armc.ops.tables import ZOOM, Table, sample
 from armc.quantization.draft import Draft
 from armc.quantization.ranges import Response, best_range, observed_range, sloping_part
@@ -89,8 +85,8 @@ def _finer_squares(draft: Draft, node: Node, own: QParams, x: QParams) -> QParam
 def _pinned(shared: SharedQParams, dtype: str | None) -> QParams | None:
     """The parameters that the model came with."""
     readers = [user for node in shared.observed for user in node.users]
-    readers += [user for node in readers if isinstance(node.op, Clamp) and node.is_private for user in node.users]
-    pins = [x.op.qparams for x in (*shared.observed, *readers) if isinstance(x.op, Requantize) and x.op.qparams]
+    readers += [user for node in readers if node.op.limits and node.is_private for user in node.users]
+    pins = [x.op.given_qparams for x in (*shared.observed, *readers) if x.op.given_qparams]
     return next((pin for pin in pins if dtype in (None, pin.dtype)), None)
 
 
@@ -150,18 +146,18 @@ def _kept(draft: Draft, shared: SharedQParams, own: QParams, joined: Sequence[QP
 def _needs_extremes(node: Node) -> bool:
     """Whether the largest values are the ones that count: scores that are ranked, here or by the firmware."""
     is_scores = bool(node.exits) and node.size == max(node.shape, default=1)
-    return is_scores or any(isinstance(x.op, (ReduceMinMax, ArgMax, Softmax, Portable)) for x in _readers(node))
+    return is_scores or any(x.op.needs_extremes for x in _readers(node))
 
 
 def _limits(draft: Draft, nodes: Sequence[Node], low: float, high: float) -> tuple[float, float]:
     """What no sample can exceed."""
     node = nodes[0]
-    while node.op.scaling is Scaling.PICK or isinstance(node.op, Requantize):
+    while node.op.scaling is Scaling.PICK or (node.op.is_view and node.op.scaling is Scaling.JOIN):
         node = node.inputs[0]
     if len(nodes) > 1:
         return -math.inf, math.inf
-    if isinstance(node.op, Clamp):
-        return min(node.op.low, node.op.high), node.op.high
+    if limits := node.op.limits:
+        return limits[0], limits[1]
     if isinstance(node.op, Table) and (source := draft.seen[node.inputs[0]]).is_finite:
         first, last = source.range
         reachable = sample(node.op.function, np.linspace(min(first * 2, first / 2), max(last * 2, last / 2), 1025))

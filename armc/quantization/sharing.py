@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 from armc.core.dag import ordered
 from armc.ir.graph import Node, Scaling
-from armc.ops.prequantized import Requantize
 from armc.quantization.draft import Draft
 
 
@@ -32,7 +31,7 @@ def root(node: Node) -> Node:
 
 def _heir(draft: Draft, node: Node) -> Node | None:
     """The one reader whose scale a node can take at no loss: what saturates there would not get past it anyway."""
-    if not node.is_private or node in draft.hard.bounds or (isinstance(node.op, Requantize) and node.op.qparams):
+    if not node.is_private or node in draft.hard.bounds or node.op.given_qparams:
         return None
     user = node.users[0]
     is_carried = user.op.scaling in (Scaling.PICK, Scaling.JOIN) and node in user.op.carried(user)

@@ -3,17 +3,10 @@
 import math
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from armc.core.errors import Refusal
 from armc.core.qparams import QParams
-from armc.ir.graph import Node, Scaling
-from armc.ops.arithmetic import Add, Affine, Clamp, Mul, Sub
-from armc.ops.casts import Cast
-from armc.ops.convolution import Conv
-from armc.ops.logic import Compare
-from armc.ops.reductions import Sum
+from armc.ir.graph import Node, are_whole
 from armc.ops.tables import Table, sample
 from armc.quantization.draft import Draft
 
@@ -58,27 +51,17 @@ def _table_steps(draft: Draft, node: Node) -> np.ndarray:
 def _tells_neighbours_apart(draft: Draft, node: Node) -> bool:
     steps = _table_steps(draft, node)
     jumps = np.abs(steps).max() > np.ptp(np.cumsum([0, *steps])) / 16  # as a remainder does
-    return bool(jumps) or isinstance(node.op, Cast) or node.op == Compare("EQUAL")
-
-
-def _are_whole(*values: Tensor | np.ndarray | float) -> bool:
-    return all(bool((each == each.round()).all()) for each in map(torch.as_tensor, values))
+    return bool(jumps) or node.op.tells_neighbours_apart
 
 
 def _gives_whole_numbers(draft: Draft, node: Node) -> bool:
     op = node.op
     if node.is_constant:
-        return _are_whole(node.example)
+        return are_whole(node.example)
     if isinstance(op, Table):
-        return _are_whole(sample(op.function, _probes(draft, node.inputs[0])))
-    if op.scaling in (Scaling.PICK, Scaling.JOIN):
-        limits = (op.low, op.high) if isinstance(op, Clamp) else ()
-        return draft.hard.whole.issuperset(op.carried(node)) and _are_whole(*limits)
-    if not isinstance(op, (Add, Sub, Mul, Sum, Affine, Conv)) or not draft.hard.whole.issuperset(node.inputs):
-        return isinstance(op, Cast)
-    if isinstance(op, Conv):
-        return op.scales is None and _are_whole(op.weight, op.bias) and float(op.weight.abs().max()) <= 127
-    return _are_whole(op.scale, op.offset) if isinstance(op, Affine) else _are_whole(getattr(op, "factor", 1))
+        return are_whole(sample(op.function, _probes(draft, node.inputs[0])))
+    operands = op.carried(node) or node.inputs
+    return all(x in draft.hard.whole for x in operands if x.is_float) and op.keeps_whole_numbers
 
 
 def _probes(draft: Draft, source: Node) -> np.ndarray:

@@ -4,9 +4,6 @@ import math
 
 from armc.ir.graph import Input, Node, Scaling
 from armc.ops.arithmetic import Add, Affine, Clamp, Mul, Sub
-from armc.ops.convolution import Conv
-from armc.ops.indexing import Gather
-from armc.ops.matmul import MatMul
 from armc.ops.normalization import REACH_IN_8_BITS
 from armc.ops.reductions import Sum
 from armc.ops.tables import Table, sample
@@ -72,7 +69,7 @@ def _match_operands(draft: Draft) -> None:
 
 def _is_looked_up(node: Node) -> bool:
     """An embedding table in 16 bits would double the flash."""
-    return isinstance(node.op, Gather) or (node.op.scaling is Scaling.PICK and _is_looked_up(node.inputs[0]))
+    return node.op.is_lookup or (node.op.scaling is Scaling.PICK and _is_looked_up(node.inputs[0]))
 
 
 def _widen_residual_streams(draft: Draft) -> None:
@@ -95,7 +92,7 @@ def _widen_stream(draft: Draft, source: Node, noise: float) -> None:
     stack = [source]
     while stack:
         node = stack.pop()
-        is_read_by_layer = any(isinstance(user.op, (Conv, MatMul)) for user in node.users)
+        is_read_by_layer = any(user.op.products(user) for user in node.users)
         is_new = node not in draft.preferred_wide and node not in draft.hard.wide
         if (
             is_new

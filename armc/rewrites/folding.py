@@ -16,11 +16,6 @@ from armc.ops.views import Reshape, reshaped
 _MAX_STRETCH = 16
 
 
-def _is_free_layer(node: Node) -> bool:
-    """A layer whose weights may still change: not one that arrived quantized."""
-    return isinstance(node.op, Conv) and node.op.scales is None
-
-
 def _positive_factor(node: Node) -> float | None:
     op = node.op
     is_factor = isinstance(op, Affine) and op.axis is None and op.scale.item() > 0 and not op.offset.item()
@@ -57,7 +52,7 @@ def scale_and_offset_into_the_layer_before(node: Node) -> Node | None:
     (layer,) = node.inputs
     if not layer.is_private or not isinstance(layer.op, Conv):
         return None
-    if _is_free_layer(layer):
+    if layer.op.has_free_weights:
         folded = layer.op.then_affine(op.scale.flatten(), op.offset.flatten())
     elif bool((op.scale == 1).all()):
         folded = replace(layer.op, bias=layer.op.bias + op.offset.flatten())
@@ -68,14 +63,14 @@ def scale_and_offset_into_the_layer_before(node: Node) -> Node | None:
 
 def scale_and_offset_into_the_layer_after(node: Node) -> Node | None:
     """conv(x * s + t, w, b)   becomes   conv(x, w * s, b + w . t), unless the padding would need the offset"""
-    if not _is_free_layer(node):
+    if not node.op.has_free_weights:
         return None
     seen = inner = node.inputs[0]
     if isinstance(seen.op, Reshape) and seen.inputs[0].is_private and seen.inputs[0].shape[-1:] == seen.shape[-1:]:
         (inner,) = seen.inputs
     if not isinstance(op := inner.op, Affine) or not op.is_on_channels or seen.exits:
         return None
-    if not all(_is_free_layer(user) for user in seen.users):
+    if not all(user.op.has_free_weights for user in seen.users):
         return None
     if isinstance(inner.inputs[0].op, Input) and op.stretch > _MAX_STRETCH:
         return None  # raw readings may have to be normalised before they are quantized
