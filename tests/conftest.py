@@ -17,3 +17,12 @@ def _shared_helpers():
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Where `.ci/run` has installed everything, a test that skips hides a gap."""
+    report = yield
+    if report.skipped and os.environ.get("ARMC_NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"nothing may skip here: {report.longrepr[2]}"
+    return report

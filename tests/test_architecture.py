@@ -1,4 +1,6 @@
 import ast
+import graphlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -6,44 +8,50 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "armc"
-# A package may import only from those before it.
-LAYERS = [
-    "core",
-    "native",
-    "targets tosa pte",
-    "options",
-    "report",
-    "firmware data runtime",
-    "ir",
-    "ops",
-    "frontend rewrites quantization backends",
-    "search",
-    "pipeline",
-    "api",
-    "cli __init__",
-    "__main__",
-]
-RANKS = {name: rank for rank, names in enumerate(LAYERS) for name in names.split()}
+_TABLE = (PACKAGE.parent / "docs/architecture.md").read_text().partition("## Layers")[2].partition("\n## ")[0]
+LAYERS = [re.findall(r"`(\w+)`", row.split("|")[1]) for row in _TABLE.splitlines() if row.startswith("| `")]
+RANKS = {name: rank for rank, names in enumerate(LAYERS) for name in names}
+MODULES = {
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
+        path.read_text()
+    )
+    for path in sorted(PACKAGE.rglob("*.py"))
+}
+PRIVATE = "armc.core.torch_private"
 
 
-def imports(path):
-    module = ast.parse(path.read_text())
-    module.body = [each for each in module.body if not ast.unparse(each).startswith("if TYPE_CHECKING")]
-    for node in ast.walk(module):
+def imports(module):
+    """Those inside functions and those for types too. Of `from a import b`, that is `a.b` if it is a module."""
+    for node in ast.walk(MODULES[module]):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in MODULES or not name.startswith("armc") else node.module for name in names)
 
 
-@pytest.mark.parametrize("path", sorted(PACKAGE.rglob("*.py")), ids=lambda path: str(path.relative_to(PACKAGE)))
-def test_imports_point_one_way(path):
-    own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-    for name in imports(path):
-        package, part = name.split(".")[0], (name + ".").split(".")[1]
+def package_of(module):
+    return [*module.split("."), "__init__"][1]
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_imports_point_to_earlier_layers(module):
+    own = package_of(module)
+    for name in imports(module):
         assert not name.startswith("executorch.backends.arm")
-        assert package != "armc" or RANKS[part] <= RANKS[own], name
-        assert package != "torch" or RANKS[own] >= RANKS["data"], name
+        if name.startswith("armc"):
+            assert package_of(name) == own or RANKS[package_of(name)] < RANKS[own], name
+        if name.split(".")[0] == "torch" or name == PRIVATE:
+            assert module == PRIVATE or RANKS[own] >= RANKS["data"], name
+
+
+def test_no_module_imports_itself_through_others():
+    graph = {module: {name for name in imports(module) if name in MODULES} for module in MODULES}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
+
+
+def test_no_module_lies_loose_but_the_entry_points_and_the_options():
+    assert {path.stem for path in PACKAGE.glob("*.py")} == {"__init__", "__main__", "api", "cli", "options"}
 
 
 @pytest.mark.parametrize(

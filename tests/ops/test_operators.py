@@ -1,5 +1,6 @@
 """One row for each operator, limit or mended fault: what it becomes, and how right it is on unseen samples."""
 
+import zlib
 from dataclasses import dataclass, field
 
 import pytest
@@ -294,7 +295,15 @@ CASES = [
 ]
 
 
+_INT8_DB = {}
+
+
+def _int8_db(case, target):
+    return _INT8_DB.get((case.name, target)) or _built(case, target).snr_db
+
+
 def _built(case, target, **options):
+    torch.manual_seed(0)
     return build(case.make(), case.inputs, target, calibrations=32, tests=3, **options)
 
 
@@ -302,19 +311,20 @@ def _built(case, target, **options):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_whole_and_right(case, target):
     built = _built(case, target)
+    _INT8_DB[case.name, target] = built.snr_db
     assert built.is_whole, built.method.undelegated_operators
     assert built.snr_db >= (80 if target == TOSA_FP else case.db)
     if target == TOSA_INT:
         assert {name: built.operators[name] for name in case.ops} == case.ops
 
 
-@pytest.mark.parametrize(
-    ("case", "target"), [(case, NPUS[at % 2]) for at, case in enumerate(CASES)], ids=lambda x: getattr(x, "name", x)
-)
-def test_int16_is_better(case, target):
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_int16_is_better(case):
+    target = NPUS[zlib.crc32(case.name.encode()) % 2]
     built = _built(case, target, int16=True)
     assert built.is_whole, built.method.undelegated_operators
-    assert built.snr_db >= case.db + 3 * (target == U85 or not built.operators["MATMUL"])
+    gain = 3 * (target == U85 or not built.operators["MATMUL"])
+    assert built.snr_db >= max(case.db + gain, min(_int8_db(case, target) + gain - 0.5, 60))
 
 
 @pytest.mark.parametrize("target", NPUS)

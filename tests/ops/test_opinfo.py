@@ -7,12 +7,31 @@ from tests.ops.opinfo import ROWS, samples
 from tests.steps import outcome
 from tests.support import NPUS
 
+CPU, NPU, REFUSED = "on the CPU", "delegated", "refused"
+# What becomes of the seeded sample on the U55 and the U85, where both do not take it whole.
+NOT_DELEGATED = {
+    "index_put-float32": [REFUSED, REFUSED],
+    "F.max_pool1d-float32": [CPU, CPU],
+    "F.adaptive_max_pool2d-float32": [REFUSED, REFUSED],
+    "F.scaled_dot_product_attention-float32": [REFUSED, REFUSED],
+    "addcdiv-float32": [REFUSED, REFUSED],
+    "div-int64": [CPU, NPU],
+    "floor_divide-int64": [CPU, NPU],
+    "remainder-int64": [CPU, NPU],
+    "fmod-int64": [CPU, NPU],
+    "bitwise_and-int64": [CPU, NPU],
+    "bitwise_or-int64": [CPU, NPU],
+    "bitwise_xor-int64": [CPU, NPU],
+    "gather-int64": [CPU, NPU],
+    "index_put-int64": [CPU, CPU],
+}
+
 
 @pytest.mark.parametrize("row", ROWS, ids=str)
-def test_a_seeded_sample_is_right_or_refused(row):
+def test_a_seeded_sample_is_right_and_runs_where_it_did(row):
     module, inputs = random.Random(str(row)).choice(samples(row))
     outcomes = [outcome(module, inputs, target, row.steps) for target in NPUS]
-    assert outcomes != ["delegated", "on the CPU"], "the U85 does all that the U55 does"
+    assert outcomes == NOT_DELEGATED.get(str(row), [NPU, NPU])
 
 
 def test_every_listed_operator_exists():

@@ -11,7 +11,7 @@ from torch import nn
 
 import armc
 from armc.backends.package import constant_method
-from armc.pte import reader, writer
+from armc.pte import memory, reader, writer
 from armc.pte.program import Tensor
 from armc.report import record
 from armc.report.page import html_page
@@ -128,9 +128,23 @@ def test_a_bad_record_is_refused(program, content, message):
         report_of(data)
 
 
-def test_tensors_that_are_live_together_never_overlap(program):
-    method = reader.read(program.data)[0]
-    for instruction in method.instructions:
-        planned = {(x.storage.offset, x.nbytes) for x in (*instruction.tensors, *method.state) if x.storage.arena}
-        spans = sorted(planned)
-        assert all(start + size <= following for (start, size), (following, _) in itertools.pairwise(spans))
+def test_tensors_that_are_live_together_never_overlap(monkeypatch):
+    def branches(x):
+        early, other = x.topk(8).values, x.atan2(x + 1)
+        return (other.topk(8).values.atan2(other) + 1).topk(8).values.atan2(early), early
+
+    planned, original = [], memory.plan  # a reader cannot tell two tensors at one address from two views of one
+    monkeypatch.setattr(memory, "plan", lambda method: planned.append(method) or original(method))
+    armc.compile(Function(branches), torch.rand(8, 8), U55, verify=False)
+    (method,) = planned
+    uses = [method.inputs, *(each.tensors for each in method.instructions), method.outputs]
+    lives = {}
+    for time, tensors in enumerate(uses):
+        for x in (x for x in tensors if x.storage.arena):
+            first, _, size = lives.get(x.storage, (time, time, 0))
+            lives[x.storage] = first, time, max(size, x.nbytes)
+    pairs = list(itertools.combinations(lives.items(), 2))
+    together = [(a, b) for a, b in pairs if a[1][0] <= b[1][1] and b[1][0] <= a[1][1]]
+    for (a, (*_, a_size)), (b, (*_, b_size)) in together:
+        assert a.offset + a_size <= b.offset or b.offset + b_size <= a.offset
+    assert len(together) < len(pairs) and method.arenas[1] < sum(size for *_, size in lives.values())
