@@ -19,7 +19,7 @@ from armc.quantization.draft import Overrides
 from armc.quantization.planning import plan
 from armc.quantization.simulator import Batches, Simulator, snr_db
 from armc.rewrites.simplify import simplify
-from tests.support import M55, U55, U85, Function, build, calls
+from tests.support import M55, U55, U85, Function
 
 
 def calibrated(model, samples, options):
@@ -31,7 +31,7 @@ def calibrated(model, samples, options):
 
 
 def small_cnn():
-    return nn.Sequential(nn.Conv2d(3, 16, 4, 4), nn.ReLU(), nn.Conv2d(16, 16, 3), nn.Tanh(), nn.Conv2d(16, 4, 1))
+    return nn.Sequential(nn.Conv2d(3, 16, 3, 2), nn.ReLU(), nn.Conv2d(16, 16, 3), nn.Tanh(), nn.Conv2d(16, 4, 1))
 
 
 def samples_of(shape, count=16):
@@ -119,22 +119,13 @@ def test_the_simulator_predicts_the_verified_figure(make, shape, target, int16):
     assert predicted == pytest.approx(program.report.main.accuracy.outputs[0].snr_db, abs=0.7)
 
 
-def test_a_build_that_is_placed_again_for_sram_keeps_its_table_in_int8():
-    def kernels(**options):
-        torch.manual_seed(0)
-        parts = nn.Sequential(nn.Conv2d(3, 16, 3, 2), nn.ReLU(), nn.Conv2d(16, 8, 3, 2)), nn.Embedding(70_000, 8)
-        function = Function(lambda stem, table, x, ids: (stem(x), table(ids)), *parts)
-        built = build(
-            function,
-            lambda: (torch.randn(1, 3, 96, 96), torch.randint(70_000, (4,))),
-            calibrations=2,
-            tests=1,
-            **options,
-        )
-        return built, [args[0].dtype for name in ("embedding", "index") for args in calls(built, f"aten::{name}")]
-
-    (roomy, stored), (tight, stored_when_tight) = kernels(), kernels(max_sram=1)
-    assert roomy.method.rewrites != tight.method.rewrites and stored == stored_when_tight == ["int8"]
+def test_a_module_that_is_placed_again_as_for_max_sram_keeps_its_table_in_int8():
+    options, samples = Options(U55, int8=True), [(torch.randint(70_000, (4,)),) for _ in range(2)]
+    model = nn.Sequential(nn.Embedding(70_000, 8), nn.Linear(8, 8))
+    module = apply(plan(calibrated(model, samples, options), options))
+    first, second = (build_module(module, options, None, optimize=optimize) for optimize in (True, False))
+    assert first.refusals and first.placements[0].on_quantized == second.placements[0].on_quantized != set()
+    assert len(writer.write(second.packaged(options))) < 2 * 70_000 * 8
 
 
 def test_explain_error_starts_each_sequence_from_the_initial_state():
