@@ -32,7 +32,6 @@ class Gather(Op):
     """Rows of values [batch, rows, depth] at indices [batch, count]."""
 
     scaling, moves_data = Scaling.BLEND, True  # not PICK: a row that calibration never read still has to fit
-    is_lookup = True
 
     def evaluate(self, values: Tensor, indices: Tensor) -> Tensor:
         if len(values) == 1:

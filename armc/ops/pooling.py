@@ -32,9 +32,6 @@ class Pool(Op):
     window: Window
     tosa: ClassVar[str]
 
-    def commutes_with_channel_scales(self, node: Node) -> bool:
-        return True
-
     def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
         strides = self.window.strides(x, self.taps)
         small = tuple(largest_factor(stride, MAX_STRIDE) for stride in strides) if ctx.target.npu else strides
@@ -62,7 +59,6 @@ class Pool(Op):
 
 class MaxPool(Pool):
     tosa, scaling = "MAX_POOL2D", Scaling.PICK
-    is_maximum = True
 
     def evaluate(self, x: Tensor) -> Tensor:
         return F.max_pool2d(self.padded(x, -math.inf), self.taps, self.window.stride).permute(0, 2, 3, 1)

@@ -4,6 +4,7 @@ import math
 
 from armc.ir.graph import Input, Node, Scaling
 from armc.ops.arithmetic import Add, Affine, Clamp, Mul, Sub
+from armc.ops.indexing import Gather
 from armc.ops.normalization import REACH_IN_8_BITS
 from armc.ops.reductions import Sum
 from armc.ops.tables import Table, sample
@@ -69,7 +70,7 @@ def _match_operands(draft: Draft) -> None:
 
 def _is_looked_up(node: Node) -> bool:
     """An embedding table in 16 bits would double the flash."""
-    return node.op.is_lookup or (node.op.scaling is Scaling.PICK and _is_looked_up(node.inputs[0]))
+    return isinstance(node.op, Gather) or (node.op.scaling is Scaling.PICK and _is_looked_up(node.inputs[0]))
 
 
 def _widen_residual_streams(draft: Draft) -> None:
