@@ -10,7 +10,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -61,7 +61,8 @@ def measure(compiler, target, model):
         run, error = Executor(method, lambda delegate: Interpreter(delegate.blob)), Error()
         for inputs in model["TestInputs"]:
             error.add(model["ModelUnderTest"](*inputs), run(inputs)[0])
-        compiled = map(configure(find_target(target)).compile, graphs)
+        vela = configure(find_target(target))
+        compiled = (replace(vela, fast_decoder=fast).compile(graph) for graph in graphs for fast in (True, False))
         cycles = {each.commands: each.cycles for each in compiled}
         figures.cycles = sum(cycles[bytes(ethos_u.unpack(each.blob)["cmd_data"])] for each in method.delegates)
     figures.scratch = max(each.scratch_bytes for each in report.main.delegates)

@@ -1,5 +1,6 @@
 """One way to build a module: a plan, each method's placement, and Vela's settings."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from armc.backends.lower import Region
@@ -10,6 +11,7 @@ from armc.ir.graph import Node
 from armc.ir.module import Module
 from armc.options import Options
 from armc.pte import program
+from armc.targets.cost import Cost
 from armc.targets.vela import Vela
 from armc.tosa.autotuner import Choices, Costs
 
@@ -32,16 +34,34 @@ class Build:
     def refusals(self) -> dict[Node, Refusal]:
         return {node: why for placement in self.placements for node, why in placement.refusals.items()}
 
-    def with_vela(self, vela: Vela, options: Options) -> "Build":
-        """The same TOSA graphs, scheduled anew and not yet checked. Raises Refusal."""
+    @property
+    def tosa(self) -> tuple[bytes, ...]:
+        steps = (step for placement in self.placements for step in placement.steps)
+        return tuple(step.tosa.data for step in steps if isinstance(step, Region))
+
+    @property
+    def cost(self) -> Cost:
+        """Of one call of each of its Ethos-U delegates. They share their scratch."""
+        costs = [region.compiled.vela.cost for region in self.regions if region.compiled and region.compiled.vela]
+        cycles, scratch, flash = zip(Cost(0, 0, 0), *costs, strict=True)
+        return Cost(sum(cycles), max(scratch), sum(flash))
+
+    def with_regions(self, remake: Callable[[Region], Region]) -> "Build":
         placements = [
-            replace(placement, steps=[replace(step) if isinstance(step, Region) else step for step in placement.steps])
+            replace(placement, steps=[remake(step) if isinstance(step, Region) else step for step in placement.steps])
             for placement in self.placements
         ]
-        rescheduled = Build(self.module, placements, vela)
-        for region in rescheduled.regions:
+        return replace(self, placements=placements)
+
+    def with_vela(self, vela: Vela, options: Options) -> "Build":
+        """The same TOSA graphs, scheduled anew and not yet checked. Raises Refusal."""
+
+        def rescheduled(region: Region) -> Region:
+            region = replace(region)
             region.compile(options.resolved_target, vela)
-        return rescheduled
+            return region
+
+        return replace(self.with_regions(rescheduled), vela=vela)
 
     def passes_check(self) -> bool:
         try:

@@ -17,6 +17,7 @@ from armc.core.qparams import INT8
 from armc.pte import ethos_u
 from armc.pte.program import Delegate
 from armc.targets import Target
+from armc.targets.cost import Cost
 from armc.targets.vela import Vela, VelaResult
 from armc.tosa import build
 from armc.tosa.serialize import serialize
@@ -48,9 +49,8 @@ def _check_that_it_works(vela: Vela) -> None:
         raise ArmcError(f"Vela does not work here, even on the simplest graph: {first_line(error)}") from error
 
 
-def cost(vela: Vela, tosa: bytes) -> tuple[int, int]:
-    result = run_vela(vela, tosa)
-    return result.cycles, result.scratch
+def cost(vela: Vela, tosa: bytes) -> Cost:
+    return run_vela(vela, tosa).cost
 
 
 def compile_tosa(
@@ -69,7 +69,7 @@ def compile_tosa(
         if not result.commands:
             raise Refusal("Vela leaves no command for it")
         blob = ethos_u.pack(result.commands, result.weights, result.scratch, result.inputs, result.outputs)
-        specs |= {"compile_flags": " ".join(vela.flags), "output_format": "vela", "target": target.name}
+        specs |= {"compile_flags": " ".join(result.settings.flags), "output_format": "vela", "target": target.name}
     else:
         blob = _convert_to_vgf(tosa) if target.backend == "VgfBackend" else tosa
     return Compiled(Delegate(target.backend, blob, {key: value.encode() for key, value in specs.items()}), result)

@@ -95,9 +95,8 @@ def lower(ctx: Lowering, nodes: Sequence[Node]) -> Region:
     graph = Graph(list(ports), [_exit(ctx, node, values[node]) for node in leaving])
     try:
         legalize(graph)
-        ctx.choose.next_site = Site(f"region of {nodes[0].name}", 0)
         if ctx.target.npu:
-            tune(graph, ctx.choose)
+            tune(graph, ctx.choose, nodes[0].name)
     except InvalidTosa as fault:
         raise InternalError("legalize", fault) from fault
     # Tensors that are the same bytes cross the boundary once.

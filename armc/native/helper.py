@@ -14,6 +14,15 @@ def vela(family: str, tosa: bytes, system: str, options: str) -> dict[str, Any]:
     result = regor.compile(family, tosa, "TOSA", system, options=options, verbose=False)
     tables = result.opt_database.tables if result.opt_database else {}
 
+    def rows(name: str) -> list[dict[str, str]]:
+        return (
+            [dict(zip(tables[name].header, row, strict=False)) for row in tables[name].data] if name in tables else []
+        )
+
+    decoding = {row["id"]: row["wd_cycles"] for row in rows("perf_debug_wd")}
+    operations = [{**row, "wd_cycles": decoding.get(row["id"]) or "0"} for row in rows("perf")]
+    layers = [row for row in operations if row["id"] in decoding]
+
     def ports(tensors: list[Any]) -> list[tuple[int, ...]]:
         return [(*each.shape, each.element_size, each.address, each.region) for each in tensors]
 
@@ -25,11 +34,9 @@ def vela(family: str, tosa: bytes, system: str, options: str) -> dict[str, Any]:
         "inputs": ports(result.inputs),
         "outputs": ports(result.outputs),
         "cycles": result.perf_report.totalCycles,
-        "tables": {
-            name: [dict(zip(tables[name].header, row, strict=False)) for row in tables[name].data]
-            for name in ("source", "perf")
-            if name in tables
-        },
+        "decoder_waits": sum(max(int(row["wd_cycles"]) - int(row["op_cycles"]), 0) for row in layers),
+        "fetch_waits": sum(max(int(row["op_cycles"]) - int(row["npu_cycles"]), 0) for row in layers),
+        "tables": {"source": rows("source"), "perf": operations},
     }
 
 

@@ -13,6 +13,8 @@ class Npu:
     system_config: str
     memory_mode: str
     cores: int = 1
+    has_fast_decoder: bool = False
+    has_chaining: bool = False
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ def _ethos_u(series: int, macs: int, system_config: str, memory_mode: str) -> Ta
         f"ethos-u{series}-{macs}",
         f"Ethos-U{series} NPU with {macs} MACs a cycle",
         "EthosUBackend",
-        Npu(f"EthosU{series}", macs // cores, system_config, memory_mode, cores),
+        Npu(f"EthosU{series}", macs // cores, system_config, memory_mode, cores, series == 85, series == 85),
         has_slow_flash=series == 55,
         tosa_spec="TOSA-1.0+INT+int16+int4+" + ("cf" if series == 85 else "u55"),
     )

@@ -3,16 +3,19 @@
 import configparser
 import importlib.util
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from armc import native
 from armc.core.errors import ArmcError, UsageError, did_you_mean, first_line
 from armc.targets import Npu, Target
+from armc.targets.cost import Cost
 
 STOCK_CONFIG = "Arm/vela.ini"
 _MEMORIES = {"Sram": "sram", "Dram": "dram", "OnChipFlash": "flash", "OffChipFlash": "flash"}
+# Where layers wait for their weights in a smaller share of the cycles, the fast decoder is not worth a trial.
+_NEGLIGIBLE_WAIT = 0.01
 
 
 @dataclass(frozen=True)
@@ -23,8 +26,19 @@ class VelaResult:
     fast_scratch: int
     inputs: list[tuple[int, ...]]  # six sizes, the element size, the offset and the region
     outputs: list[tuple[int, ...]]
-    cycles: int
+    cycles: int  # Vela's total
+    decoder_waits: int  # the cycles that it leaves out: those in which a layer waits for the weight decoder
+    fetch_waits: int  # those of the total in which a layer with weights waits for memory
     tables: dict[str, list[dict[str, str]]]
+    settings: "Vela"  # with the decoder that was chosen
+
+    @property
+    def corrected_cycles(self) -> int:
+        return self.cycles + self.decoder_waits
+
+    @property
+    def cost(self) -> Cost:
+        return Cost(self.corrected_cycles, self.scratch, len(self.commands) + len(self.weights))
 
 
 @dataclass(frozen=True)
@@ -41,6 +55,9 @@ class Vela:
     clock_hz: float
     weight_memory: str
     scratch_memory: str
+    # Only the U85 has these two. Its fast decoder reads larger weights; None leaves the choice to `compile`.
+    fast_decoder: bool | None = None
+    chaining: bool = True  # operations that are chained hand their results on inside the NPU, and run in no stripes
 
     @property
     def has_fast_scratch(self) -> bool:
@@ -52,21 +69,32 @@ class Vela:
         flags = [f"--accelerator-config={self.accelerator}", f"--config={self.config}", "--output-format=raw"]
         flags += [f"--system-config={self.system_config}", f"--memory-mode={self.memory_mode}"]
         flags += [f"--optimise={self.optimise}"] * (self.optimise != "Performance")
+        flags += ["--disable-fwd"] * (self.fast_decoder is False) + ["--disable-chaining"] * (not self.chaining)
         return flags + [f"--arena-cache-size={self.arena_cache_size}"] * (self.arena_cache_size is not None)
 
     def compile(self, tosa: bytes, *, tables: bool = False) -> VelaResult:
         """Raises `native.NativeError` if Vela rejects the graph."""
+        if self.fast_decoder is not None or not self.npu.has_fast_decoder:
+            return self._run(tosa, tables)
+        compact = replace(self, fast_decoder=False)._run(tosa, tables)
+        if compact.decoder_waits + compact.fetch_waits <= _NEGLIGIBLE_WAIT * compact.cycles:
+            return compact
+        return min(compact, replace(self, fast_decoder=True)._run(tosa, tables), key=lambda each: each.cost.weighed())
+
+    def _run(self, tosa: bytes, tables: bool) -> VelaResult:
+        disabled = ["Grouping"] * (not self.chaining) + ["FWD"] * (self.fast_decoder is False)
         limits = (self.arena_cache_size, self.mode_cache_size, _address_space(self.npu))
         system = (
             f"[architecture]\nmacs={self.npu.macs}\ncores={self.npu.cores}\n"
             f"[vela]\nsystem_config_name={self.system_config}\nmemory_mode_name={self.memory_mode}\n{self.ini}"
         )
         options = (
-            f"[compiler]\noutput_format=Raw\ncop_format=COP1\nenable_db={str(tables).lower()}\n"
+            "[compiler]\noutput_format=Raw\ncop_format=COP1\n"
+            f"enable_db={str(tables or self.npu.has_fast_decoder).lower()}\n"
             f"[scheduler]\noptimize={self.optimise}\narena_size_limit={next(n for n in limits if n is not None)}\n"
-            "cpu_tensor_alignment=16\ntensor_allocator=HillClimb\n"
+            f"disable_feature={'|'.join(disabled)}\ncpu_tensor_alignment=16\ntensor_allocator=HillClimb\n"
         )
-        return VelaResult(**native.call("vela", self.npu.family, tosa, system, options))
+        return VelaResult(**native.call("vela", self.npu.family, tosa, system, options), settings=self)
 
 
 def _address_space(npu: Npu) -> int:

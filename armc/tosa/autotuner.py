@@ -9,6 +9,7 @@ from armc import native
 from armc.core.dag import Graph
 from armc.core.errors import Refusal
 from armc.targets import Npu
+from armc.targets.cost import SCRATCH_WEIGHT, Cost
 from armc.tosa import build
 from armc.tosa.dialect import Value
 from armc.tosa.rescales import legalize
@@ -16,12 +17,9 @@ from armc.tosa.serialize import serialize
 from armc.tosa.workarounds import avoid_faults
 
 Form = Callable[..., Value]
-Cost = tuple[int, int]  # cycles and bytes of scratch
 
 # A form must win by this much: a plainer one is more likely to fuse and cascade with its neighbours.
 MARGIN = 0.98
-# Cycles decide, but twice the scratch has to buy a fifth of them.
-SCRATCH_WEIGHT = 0.3
 
 
 class Site(NamedTuple):
@@ -100,6 +98,13 @@ class Autotuner:
             self.used.append(name.partition(",")[0])
         return forms[name](*operands)
 
+    def untried(self, site: Site, names: Sequence[str]) -> str:
+        """A choice that no trial of a part can make: the first name, unless `overrides` has another."""
+        name = self.overrides[site] if self.overrides.get(site) in names else names[0]
+        self.chosen[site], self.passed_over[site] = name, [other for other in names if other != name]
+        self.used += [name] * (name != names[0])
+        return name
+
     def _trial(self, form: Form, operands: Sequence[Value]) -> Graph[Value]:
         ports = [build.placeholder(build.viewed(x).shape, x.qparams) for x in operands]
         shared = [port for port, x in zip(ports, operands, strict=True) if build.viewed(x) in self.shared]
@@ -133,8 +138,8 @@ class Autotuner:
         for name, cost in zip(trials, self.costs(list(trials.values())) if self.costs else (), strict=True):
             if isinstance(cost, Refusal):
                 refusals.append(cost)
-            elif (weight := cost[0] * cost[1] ** scratch_weight) < lowest * MARGIN and cost[0] <= allowed:
-                allowed = allowed if best else cost[0] * max_slowdown if self.optimize else -1
+            elif (weight := cost.weighed(scratch_weight)) < lowest * MARGIN and cost.cycles <= allowed:
+                allowed = allowed if best else cost.cycles * max_slowdown if self.optimize else -1
                 best, lowest = name, weight
         if best is None:
             raise refusals[0]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from armc.core.dag import Graph
 from armc.tosa import build
-from armc.tosa.autotuner import Autotuner, Form
+from armc.tosa.autotuner import Autotuner, Form, Site
 from armc.tosa.dialect import Value
 from armc.tosa.rescales import legalize
 from armc.tosa.workarounds import avoid_faults
@@ -15,9 +15,17 @@ _WORTHWHILE_SIZE = 1024
 _ACTIVATIONS = ("RESCALE", "CLAMP", "TABLE")
 _PER_CHANNEL = ("DEPTHWISE_CONV2D", "MAX_POOL2D", "AVG_POOL2D")
 _CHANNEL_BLOCK = 16
+BRANCH_FIRST, SHORTCUT_FIRST = "branches before shortcuts", "shortcuts before branches"
 
 
-def tune(graph: Graph[Value], choose: Autotuner) -> None:
+def order_site(region: str) -> Site:
+    return Site(f"order in {region}", 0)
+
+
+def tune(graph: Graph[Value], choose: Autotuner, region: str) -> None:
+    """`region` is the name of its first node."""
+    _order_operands(graph, choose, order_site(region))
+    choose.next_site = Site(f"region of {region}", 0)
     graph.rewrite([rescale_before_resize])
     if choose.optimize:
         _slice_widest_layers(graph, choose)
@@ -25,6 +33,24 @@ def tune(graph: Graph[Value], choose: Autotuner) -> None:
     legalize(graph)
     if choose.npu:
         avoid_faults(graph, choose.npu)
+
+
+def _order_operands(graph: Graph[Value], choose: Autotuner, site: Site) -> None:
+    """Vela schedules a sum's operands in their order, and carries stripes through the first alone."""
+    depths: dict[Value, int] = {}
+    for node in graph.nodes():
+        depths[node] = max((depths[x] for x in node.inputs), default=0) + ("CONV" in node.op)
+    sums = [x for x in depths if x.op == "ADD" and x.inputs[0].shape == x.inputs[1].shape]
+    sums = [x for x in sums if depths[x.inputs[0]] != depths[x.inputs[1]] and all(each.inputs for each in x.inputs)]
+    orders = {BRANCH_FIRST: True, SHORTCUT_FIRST: False}
+    others = [
+        name
+        for name, is_deeper_first in orders.items()
+        if any((depths[x.inputs[0]] > depths[x.inputs[1]]) != is_deeper_first for x in sums)
+    ]
+    if others and (name := choose.untried(site, ["operands as written", *others])) in orders:
+        for node in sums:
+            node.inputs = tuple(sorted(node.inputs, key=depths.__getitem__, reverse=orders[name]))
 
 
 def rescale_before_resize(node: Value) -> Value | None:
