@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import sys
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 from armc.core import files
 from armc.core.errors import ArmcError, UsageError, did_you_mean
+from armc.firmware import project
 from armc.firmware.header import c_header
+from armc.firmware.translation import footprint, translate
 from armc.options import Options
 from armc.pte import bundle, reader
 from armc.report.comparison import compare
@@ -45,6 +48,13 @@ class Program:
     def header(self, name: str = "model", section: str | None = None) -> str:
         """The program as a C array, with its sizes and the parameters of its inputs and outputs."""
         return c_header(self.data, self.report, name, section)
+
+    def save_firmware(self, folder: FilePath, name: str = "model", section: str | None = None) -> None:
+        """Write the program as plain C, whole or not at all. It has a self-test if it was verified."""
+        written = project.files_of(
+            self.data, self.report, Path(folder), name, section, self.test_vectors, warnings.warn
+        )
+        files.write_whole(written, project.folders_in(Path(folder)))
 
     def bundle(self) -> bytes:
         """A BundledProgram whose expected outputs are those of verification."""
@@ -82,7 +92,8 @@ def compile(
         preprocess: turns the path of a sample file into the model's inputs.
         against: an older program. What changed is then in `report.comparison`.
         options: the flags of `armc compile` with underscores: the fields of `armc.options.Options` and of
-            `armc.report.gates.Gates`. `int` is `--int`, and is the default where the target has no float.
+            `armc.report.gates.Gates`. `int` is `--int`, and is the default where the target has no float. With
+            `as_firmware=True`, the memory gates judge what `Program.save_firmware` writes.
 
     Raises:
         UsageError: the options are wrong.
@@ -132,11 +143,13 @@ def build(model: Model, options: Options, gates: Gates, older: Report | None = N
     data, report, tosa, vectors = compile_model(model, options)
     report.notes += model.remarks.notes
     report.warnings += model.remarks.warnings
-    return Program(data, _judged(report, gates, older), tosa, vectors)
+    return Program(data, _judged(data, report, gates, older), tosa, vectors)
 
 
-def _judged(report: Report, gates: Gates, older: Report | None) -> Report:
-    report.comparison = compare(older, report) if older else None
+def _judged(data: bytes, report: Report, gates: Gates, older: Report | None) -> Report:
+    if gates.as_firmware and not report.firmware:
+        translate(data, report, "model")  # which raises the reason
+    report.comparison = compare(older, report, gates.as_firmware) if older else None
     gates.apply(report)
     return report
 
@@ -154,4 +167,7 @@ def read_report(path: FilePath, *, against: FilePath | None = None, **gates: Any
     """
     limits = Gates(**gates)
     older = read_older(against, limits)
-    return _judged(report_of(reader.load(path), str(path)), limits, older)
+    data = reader.load(path)
+    report = report_of(data, str(path))
+    report.firmware = footprint(data, report)
+    return _judged(data, report, limits, older)

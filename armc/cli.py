@@ -10,7 +10,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,10 +25,11 @@ from armc.core.errors import ArmcError, UsageError, first_line
 from armc.core.remarks import Remarks
 from armc.core.settings import read_settings
 from armc.core.version import VERSION
-from armc.firmware import header, syntax
+from armc.firmware import header, project, syntax
 from armc.frontend.locate import ModelFile
 from armc.options import parse_count
 from armc.pte import reader
+from armc.pte.bundle import TestVectors
 from armc.report import terminal, words
 from armc.report.console import console_for, say, working
 from armc.report.model import Report
@@ -78,9 +79,10 @@ def _report_options(command: F) -> F:
     options = [
         click.option("--json", "json_path", type=FILE, help="Write the report as JSON; - is standard output."),
         click.option("--html", "html_path", type=FILE, help="Write the report as a page; - is standard output."),
+        click.option("--firmware", type=FILE, metavar="DIR", help="Write the program as plain C, with no runtime."),
         click.option("--header", "header_path", type=FILE, help="Write the program as a C header."),
-        click.option("--header-name", metavar="SYMBOL", help="The header's array. [default: NAME_pte, for NAME.h]"),
-        click.option("--header-section", metavar="NAME", help="The array's linker section."),
+        click.option("--header-name", metavar="SYMBOL", help="The prefix in --firmware, or the header's array."),
+        click.option("--header-section", metavar="NAME", help="The linker section of their constants."),
         click.option("--require-full-delegation", is_flag=True, help="Gate: no operator is left on the CPU."),
         click.option("--max-sram", metavar="SIZE", help="Gate, such as 512K. compile also schedules to meet it."),
         click.option("--max-dram", metavar="SIZE", help="Gate."),
@@ -181,11 +183,11 @@ def compile_command(
     options, gates = api.split_options(**given)
     source = ModelFile.parse(model)
     source.check(options, inputs)
-    if bundle_path and not options.verify:
-        options = replace(options, verify=True, verify_samples=1)  # its expected outputs come from a run
+    if (bundle_path or views.firmware) and not options.verify:
+        options = replace(options, verify=True, verify_samples=1)  # their expected outputs come from a run
     output = output or Path(f"{source.path.stem}.pte")
     read = [source.path, *calibration, test_inputs, Path(given["config"] or STOCK_CONFIG), against, settings]
-    files.check_outputs([output, bundle_path, *views.paths], read)
+    files.check_outputs([output, bundle_path, *views.paths], read, views.folders)
     older = api.read_older(against, gates)
 
     with working(verbose=verbose) as progress, native.helpers(warm=2 * bool(options.vela)):
@@ -215,7 +217,7 @@ def compile_command(
             f"{bundle_path} has {words.plural(len(vectors.cases), 'test case')}; "
             f"run it with ET_ATOL={vectors.tolerance:.3g} and ET_RTOL=0"
         )
-    return views.show(program.report, program.data, output, written)
+    return views.show(program.report, program.data, output, written, program.test_vectors)
 
 
 @main.command("report", short_help="Report on any .pte, from the file alone.")
@@ -224,9 +226,9 @@ def compile_command(
 def report_command(program: Path, against: Path | None, settings: Path | None, verbose: bool, **given: Any) -> int:
     """Report on PROGRAM, whoever compiled it."""
     views = _Views.take(given)
-    files.check_outputs(views.paths, [program, against, settings])
+    files.check_outputs(views.paths, [program, against, settings], views.folders)
     report = api.read_report(program, against=against, **given)
-    return views.show(report, reader.load(program) if views.header_path else b"", program, {})
+    return views.show(report, reader.load(program) if views.header_path or views.firmware else b"", program, {})
 
 
 @main.command("run", short_help="Execute a .pte on the host.")
@@ -302,30 +304,49 @@ def _print_table(titles: Sequence[str], rows: Sequence[Sequence[str | Text]]) ->
     return 0
 
 
+@dataclass
 class _Views:
-    """The forms in which `compile` and `report` give a report."""
+    """The forms in which `compile` and `report` give a report, and the program."""
 
-    def __init__(
-        self,
-        json_path: Path | None,
-        html_path: Path | None,
-        header_path: Path | None,
-        header_name: str | None,
-        header_section: str | None,
-    ) -> None:
-        self.json_path, self.html_path, self.header_path = self.paths = json_path, html_path, header_path
-        self.header_name, self.header_section = header_name, header_section
-        syntax.check_names(header_name, header_section)
-        if (header_name or header_section) and not header_path:
-            raise UsageError("--header-name and --header-section need --header FILE.h")
+    json_path: Path | None
+    html_path: Path | None
+    firmware: Path | None
+    header_path: Path | None
+    header_name: str | None
+    header_section: str | None
 
     @staticmethod
     def take(given: dict[str, Any]) -> "_Views":
-        return _Views(
-            *(given.pop(name) for name in ("json_path", "html_path", "header_path", "header_name", "header_section"))
-        )
+        views = _Views(*(given.pop(each.name) for each in fields(_Views)))
+        syntax.check_names(views.header_name, views.header_section)
+        if (views.header_name or views.header_section) and not (views.header_path or views.firmware):
+            raise UsageError("--header-name and --header-section need --header FILE.h or --firmware DIR")
+        if views.firmware == files.STANDARD_OUTPUT:
+            raise UsageError("--firmware writes several files, so it takes a folder")
+        given["as_firmware"] = bool(views.firmware)
+        return views
 
-    def show(self, report: Report, data: bytes, program: Path, written: dict[Path, bytes]) -> int:
+    @property
+    def prefix(self) -> str:
+        """Beside a header, the name is that of its array."""
+        return (self.header_name or "").removesuffix("_pte" if self.header_path else "") or "model"
+
+    @property
+    def folders(self) -> list[Path]:
+        return project.folders_in(self.firmware) if self.firmware else []
+
+    @property
+    def paths(self) -> list[Path | None]:
+        sources = project.paths_in(self.firmware, self.prefix).values() if self.firmware else ()
+        return [self.json_path, self.html_path, self.header_path, *sources]
+
+    def show(
+        self, report: Report, data: bytes, program: Path, written: dict[Path, bytes], vectors: TestVectors | None = None
+    ) -> int:
+        if self.firmware:
+            written |= project.files_of(
+                data, report, self.firmware, self.prefix, self.header_section, vectors, report.notes.append
+            )
         texts = {}
         if self.json_path:
             texts[self.json_path] = report.to_json()
@@ -335,7 +356,7 @@ class _Views:
             name = self.header_name or syntax.identifier(self.header_path.stem).removesuffix("_pte") + "_pte"
             texts[self.header_path] = header.c_header(data, report, name, self.header_section)
         piped = texts.pop(files.STANDARD_OUTPUT, None)
-        files.write_whole(written | {path: text.encode(errors="replace") for path, text in texts.items()})
+        files.write_whole(written | {path: text.encode(errors="replace") for path, text in texts.items()}, self.folders)
         sys.stdout.write(piped or terminal.render(report, str(program), console_for(sys.stdout)))
         sys.stdout.flush()
         failures = [f"{gate.flag}: {gate.message}" for gate in report.gates if not gate.passed]

@@ -170,6 +170,7 @@ class Options:
     verify_samples: int | None = None
     explain_error: bool = False
     strip: bool = False
+    as_firmware: bool = False  # --max-sram is to be met by the C of --firmware
     progress: Callable[[str], None] = lambda step: None
     counter: Callable[[int, int], None] = lambda done, total: None  # of the samples that are verified
 
@@ -190,6 +191,8 @@ class Options:
             raise UsageError(f"Vela's settings are for Ethos-U targets, and {target.name} is none")
         if self.cpu and self.core != target.core and not target.npu:
             raise UsageError(f"--cpu names the core beside an Ethos-U, and {target.name} is none")
+        if self.as_firmware and not (target.npu or target.core):
+            raise UsageError(f"--firmware is for Ethos-U and Cortex-M targets, and {target.name} is neither")
         if self.verify_samples is not None and self.verify_samples < 1:
             raise UsageError("--verify-samples must be 1 or more")
         for spec in self.input_format.values():

@@ -15,19 +15,32 @@ from armc.core.errors import ArmcError, UsageError
 STANDARD_OUTPUT = Path("-")
 
 
-def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None]) -> None:
-    """Fail before the work, not after it."""
-    taken = {path.resolve() for path in inputs if path}
+def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None], folders: Iterable[Path] = ()) -> None:
+    """Fail before the work, not after it. `folders` are yet to be made, if they are missing."""
+    taken, new = {path.resolve() for path in inputs if path}, _missing(folders)
+    for folder in (folder for folder in new if folder.parent not in new):
+        if not folder.parent.is_dir():
+            raise ArmcError(f"cannot make the folder {folder}: {folder.parent} is a file")
+        if not os.access(folder.parent, os.W_OK):
+            raise ArmcError(f"cannot make the folder {folder}: permission denied")
     for path in (path for path in outputs if path and not is_device(path)):
         if path.resolve() in taken:
             raise UsageError(f"{path} is named twice, and one file would overwrite the other")
         taken.add(path.resolve())
-        if path.is_dir():
+        if path.is_dir() or path.resolve() in new:
             raise ArmcError(f"cannot write {path}: it is a folder")
+        if path.resolve().parent in new:
+            continue
         if not path.parent.is_dir():
             raise ArmcError(f"cannot write {path}: there is no folder {path.parent}")
         if path != STANDARD_OUTPUT and not os.access(path.parent, os.W_OK):
             raise ArmcError(f"cannot write {path}: permission denied")
+
+
+def _missing(folders: Iterable[Path]) -> list[Path]:
+    """Outermost first."""
+    lines = ((folder, *folder.parents) for folder in map(Path.resolve, folders))
+    return sorted({each for line in lines for each in line if not each.exists()})
 
 
 def is_device(path: Path) -> bool:
@@ -44,11 +57,13 @@ def npz(arrays: Mapping[str, np.ndarray]) -> bytes:
         return buffer.getvalue()
 
 
-def write_whole(files: Mapping[Path, bytes]) -> None:
-    """No file takes its name until all of them are on the disk."""
+def write_whole(files: Mapping[Path, bytes], folders: Iterable[Path] = ()) -> None:
+    """No file takes its name until all of them are on the disk. Missing `folders` are made, and stay only if used."""
     drafts: dict[Path, Path] = {}
-    path = None
+    path, new = None, _missing(folders)
     try:
+        for path in new:
+            path.mkdir(exist_ok=True)
         for path, data in files.items():
             if is_device(path):  # such as /dev/null, which a rename would replace
                 path.write_bytes(data)
@@ -67,3 +82,6 @@ def write_whole(files: Mapping[Path, bytes]) -> None:
         for draft in drafts.values():
             with contextlib.suppress(OSError):
                 draft.unlink()
+        for folder in reversed(new):
+            with contextlib.suppress(OSError):
+                folder.rmdir()

@@ -16,6 +16,7 @@ from armc.backends.place import costs_for
 from armc.core import files
 from armc.core.errors import ArmcError, InternalError, first_line
 from armc.core.version import VERSION
+from armc.firmware.translation import footprint
 from armc.frontend import edges
 from armc.frontend.decompose import decompose
 from armc.frontend.export import Exported, export
@@ -178,7 +179,9 @@ class _Run:
         data = writer.write(
             methods if options.strip else [*methods, constant_method(record.METHOD, record.encode(known))]
         )
-        return data, report_of(data, known=known)
+        report = report_of(data, known=known)
+        report.firmware = footprint(data, report)
+        return data, report
 
     def dump(self, stage: str, text: Callable[[], str]) -> None:
         if self.options.intermediates:

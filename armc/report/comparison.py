@@ -9,10 +9,10 @@ from armc.report import words
 from armc.report.model import Change, Comparison, MethodReport, Port, Report
 
 
-def compare(old: Report, new: Report) -> Comparison:
+def compare(old: Report, new: Report, as_firmware: bool = False) -> Comparison:
     has_records = all(each.main.undelegated_operators is not None for each in (old, new))
     before, after = (_on_cpu(each.main, has_records) for each in (old, new))
-    figures = [_figures(each) for each in (old, new)]
+    figures = [_figures(each, as_firmware) for each in (old, new)]
     changes = [Change(name, figures[0][name], figures[1][name]) for name in figures[0]]
     interface = [*_machine(old, new), *_interface(old.main, new.main, has_records)]
     return Comparison(list((after - before).elements()), list((before - after).elements()), changes, interface)
@@ -69,16 +69,16 @@ def _on_cpu(method: MethodReport, has_records: bool) -> Counter[str]:
     return Counter(f"{each.operator} in {each.module}" if each.module else each.operator for each in operators)
 
 
-def _figures(report: Report) -> dict[str, float | None]:
-    method = report.main
+def _figures(report: Report, as_firmware: bool) -> dict[str, float | None]:
+    method, memory = report.main, report.memory_for(report.main, as_firmware)
     return {
         "delegates": len(method.delegates),
         "cpu_operators": sum(method.cpu_operators.values()),
         "npu_cycles": method.npu_cycles,
         "cpu_instructions": method.cpu_instructions,
-        "sram_bytes": method.memory.sram_bytes,
-        "dram_bytes": method.memory.dram_bytes,
-        "flash_bytes": method.memory.flash_bytes,
+        "sram_bytes": memory.sram_bytes,
+        "dram_bytes": memory.dram_bytes,
+        "flash_bytes": memory.flash_bytes,
         "program_bytes": report.program_bytes,
         "snr_db": method.accuracy.snr_db if method.accuracy else None,
         "task_score": round(100 * method.accuracy.task.program, 4)

@@ -31,6 +31,7 @@ class Gates:
     min_agreement: float | None = None
     max_growth: float | None = None
     strict: bool = False
+    as_firmware: bool = False  # the memory gates judge the C of --firmware
 
     def __post_init__(self) -> None:
         self._memory_limits()
@@ -72,9 +73,9 @@ class Gates:
         for memory, limit in self._memory_limits().items():
             gate = _at_most(
                 f"--max-{memory}",
-                getattr(method.memory, f"{memory}_bytes"),
+                getattr(report.memory_for(method, self.as_firmware), f"{memory}_bytes"),
                 limit,
-                f"bytes of {words.MEMORIES[memory]}",
+                f"bytes of {words.MEMORIES[memory]}" + " as C" * self.as_firmware,
             )
             if memory == "sram" and not gate.passed and gate.value is not None:
                 gate.message += _what_sets_sram(method)

@@ -141,7 +141,7 @@ class Delegate:
 
 @dataclass
 class MemoryUse:
-    name: str  # "program", "arena", "state", "scratch" or "fast_scratch"
+    name: str  # "program", "arena", "state", "scratch" or "fast_scratch"; in C, "constants" and "code" for the first
     bytes: int | None
     memory: str | None  # "flash", "sram" or "dram"
 
@@ -227,12 +227,16 @@ class Report:
     warnings: list[str]
     gates: list[Gate] = field(default_factory=list)
     comparison: Comparison | None = None
+    firmware: Memory | None = None  # of the whole program as the C of --firmware, if it has that form
     notes: list[str] = field(default_factory=list)  # of what this run did with the samples
 
     @property
     def main(self) -> MethodReport:
         """The method that the stock runner runs."""
         return self.methods[0]
+
+    def memory_for(self, method: MethodReport, as_firmware: bool) -> Memory:
+        return (self.firmware or Memory([], None, None, None)) if as_firmware else method.memory
 
     def to_json(self) -> str:
         return typed.dumps(self, indent=2) + "\n"

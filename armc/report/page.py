@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from armc.report import words
-from armc.report.model import Accuracy, Layer, MethodReport, Report
+from armc.report.model import Accuracy, Layer, Memory, MethodReport, Report
 
 _UNITS = {"npu": "NPU", "delegate": "delegate", "cmsis-nn": "CMSIS-NN", "portable": "portable CPU kernel"}
 _BOX_WIDTH, _BOX_HEIGHT, _GAP = 230, 26, 16
@@ -41,6 +41,8 @@ def html_page(report: Report, name: str) -> str:
     body = [_tag("h1", name), _tag("p", " \u00b7 ".join(filter(None, facts)))]
     for method in report.methods:
         body += [_summary(report, method), *(_verdicts(report) if method is report.main else ()), *_details(method)]
+    if report.firmware:
+        body.append(_memory("Memory as C, with --firmware", report.firmware))
     style = _tag("style", _Markup(Path(__file__).with_name("page.css").read_text()))
     head = _tag("head", _Markup('<meta charset="utf-8">'), _tag("title", name), style)
     return "<!doctype html>\n" + _tag("html", head, _tag("body", *body), lang="en") + "\n"
@@ -145,11 +147,7 @@ def _details(method: MethodReport) -> Iterator[_Markup]:
             for x in method.accuracy.outputs
         )
         yield _section("Error per output", _table(("output", "signal to noise", "largest error", "", ""), outputs))
-    uses = (
-        (use.name.replace("_", " "), words.size(use.bytes), words.MEMORIES.get(use.memory or "", "unknown"))
-        for use in method.memory.uses
-    )
-    yield _section("Memory", _table(("", "size", "memory"), uses))
+    yield _memory("Memory", method.memory)
     sides = (("input", method.inputs), ("output", method.outputs), ("state", method.state))
     ports = ((side, x.name, x.dtype, words.shape(x.shape), words.encoding(x)) for side, each in sides for x in each)
     yield _section(
@@ -157,6 +155,14 @@ def _details(method: MethodReport) -> Iterator[_Markup]:
         _table(("", "name", "type", "shape", ""), ports),
         _tag("p", "Link: ", ", ".join(method.kernels) or "no CPU kernel"),
     )
+
+
+def _memory(title: str, memory: Memory) -> _Markup:
+    uses = (
+        (use.name.replace("_", " "), words.size(use.bytes), words.MEMORIES.get(use.memory or "", "unknown"))
+        for use in memory.uses
+    )
+    return _section(title, _table(("", "size", "memory"), uses))
 
 
 def _graph(layers: Sequence[Layer]) -> _Markup:

@@ -171,7 +171,10 @@ def _memory(method: Method, delegates: list[Delegate], system: System | None, si
         if working != "sram":
             fast = [each.fast_scratch_bytes for each in on_npu]
             uses.append(MemoryUse("fast_scratch", None if None in fast else max(each or 0 for each in fast), "sram"))
+    return memory_of(uses)
 
+
+def memory_of(uses: list[MemoryUse]) -> Memory:
     def total(memory: str) -> int | None:
         inside = [use for use in uses if use.memory in (memory, None)]
         return (

@@ -133,8 +133,7 @@ def _placement(report: Report, method: MethodReport) -> Lines:
 
 
 def _memory(report: Report, method: MethodReport) -> Lines:
-    totals = {name: getattr(method.memory, f"{memory}_bytes") for memory, name in words.MEMORIES.items()}
-    answer = ", ".join(f"{name} {words.size(total)}" for name, total in totals.items() if total != 0)
+    answer = words.totals(method.memory)
     yield from _heading("Does it fit?", answer[:1].upper() + answer[1:] + ".")
     notes = {
         "program": f"with a {words.size(report.record_bytes)} record (--strip)" if report.record_bytes else "",
@@ -153,6 +152,8 @@ def _memory(report: Report, method: MethodReport) -> Lines:
         for use in method.memory.uses
     ]
     yield _table(rows, right=[1])
+    if report.firmware:
+        yield _line(f"As C with no runtime (--firmware): {words.totals(report.firmware)}.")
 
 
 def _bars(rows: Sequence[tuple[str, str, str, float]], bar: str) -> RenderableType:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from armc.report.instructions import FITTED_CORES
-from armc.report.model import Accuracy, Layer, LayerError, MethodReport, OutputAccuracy, Port, Report, TaskScore
+from armc.report.model import Accuracy, Layer, LayerError, Memory, MethodReport, OutputAccuracy, Port, Report, TaskScore
 
 MEMORIES = {"flash": "flash", "sram": "SRAM", "dram": "DRAM"}
 
@@ -20,6 +20,11 @@ def size(count: int | None) -> str:
         if abs(count) >= unit:
             return f"{count / unit:.{2 if name == 'MiB' else 1}f} {name}"
     return f"{count} B"
+
+
+def totals(memory: Memory) -> str:
+    known = {name: getattr(memory, f"{kind}_bytes") for kind, name in MEMORIES.items()}
+    return ", ".join(f"{name} {size(total)}" for name, total in known.items() if total != 0)
 
 
 def plural(count: int, noun: str) -> str:

@@ -1,6 +1,6 @@
 """Runs a .pte on the host as a board would: in its planned arenas, one instruction after another.
 
-CPU kernels run on PyTorch or on ExecuTorch's Python references.
+CPU kernels run on PyTorch or on ExecuTorch's Python references, unless those differ from a core's results.
 """
 
 import importlib
@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from armc.core.errors import ArmcError, first_line
 from armc.pte.program import DTYPES, Delegate, Instruction, Method, Tensor
+from armc.runtime.cmsis_nn import EXACT_KERNELS
 from armc.runtime.delegates import Runner
 
 MAX_ARENA_BYTES = 2**32
@@ -83,6 +84,8 @@ def _run_kernel(kernel: str, args: list[Any]) -> None:
         result.copy_(args[0].reshape(result.shape))
     elif name in ("_to_dim_order_copy", "_clone_dim_order"):
         result.copy_(args[0])
+    elif kernel in EXACT_KERNELS:
+        result.copy_(EXACT_KERNELS[kernel](*args[:-1]))
     elif space == "aten":
         _call(getattr(getattr(torch.ops.aten, name), overload or "default"), args)
     else:

@@ -7,7 +7,7 @@ from armc import native
 from armc.backends.builds import Build, build
 from armc.core.errors import Refusal
 from armc.options import Options, parse_size
-from armc.report.model import Report
+from armc.report.model import Memory, Report
 from armc.targets.vela import Vela
 from armc.tosa.autotuner import Costs
 
@@ -23,13 +23,17 @@ def fit_sram(
     """The build, and whether it is the least that armc can find and still over the limit."""
     vela = fastest.vela
     assert vela and options.max_sram is not None
-    limit = parse_size(options.max_sram) - _RECORD_RESERVE * (vela.weight_memory == "sram" and not options.strip)
-    first = report_of(fastest).main
-    if (first.memory.sram_bytes or 0) <= limit:
+    has_record = not (options.strip or options.as_firmware)
+    limit = parse_size(options.max_sram) - _RECORD_RESERVE * (vela.weight_memory == "sram" and has_record)
+
+    def measured(built: Build) -> tuple[Memory, int]:
+        report = report_of(built)
+        return report.memory_for(report.main, options.as_firmware), report.main.npu_cycles or 0
+
+    first = measured(fastest)[0]
+    if (first.sram_bytes or 0) <= limit:
         return fastest, False
-    room = limit - sum(
-        use.bytes or 0 for use in first.memory.uses if use.memory == "sram" and "scratch" not in use.name
-    )
+    room = limit - sum(use.bytes or 0 for use in first.uses if use.memory == "sram" and "scratch" not in use.name)
     settings = [replace(vela, optimise="Performance", arena_cache_size=max(int(room * share), 0)) for share in _SHARES]
     settings += [replace(vela, optimise="Size")] * (not vela.has_fast_scratch)
     # Reshaped forms keep Vela from running layers in stripes, so the plain ones may fit where they do not.
@@ -45,8 +49,7 @@ def fit_sram(
 
     trials = [(each, setting) for each in lowered for setting in dict.fromkeys(settings)]
     builds = [fastest, *native.in_parallel(rescheduled, trials)]
-    methods = (report_of(each).main for each in builds)
-    figures = [(method.memory.sram_bytes or 0, method.npu_cycles or 0) for method in methods]
+    figures = [(memory.sram_bytes or 0, cycles) for memory, cycles in map(measured, builds)]
     fitting = [
         at for _, _, at in sorted((cycles, sram, at) for at, (sram, cycles) in enumerate(figures) if sram <= limit)
     ]

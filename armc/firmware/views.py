@@ -1,0 +1,147 @@
+"""Tensors seen through strides, and the loops that copy one such view to another."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import numpy.typing as npt
+
+from armc.firmware.code import Code, Inexpressible
+from armc.firmware.conversions import aliasing
+from armc.firmware.syntax import c_type
+from armc.pte.program import SCALAR_TYPES, Storage, Tensor
+
+_CASTABLE = ("bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64")
+
+
+@dataclass(frozen=True)
+class View:
+    tensor: Tensor
+    axes: tuple[tuple[int, int], ...]  # the length of each, and its stride in bytes
+    offset: int = 0
+
+    @staticmethod
+    def of(tensor: Tensor, shape: Sequence[int] | None = None) -> "View":
+        """With `shape`, the same elements in rows of other lengths."""
+        if shape is not None and (tensor.dim_order or math.prod(shape) != math.prod(tensor.shape)):
+            raise Inexpressible("it reshapes a tensor that is not row-major")
+        shape = tensor.shape if shape is None else shape
+        strides, stride = {}, SCALAR_TYPES[tensor.dtype][1]
+        for axis in reversed(tensor.dim_order or range(len(shape))):
+            strides[axis], stride = stride, stride * shape[axis]
+        return View(tensor, tuple((length, strides[axis]) for axis, length in enumerate(shape)))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(length for length, _ in self.axes)
+
+    def with_axes(self, axis: int, *axes: tuple[int, int], skipped: int = 0) -> "View":
+        """One axis gives way to any number of others, and the view starts `skipped` places along it."""
+        axis = range(len(self.axes))[axis]
+        offset = self.offset + skipped * self.axes[axis][1]
+        return View(self.tensor, (*self.axes[:axis], *axes, *self.axes[axis + 1 :]), offset)
+
+    def sliced(self, axis: int, places: slice) -> "View":
+        length, stride = self.axes[axis]
+        kept = range(length)[places]
+        return self.with_axes(axis, (len(kept), stride * kept.step), skipped=kept.start)
+
+    def selected(self, axis: int, index: int) -> "View":
+        return self.with_axes(axis, skipped=range(self.shape[axis])[index])
+
+    def permuted(self, order: Sequence[int]) -> "View":
+        return replace(self, axes=tuple(self.axes[axis] for axis in order))
+
+    def broadcast(self, shape: Sequence[int]) -> "View":
+        own = ((1, 0),) * (len(shape) - len(self.axes)) + self.axes
+        pairs = list(zip(own, shape, strict=True))
+        if any(length not in (1, wanted) for (length, _), wanted in pairs):
+            raise ValueError(f"{self.shape} does not broadcast to {tuple(shape)}")
+        return replace(self, axes=tuple((wanted, stride * (length > 1)) for (length, stride), wanted in pairs))
+
+
+def constant_view(values: npt.ArrayLike, dtype: str) -> View:
+    array = np.asarray(values).astype(dtype)
+    return View.of(Tensor(dtype, array.shape, Storage(array.tobytes())))
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """An axis along which a tensor of indices picks the place."""
+
+    indices: View
+    length: int
+    stride: int
+    wraps: bool = False  # a negative index counts from the end
+
+
+def assign(
+    c: Code, target: View, source: View, *, gathers: Sequence[Lookup] = (), scatters: Sequence[Lookup] = ()
+) -> None:
+    """target = source, element by element, with a cast if their types differ."""
+    if 0 in target.shape:
+        return
+    lookups, dtypes = [*gathers, *scatters], (target.tensor.dtype, source.tensor.dtype)
+    views = [each.broadcast(target.shape) for each in (target, source, *(lookup.indices for lookup in lookups))]
+    loops, run = _loops(views), SCALAR_TYPES[dtypes[0]][1]
+    if dtypes[0] == dtypes[1] and loops and loops[-1][1] == [run, run, *[0] * len(lookups)]:
+        run *= loops.pop()[0]
+    places = [
+        c.address(view.tensor, view.offset) + "".join(_term(f"i{n}", each[at]) for n, (_, each) in enumerate(loops))
+        for at, view in enumerate(views)
+    ]
+    body = []
+    for n, lookup in enumerate(lookups):
+        dtype = lookup.indices.tensor.dtype
+        if dtype not in ("int32", "int64"):
+            raise Inexpressible(f"its indices are {dtype}")
+        body += [f"{c_type(dtype)} at{n} = *(const {aliasing(c, dtype)} *)({places[2 + n]});"]
+        body += [f"at{n} += at{n} < 0 ? {lookup.length} : 0;"] * lookup.wraps
+        body += [f"if (at{n} < 0 || at{n} >= {lookup.length})", f"    return {c.error('INDEX')};"]
+        places[n < len(gathers)] += _term(f"(int32_t)at{n}", lookup.stride)
+    if dtypes[0] != dtypes[1]:
+        body.append(_cast(c, places[:2], dtypes))
+    elif loops or lookups or places[0] != places[1]:
+        body.append(f"{_mover(c, target, source)}({places[0]}, {places[1]}, {run});")
+    heads = [f"for (int32_t i{n} = 0; i{n} < {length}; i{n}++) {{" for n, (length, _) in enumerate(loops)]
+    for head in reversed(heads or ["{"] * bool(lookups)):
+        c.add()
+        body = [head, *(f"    {line}" for line in body), "}"]
+    c.add(*body)
+
+
+def _loops(views: Sequence[View]) -> list[tuple[int, list[int]]]:
+    """The length of each loop, and every view's stride in it. Axes that follow on in all the views become one."""
+    loops: list[tuple[int, list[int]]] = []
+    for axes in zip(*(view.axes for view in views), strict=True):
+        length, strides = axes[0][0], [stride for _, stride in axes]
+        if length > 1:
+            follows_on = loops and loops[-1][1] == [stride * length for stride in strides]
+            loops.append((length * loops.pop()[0] if follows_on else length, strides))
+    return loops
+
+
+def _term(counter: str, stride: int) -> str:
+    scaled = counter if abs(stride) == 1 else f"{abs(stride)} * {counter}"
+    return f" {'+' if stride > 0 else '-'} {scaled}" if stride else ""
+
+
+def _mover(c: Code, target: View, source: View) -> str:
+    """Small C libraries' memmove goes byte by byte."""
+    to, start = (c.layout.offsets.get(view.tensor) for view in (target, source))
+    apart = to is None or start is None or to + target.tensor.nbytes <= start or start + source.tensor.nbytes <= to
+    return "memcpy" if apart else "memmove"
+
+
+def _cast(c: Code, places: Sequence[str], dtypes: Sequence[str]) -> str:
+    if not set(dtypes) <= set(_CASTABLE):
+        raise Inexpressible(f"C99 cannot cast {dtypes[1]} to {dtypes[0]}")
+    value = f"*(const {aliasing(c, dtypes[1])} *)({places[1]})"
+    if dtypes[0] == "bool":
+        value += " != 0"
+    elif dtypes[1].startswith("float") and dtypes[0] in ("uint8", "int8", "int16"):
+        value = f"({c_type(dtypes[0])})(int32_t){value}"  # which wraps around, as PyTorch's does
+    else:
+        value = f"({c_type(dtypes[0])}){value}"
+    return f"*({aliasing(c, dtypes[0])} *)({places[0]}) = {value};"
