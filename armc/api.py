@@ -6,7 +6,7 @@ import dataclasses
 import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     import torch
 
     from armc.frontend.model import Model
+    from armc.pipeline.running import LoadedProgram
 
 FilePath = str | os.PathLike[str]
 
@@ -68,6 +69,7 @@ def compile(
     inputs: Any = None,
     target: str | None = None,
     *,
+    methods: Mapping[str, Any] | None = None,
     calibration: Any = None,
     calibration_sequences: Any = None,
     test_inputs: Any = None,
@@ -84,6 +86,8 @@ def compile(
         module: the model, or a program from `torch.export`.
         inputs: example inputs: a tensor, a tuple of them, or a dict of keyword inputs.
         target: a name from `armc targets`.
+        methods: in place of `inputs`, example inputs for each of several methods. A sample is then a method's name
+            and its inputs.
         calibration: samples, as an iterable, a function that returns one, or the path of a file or folder.
         calibration_sequences: for a model with state, an iterable of such sources. The state is reset before each.
         test_inputs: samples for verification. They never change what is compiled.
@@ -110,6 +114,7 @@ def compile(
     model = Model.of(
         module,
         inputs,
+        methods,
         calibration=calibration,
         calibration_sequences=calibration_sequences,
         tests=test_inputs,
@@ -119,6 +124,19 @@ def compile(
         preprocess=preprocess,
     )
     return build(model, settings, gates, older)
+
+
+def load(program: Program | FilePath) -> LoadedProgram:
+    """A program, or a .pte, ready to run on the host: `load(path).run("forward", x)`.
+
+    Raises:
+        ArmcError: the file is missing, damaged, or has a delegate that armc does not run.
+    """
+    from armc.pipeline.running import LoadedProgram
+
+    if isinstance(program, Program):
+        return LoadedProgram(program.data, "the program", program.tosa)
+    return LoadedProgram(reader.load(program), str(program))
 
 
 def split_options(**given: Any) -> tuple[Options, Gates]:

@@ -193,10 +193,11 @@ def compile_command(
     with working(verbose=verbose) as progress, native.helpers(warm=2 * bool(options.vela)):
         progress("load")
         gc.disable()  # importing torch makes a great many objects, and no garbage
+        from armc.core.torch_private import load_export
         from armc.frontend.model import load_model
 
-        for needed_later in ("armc.pipeline.driver", "torch.export._trace"):
-            importlib.import_module(needed_later)
+        importlib.import_module("armc.pipeline.driver")
+        load_export()
 
         loaded = load_model(source.path, source.name, inputs)
         loaded.use_sample_files(calibration, test_inputs)
@@ -235,6 +236,7 @@ def report_command(program: Path, against: Path | None, settings: Path | None, v
 @click.argument("program", type=FILE)
 @click.option("-i", "--input", "inputs", type=FILE, multiple=True, help="One file for each input, or one .npz for all.")
 @click.argument("more_inputs", type=FILE, nargs=-1, metavar="")
+@click.option("-m", "--method", "methods", metavar="NAME", multiple=True, help="Repeat it to call several in turn.")
 @click.option("-o", "--output", type=FILE, help="Write the outputs, by name, to this .npz.")
 @click.option("--intermediates", type=FILE, metavar="DIR", help="For VGF: where compile kept the delegates' TOSA.")
 @_verbose
@@ -242,6 +244,7 @@ def run_command(
     program: Path,
     inputs: Sequence[Path],
     more_inputs: Sequence[Path],
+    methods: Sequence[str],
     output: Path | None,
     intermediates: Path | None,
     verbose: bool,
@@ -255,7 +258,7 @@ def run_command(
     with working(verbose=verbose):
         from armc.pipeline.running import run_file
 
-        results = run_file(program, [*inputs, *more_inputs], intermediates, remarks)
+        results = run_file(program, methods, [*inputs, *more_inputs], intermediates, remarks)
     _say_all({"note": remarks.notes, "warning": remarks.warnings})
     if output:
         files.write_whole({output: files.npz(results)})

@@ -90,6 +90,13 @@ def test_the_python_example_runs():
     assert armc.read_report("model.pte").main.fully_delegated
 
 
+def test_the_whole_applications_compile(tmp_path):
+    for source in blocks(ROOT / "docs/programs.md", "python"):
+        (tmp_path / "m.py").write_text(source)
+        command = ["compile", str(tmp_path / "m.py"), "-o", str(tmp_path / "m.pte"), "-t", "ethos-u55-128", "--int"]
+        assert cli.status_of([*command, "--require-full-delegation", "--min-snr", "25"]) == 0
+
+
 DIGITS_MODEL = """
 import torch
 from torch import nn

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from armc.backends.lower import Region
-from armc.backends.package import package, parameter_methods
+from armc.backends.package import package
 from armc.backends.place import Placement, place
 from armc.core.errors import Refusal
 from armc.ir.graph import Node
@@ -72,8 +72,7 @@ class Build:
         return True
 
     def packaged(self, options: Options) -> list[program.Method]:
-        pairs = zip(self.module.methods, self.placements, strict=True)
-        return [*(package(*pair, options) for pair in pairs), *parameter_methods(self.module.main)]
+        return package(self.module, self.placements, options)
 
 
 def build(

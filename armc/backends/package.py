@@ -27,14 +27,22 @@ from armc.pte.program import SCALAR_TYPES, Instruction, Method, Tensor
 _SAFE_STEPS = {"int8": 2**15 / 16, "int16": 3 * 2**22 / 16}
 
 
-def package(source: ir.Method, placement: Placement, options: Options) -> Method:
+def package(module: ir.Module, placements: Sequence[Placement], options: Options) -> list[Method]:
+    methods = [_method(*pair, options) for pair in zip(module.methods, placements, strict=True)]
+    memory.plan_program(methods)
+    for source in module.methods:
+        methods += _parameter_methods(source, f"{source.name}_" * (len(module.methods) > 1))
+    return methods
+
+
+def _method(source: ir.Method, placement: Placement, options: Options) -> Method:
     host, graph = _Host(placement, options), source.graph
     method = host.method
     method.name = source.name
     for node in graph.inputs:
         host.reals[node] = Tensor(dtype_name(node.dtype), node.shape)
     method.inputs = [host.reals[node] for node in graph.inputs[: len(source.inputs)]]
-    buffers = [host.reals[read] for read, _ in source.state_nodes]
+    method.state = buffers = [host.reals[read] for read, _ in source.state_nodes]
     for state, tensor in zip(source.states, buffers, strict=True):
         initial = state.initial.numpy()
         tensor.name, tensor.storage.data = (
@@ -44,20 +52,16 @@ def package(source: ir.Method, placement: Placement, options: Options) -> Method
     for step in placement.steps:
         host.run_region(step) if isinstance(step, Region) else host.run_node(step)
 
-    # An output needs bytes of its own, and no new state may be read from a buffer that is already overwritten.
+    # An output needs bytes of its own.
     taken = {tensor.storage for tensor in (*method.inputs, *buffers)}
     for node in graph.outputs[: len(source.outputs)]:
         tensor = host.real(node)
         tensor = host.copy(tensor, tensor.dtype) if tensor.storage in taken or tensor.storage.arena is None else tensor
         taken.add(tensor.storage)
         method.outputs.append(tensor)
-    updates = [host.real(write) for _, write in source.state_nodes]
-    updates = [
-        host.copy(new, new.dtype) if any(new.storage is old.storage for old in buffers) else new for new in updates
-    ]
-    for buffer, update in zip(buffers, updates, strict=True):
+    updates = {buffer: host.real(write) for buffer, (_, write) in zip(buffers, source.state_nodes, strict=True)}
+    for buffer, update in host.simultaneous(updates).items():
         method.instructions.append(Instruction("aten::copy_", [buffer, update, False, buffer]))
-    memory.plan(method)
     return method
 
 
@@ -65,7 +69,7 @@ def constant_method(name: str, value: float | int | bytes) -> Method:
     return Method(name, outputs=[constant(np.frombuffer(value, np.uint8)) if isinstance(value, bytes) else value])
 
 
-def parameter_methods(source: ir.Method) -> list[Method]:
+def _parameter_methods(source: ir.Method, prefix: str) -> list[Method]:
     """Firmware can ask the program for its scales and zero points, stripped or not."""
     sides: dict[str, Sequence[ir.Port | ir.State]] = {
         "input": source.inputs,
@@ -73,7 +77,7 @@ def parameter_methods(source: ir.Method) -> list[Method]:
         "state": source.states,
     }
     return [
-        constant_method(f"{side}{index}_{name}", value)
+        constant_method(f"{prefix}{side}{index}_{name}", value)
         for side, ports in sides.items()
         for index, port in enumerate(ports)
         if port.qparams
@@ -113,6 +117,12 @@ class _Host(Emitter):
         if node not in self.stores:
             self.stores[node] = self._make_stored(node)
         return self.stores[node]
+
+    def simultaneous(self, updates: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
+        """Those that change their buffer, in a form in which none reads a buffer that another has overwritten."""
+        changes = {buffer: new for buffer, new in updates.items() if new.storage is not buffer.storage}
+        written = {buffer.storage for buffer in changes}
+        return {buffer: self.copy(new, new.dtype) if new.storage in written else new for buffer, new in changes.items()}
 
     def _make_real(self, node: Node) -> Tensor:
         if node.is_constant:

@@ -58,6 +58,11 @@ def recording_frames(
     return mock.patch.object(fx.proxy.TracerBase, "_filter_traceback_frames", lambda _, stack: chosen(stack))
 
 
-def trusting_causal_hints() -> contextlib.AbstractContextManager[object]:
-    """While it lasts, nn.Transformer does not read a mask's values to see whether it is causal."""
-    return mock.patch.object(nn.modules.transformer, "_detect_is_causal_mask", lambda _, hint=None, *__: hint is True)
+@contextlib.contextmanager
+def plain_transformers() -> Iterator[None]:
+    """nn.Transformer's shortcuts zero the padded rows, and read the mask's values, which a trace cannot."""
+    with (
+        mock.patch.object(torch.backends.mha, "_is_fastpath_enabled", False),
+        mock.patch.object(nn.modules.transformer, "_detect_is_causal_mask", lambda _, hint=None, *__: hint is True),
+    ):
+        yield

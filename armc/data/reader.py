@@ -62,7 +62,7 @@ class Reader:
 
     def read(self, sequences: Iterable[tuple[Any, str]], named_labels: tuple[Any, str] = (None, "")) -> Samples:
         """Each source comes with the name that the user knows it by."""
-        samples, row_counts, self._classes = Samples(self.slots), [], []
+        samples, row_counts, self._classes = self._empty(), [], []
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(samples.close)
             for source, name in sequences:
@@ -79,6 +79,13 @@ class Reader:
                     labels.attach(samples, given() if callable(given) else given, name, row_counts)
             on_failure.pop_all()
         return samples
+
+    def _empty(self) -> Samples:
+        return Samples(self.slots)
+
+    def call(self, inputs: Any, name: str) -> Iterator[Item]:
+        """What stands beside a method's name: its inputs, or a file of them."""
+        return self._path(Path(inputs)) if isinstance(inputs, PATHS) else self._item(inputs, name)
 
     def say_what_was_done(self) -> None:
         for (noun, how), count in self._done.items():

@@ -4,7 +4,7 @@ import copy
 import itertools
 import math
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -13,21 +13,34 @@ from torch import Tensor
 from armc.core.errors import ArmcError
 from armc.data.slots import Slot, describe
 
-__all__ = ["Sample", "Samples", "Slot", "describe"]
+__all__ = ["Sample", "Samples", "Slot", "describe", "method_of"]
 
 Sample = list[Tensor]
+
+
+class MethodSample(list[Tensor]):
+    """The inputs of the method that it names."""
+
+    def __init__(self, method: str, tensors: Iterable[Tensor]) -> None:
+        super().__init__(tensors)
+        self.method = method
+
+
+def method_of(sample: Sample) -> str | None:
+    """None stands for a model's only method."""
+    return sample.method if isinstance(sample, MethodSample) else None
 
 
 class Samples:
     """Can be read any number of times. Memory holds one sample, however many there are."""
 
-    def __init__(self, slots: Sequence[Slot]) -> None:
-        self.slots = slots
+    def __init__(self, slots: Sequence[Slot], methods: Mapping[str, Sequence[Slot]] | None = None) -> None:
+        """`slots` are those of a sample that names none of the `methods`."""
+        self.slots, self._methods = slots, methods or {}
         self.starts: set[int] = set()  # where a new sequence begins, from the initial state
         self.labels: list[Any] = []  # one for each sample, and None for a sample that has none
         self.classes: list[str] = []  # the folders' names, if they gave the labels
-        self._sizes = [math.prod(slot.shape) * slot.dtype.itemsize for slot in slots]
-        self._places: list[int] = []
+        self._places: list[tuple[int, str | None]] = []
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115
 
     def close(self) -> None:
@@ -35,7 +48,7 @@ class Samples:
 
     def append(self, sample: Sample, label: Any = None) -> None:
         try:
-            self._places.append(self._spool.seek(0, 2))
+            self._places.append((self._spool.seek(0, 2), method_of(sample)))
             self._spool.write(b"".join(tensor.contiguous().numpy().tobytes() for tensor in sample))
             self._spool.flush()
         except OSError as error:
@@ -46,9 +59,14 @@ class Samples:
         return len(self._places)
 
     def __getitem__(self, index: int) -> Sample:
-        self._spool.seek(self._places[index])
-        raw = [torch.frombuffer(bytearray(self._spool.read(size)), dtype=torch.uint8) for size in self._sizes]
-        return [data.view(slot.dtype).reshape(slot.shape) for data, slot in zip(raw, self.slots, strict=True)]
+        place, method = self._places[index]
+        self._spool.seek(place)
+        tensors = [self._read(slot) for slot in self._methods.get(method or "", self.slots)]
+        return MethodSample(method, tensors) if method else tensors
+
+    def _read(self, slot: Slot) -> Tensor:
+        raw = bytearray(self._spool.read(math.prod(slot.shape) * slot.dtype.itemsize))
+        return torch.frombuffer(raw, dtype=torch.uint8).view(slot.dtype).reshape(slot.shape)
 
     def __iter__(self) -> Iterator[Sample]:
         return (self[index] for index in range(len(self)))
@@ -60,6 +78,15 @@ class Samples:
     @property
     def sequences(self) -> list[range]:
         return list(itertools.starmap(range, itertools.pairwise(sorted({0, *self.starts, len(self)}))))
+
+    def numbers_of(self, method: str) -> list[int]:
+        return [number for number, (_, name) in enumerate(self._places) if name in (None, method)]
+
+    def of(self, method: str) -> Self:
+        """The samples of one method."""
+        part = self.select(self.numbers_of(method))
+        part.slots = self._methods.get(method, self.slots)
+        return part
 
     def select(self, indices: Iterable[int]) -> Self:
         """Some of the samples, with their labels, from the same spool. Sequences stay apart."""

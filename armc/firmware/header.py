@@ -4,16 +4,16 @@ from collections.abc import Iterator, Mapping
 
 from armc.firmware.syntax import c_type, check_names, literal, rows
 from armc.pte import reader
-from armc.pte.program import Tensor
-from armc.report.model import Port, Report
+from armc.pte.program import Method, Tensor
+from armc.report.model import MethodReport, Port, Report
 
 
 def c_header(data: bytes, report: Report, name: str, section: str | None = None) -> str:
     """`name` is the array. The macros take it in capitals, less a last _pte."""
     check_names(name, section)
     data, method, system = reader.unbundled(data), report.main, report.system
-    program, prefix = reader.read(data)[0], name.upper().removesuffix("_PTE")
-    uses = {use.name: use.bytes for use in method.memory.uses}
+    programs, prefix = {each.name: each for each in reader.read(data)}, name.upper().removesuffix("_PTE")
+    uses = {use.name: use.bytes for use in report.memory.uses}
     general = {
         "TARGET": report.target,
         "SYSTEM_CONFIG": system and system.system_config,
@@ -22,7 +22,7 @@ def c_header(data: bytes, report: Report, name: str, section: str | None = None)
         "PTE_SIZE": len(data),
     }
     pools = {
-        "ARENA_SIZE": sum(method.arena_bytes),
+        "ARENA_SIZE": (uses.get("arena") or 0) + (uses.get("state") or 0),
         "SCRATCH_SIZE": uses.get("scratch", 0),
         "FAST_SCRATCH_SIZE": uses.get("fast_scratch", 0),
     }
@@ -31,24 +31,39 @@ def c_header(data: bytes, report: Report, name: str, section: str | None = None)
     lines += ["/* The least pool sizes. The arena holds the state too; the runtime's own structures come on top. */"]
     lines += [*_defines(prefix, pools), "", "/* The kernels to link, as EXECUTORCH_SELECT_OPS_LIST takes them. */"]
     lines += [
-        *_defines(prefix, {"KERNELS": ",".join(method.kernels)}),
+        *_defines(
+            prefix, {"KERNELS": ",".join(sorted({kernel for each in report.methods for kernel in each.kernels}))}
+        ),
         "",
         "/* real = (stored - ZERO_POINT) * SCALE */",
     ]
-    sides = (
-        ("INPUT", method.inputs, program.inputs),
-        ("OUTPUT", method.outputs, program.outputs),
-        ("STATE", method.state, program.state),
-    )
-    for side, ports, values in sides:
-        lines += _defines(prefix, {f"{side}_COUNT": len(ports)})
-        for index, (port, tensor) in enumerate(zip(ports, (x for x in values if isinstance(x, Tensor)), strict=False)):
-            lines += _port(f"{prefix}_{side}{index}", port, tensor)
-            if side == "STATE" and tensor.storage.data is not None:
-                lines += _array(f"{name}_state{index}_reset", bytes(tensor.storage.data), None)
-        lines.append("")
+    lines += _edges(prefix, method, programs[method.name])
+    states: dict[str, tuple[Port, Tensor]] = {}
+    for each in report.methods:
+        for port, tensor in zip(each.state, programs[each.name].state, strict=False):
+            states.setdefault(port.name, (port, tensor))
+    lines += _defines(prefix, {"STATE_COUNT": len(states)})
+    for index, (port, tensor) in enumerate(states.values()):
+        lines += _port(f"{prefix}_STATE{index}", port, tensor)
+        if tensor.storage.data is not None:
+            lines += _array(f"{name}_state{index}_reset", bytes(tensor.storage.data), None)
+    lines.append("")
+    if len(report.methods) > 1:
+        lines += ["/* Give all the methods the same arenas, and load each of them before the first call. */"]
+        lines += [*_defines(prefix, {"METHOD_COUNT": len(report.methods)}), ""]
+        for index, each in enumerate(report.methods):
+            lines += _defines(own := f"{prefix}_METHOD{index}", {"NAME": each.name, "ARENA_SIZES": each.arena_bytes})
+            lines += _edges(own, each, programs[each.name])
     lines += ["/* The NPU reads this in place, so it must be 16-byte aligned, in memory that the NPU can reach. */"]
     return "\n".join([*lines, *_array(name, data, section), "", "#endif", ""])
+
+
+def _edges(prefix: str, method: MethodReport, program: Method) -> Iterator[str]:
+    for side, ports, values in (("INPUT", method.inputs, program.inputs), ("OUTPUT", method.outputs, program.outputs)):
+        yield from _defines(prefix, {f"{side}_COUNT": len(ports)})
+        for index, (port, tensor) in enumerate(zip(ports, (x for x in values if isinstance(x, Tensor)), strict=False)):
+            yield from _port(f"{prefix}_{side}{index}", port, tensor)
+        yield ""
 
 
 def _port(prefix: str, port: Port, tensor: Tensor) -> Iterator[str]:

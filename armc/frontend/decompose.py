@@ -1,19 +1,19 @@
 """Decompose: the exported ATen graph as armc's primitives. Whatever depends on constants alone is folded."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.utils import _pytree as pytree
 
 from armc.core.dag import Graph, Origin, ordered
 from armc.core.errors import ArmcError, Refusal, Untraceable, UsageError, did_you_mean, first_line
 from armc.core.sources import frames_of, user_line
-from armc.frontend.export import MAX_TENSOR_ELEMENTS, Exported
+from armc.core.torch_private import HigherOrderOperator, OpOverload, pytree, schema
+from armc.frontend.export import MAX_TENSOR_ELEMENTS, Entry, Exported
 from armc.ir.graph import Input, Node, Traced, node_of
 from armc.ir.module import Method, Module, Port, State
 from armc.ops.tracing import Tracer, functional_form
@@ -29,25 +29,38 @@ class KeptOnCpu(Refusal):
 
 
 def decompose(exported: Exported, options: Options, *, quantized: bool, warn: Callable[[str], None]) -> Module:
-    program = exported.program
-    signature, tracer = program.graph_signature, Tracer(options.resolved_target, quantized=quantized)
+    """A buffer that any method writes to is state in each method that uses it."""
     mutated = {
-        spec.target
-        for spec in signature.output_specs
+        _own_path(spec.target)
+        for program in exported.programs.values()
+        for spec in program.graph_signature.output_specs
         if spec.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
     }
-    stored, leaves = {**program.state_dict, **program.constants}, iter(exported.model.leaves)
+    interpreter = _Interpreter(Tracer(options.resolved_target, quantized=quantized), exported, options.cpu_layer)
+    methods = [_method(name, exported, interpreter, mutated, warn) for name in exported.programs]
+    _check_patterns({"--cpu-layer": options.cpu_layer, "--int16-layer": options.int16_layer}, interpreter.origins)
+    return Module(methods)
+
+
+def _own_path(path: str | None) -> str:
+    return f"{path or ''}.".removeprefix(Entry.PREFIX).removesuffix(".")
+
+
+def _method(
+    method: str, exported: Exported, interpreter: "_Interpreter", mutated: Container[str], warn: Callable[[str], None]
+) -> Method:
+    program, leaves = exported.programs[method], iter(exported.model.examples[method].leaves)
+    signature, stored = program.graph_signature, {**program.state_dict, **program.constants}
     inputs: dict[str, Node] = {}
     states: dict[str, Node] = {}
-    interpreter = _Interpreter(tracer, exported, options.cpu_layer)
-    with tracer.tracing():
+    with interpreter.tracer.tracing():
         arguments = []
         for spec in signature.input_specs:
             value = next(leaves) if spec.kind == InputKind.USER_INPUT else stored[spec.target or ""]
             if isinstance(value, Tensor):
                 value = value.detach().float() if value.is_floating_point() else value.detach()
-                if spec.kind == InputKind.USER_INPUT or spec.target in mutated:
-                    name = spec.target or spec.arg.name
+                if spec.kind == InputKind.USER_INPUT or _own_path(spec.target) in mutated:
+                    name = _own_path(spec.target) or spec.arg.name
                     node = (states if spec.target else inputs)[name] = Node(Input(name), (), value.contiguous().clone())
                     value = Traced(node)
             arguments.append(value)
@@ -65,17 +78,19 @@ def decompose(exported: Exported, options: Options, *, quantized: bool, warn: Ca
         if isinstance(result, (Tensor, int, float))
     }
     updates = {
-        spec.target: node_of(result)
+        _own_path(spec.target): node_of(result)
         for spec, result in given
-        if spec.target in states and spec.kind != OutputKind.USER_INPUT_MUTATION
+        if _own_path(spec.target) in states and spec.kind != OutputKind.USER_INPUT_MUTATION
     }
-    if not outputs and not states:
-        raise ArmcError("the model returns no tensor")
-    _check_patterns({"--cpu-layer": options.cpu_layer, "--int16-layer": options.int16_layer}, interpreter.origins)
-    graph = Graph([*inputs.values(), *states.values()], [*outputs.values(), *(updates[name] for name in states)])
+    if not outputs and not updates:
+        raise ArmcError(f"{'the model' if method == 'forward' else method} returns no tensor, and changes no buffer")
+    read = set(ordered([*outputs.values(), *updates.values()]))
+    states = {name: node for name, node in states.items() if name in updates or node in read}
+    results = [*outputs.values(), *(updates.get(name, node) for name, node in states.items())]
+    graph = Graph([*inputs.values(), *states.values()], results)
     origins = sorted({origin for node in graph.nodes() for origin in node.origins}, key=lambda origin: origin.index)
     initial = [State(name, node.example) for name, node in states.items()]
-    return Module([Method("forward", graph, list(map(Port, inputs)), list(map(Port, outputs)), initial, origins)])
+    return Method(method, graph, list(map(Port, inputs)), list(map(Port, outputs)), initial, origins)
 
 
 def _output_names(structure: pytree.TreeSpec) -> list[str]:
@@ -130,13 +145,13 @@ class _Interpreter:
         pattern = origin.matching(self.cpu_layers)
         self.tracer.refusal = KeptOnCpu(pattern) if pattern else None
         try:
-            if isinstance(func, torch._ops.HigherOrderOperator):
+            if isinstance(func, HigherOrderOperator):
                 raise Untraceable(
                     "it is control flow, and a .pte for these targets has one fixed path: use torch.where"
                 )
             if _is_random(func, origin):
                 raise Untraceable("it draws random numbers, so no result can be checked: pass them in as an input")
-            if isinstance(func, torch._ops.OpOverload) and func._schema.is_mutable and (plain := functional_form(func)):
+            if isinstance(func, OpOverload) and schema(func).is_mutable and (plain := functional_form(func)):
                 result = plain(*args, **kwargs).to(args[0].dtype)
             else:
                 result = func(*args, **kwargs)
@@ -156,7 +171,7 @@ class _Interpreter:
 
     def origin(self, node: fx.Node) -> Origin:
         paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-        module = paths[-1].removeprefix("L['self']").removeprefix(".") if paths else ""
+        module = _own_path(paths[-1].removeprefix("L['self']").removeprefix(".")) if paths else ""
         name = getattr(getattr(node.target, "overloadpacket", node.target), "__name__", "")
         source = user_line(frames_of(node.meta.get("stack_trace") or ""), self.folder)
         self.origins.append(Origin(len(self.origins) + 1, name.strip("_"), module, source))

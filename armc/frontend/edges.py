@@ -2,33 +2,86 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import torch
 
 from armc.core.errors import UsageError, did_you_mean
 from armc.data.samples import Samples, Slot, describe
 from armc.ir.graph import Node
-from armc.ir.module import Method, Port, State
+from armc.ir.module import Method, Module, Port, State
 from armc.ops.arithmetic import Affine
 from armc.ops.prequantized import Requantize
 from armc.ops.transposes import permuted
 from armc.options import Format, Options
 
+V = TypeVar("V")
 
-def _find(flag: str, name: str | int, ports: Sequence[Port]) -> int:
+
+def _place(name: str | int, ports: Sequence[Port]) -> int | None:
     names = [port.name for port in ports]
     if name in names:
         return names.index(str(name))
     number = str(name).removeprefix("output").removeprefix("input").lstrip("_")
     if number.isdecimal() and int(number) < len(ports):
         return int(number)
-    if str(name) in ("output", "input") and len(ports) == 1:
-        return 0
-    raise UsageError(f"{flag}: there is no {name!r}.{did_you_mean(str(name), names)} The model has: {', '.join(names)}")
+    return 0 if str(name) in ("output", "input") and len(ports) == 1 else None
 
 
-def shape_edges(method: Method, options: Options, *, quantized: bool) -> list[Slot]:
-    """Apply --state and the formats to the float graph. Gives all the model's tensor inputs, in its order."""
+def _find(flag: str, name: str | int, ports: Sequence[Port]) -> int:
+    if (place := _place(name, ports)) is None:
+        raise _unknown(flag, name, [port.name for port in ports])
+    return place
+
+
+def _unknown(flag: str, name: str | int, names: Sequence[str]) -> UsageError:
+    return UsageError(
+        f"{flag}: there is no {name!r}.{did_you_mean(str(name), names)} The model has: {', '.join(names)}"
+    )
+
+
+def shape_edges(module: Module, options: Options, *, quantized: bool) -> dict[str, list[Slot]]:
+    """Apply --state and the formats to the float graph. Gives all of each method's tensor inputs, in its order."""
+    inputs = {method.name: method.inputs for method in module.methods}
+    outputs = {method.name: method.outputs for method in module.methods}
+    states = _by_method("--state", options.state, inputs)
+    takes = _by_method("--input-format", options.input_format, inputs)
+    gives = _by_method("--output-format", options.output_format, outputs)
+    slots = {}
+    for method in module.methods:
+        name = method.name
+        own = replace(options, state=states[name], input_format=takes[name], output_format=gives[name])
+        slots[name] = _shape_method(method, own, quantized)
+    _check_shared_states(module)
+    return slots
+
+
+def _by_method(flag: str, given: Mapping[str, V], ports: Mapping[str, Sequence[Port]]) -> dict[str, dict[str, V]]:
+    """A name is for each method that has such a tensor, and METHOD.NAME for that one alone."""
+    found: dict[str, dict[str, V]] = {method: {} for method in ports}
+    for name, value in sorted(given.items(), key=lambda item: "." in str(item[0])):
+        own = {method: str(name).removeprefix(f"{method}.") for method in ports}
+        if not (owners := [method for method in ports if _place(own[method], ports[method]) is not None]):
+            names = [f"{method}." * (len(ports) > 1) + port.name for method in ports for port in ports[method]]
+            raise _unknown(flag, name, names)
+        for method in owners:
+            found[method][own[method]] = value
+    return found
+
+
+def _check_shared_states(module: Module) -> None:
+    """Inputs of one name that --state joins are one state, which starts as the first method's example."""
+    first: dict[str, State] = {}
+    for method in module.methods:
+        for state in method.states:
+            ours, theirs = state.initial, first.setdefault(state.name, state).initial
+            if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+                found, wanted = (describe(x.shape, x.dtype) for x in (ours, theirs))
+                raise UsageError(f"the state {state.name} is {found} in {method.name}, and {wanted} in another method")
+            state.initial = theirs
+
+
+def _shape_method(method: Method, options: Options, quantized: bool) -> list[Slot]:
     graph = method.graph
     for name, output in options.state.items():
         index = _find("--state", name, method.inputs)
@@ -136,7 +189,9 @@ def mark_stored_tensors(method: Method, samples: Samples) -> None:
         if port.format.dtype == "int16":
             node.hinted(min_bits=16)
         elif port.format.dtype:
-            node.bounds = _pixel_range(port.format, (sample[index] for sample in samples)) or node.bounds
+            node.bounds = (
+                _pixel_range(port.format, (sample[index] for sample in samples.of(method.name))) or node.bounds
+            )
 
 
 def _pixel_range(format: Format, tensors: Iterable[torch.Tensor]) -> tuple[float, float] | None:

@@ -1,23 +1,29 @@
 """Export: the model as a functional ATen graph with static shapes."""
 
-import contextlib
 import dataclasses
 import itertools
 import os
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 from armc.core.errors import ArmcError
-from armc.frontend.model import Model, user_code, working_copy
+from armc.core.torch_private import (
+    HigherOrderOperator,
+    OpOverload,
+    plain_transformers,
+    pytree,
+    recording_frames,
+    schema,
+)
+from armc.frontend.export_errors import explained
+from armc.frontend.model import Example, Model, user_code, working_copy
 from armc.ops.tracing import functional_form
 
 MAX_WEIGHTS = 2**29
@@ -26,14 +32,33 @@ MAX_TENSOR_ELEMENTS = 2**28
 
 @dataclass
 class Exported:
-    program: ExportedProgram
+    programs: dict[str, ExportedProgram]  # by the name of the method
     module: nn.Module  # never run itself: `Reference` runs copies of it
     model: Model
 
     @property
     def is_quantized(self) -> bool:
-        targets = (node.target for node in self.program.graph.nodes)
+        targets = (node.target for program in self.programs.values() for node in program.graph.nodes)
         return any(getattr(target, "namespace", "") == "quantized_decomposed" for target in targets)
+
+    def as_text(self) -> str:
+        return "\n".join(f"{name}: {program.graph}" for name, program in self.programs.items())
+
+
+class Entry(nn.Module):
+    """torch.export traces `forward` alone. The paths in such a program begin with PREFIX."""
+
+    PREFIX = "armc_model."
+
+    def __init__(self, module: nn.Module, method: str) -> None:
+        super().__init__()
+        self.armc_model = module
+        self.forward = _method(module, method)
+
+
+def _method(module: nn.Module, name: str) -> Callable[..., Any]:
+    """Calling a module runs its hooks too."""
+    return module if name == "forward" else getattr(module, name)
 
 
 class Reference:
@@ -42,16 +67,21 @@ class Reference:
     def __init__(self, module: nn.Module, model: Model) -> None:
         self.model, self.module = model, working_copy(module)
 
-    def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        supply = (tensor.clone() for tensor in tensors)
-        args, kwargs = pytree.tree_map_only(Tensor, lambda _: next(supply), (self.model.args, self.model.kwargs))
-        with user_code("the model failed on its inputs", self.model.folder), torch.no_grad(), _plain_transformers():
-            result = self.module(*args, **kwargs)
+    def __call__(self, method: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+        supply, example = (tensor.clone() for tensor in tensors), self.model.examples[method]
+        args, kwargs = pytree.tree_map_only(Tensor, lambda _: next(supply), (example.args, example.kwargs))
+        doing = f"{_subject(method)} failed on its inputs"
+        with user_code(doing, self.model.folder), torch.no_grad(), plain_transformers():
+            result = _method(self.module, method)(*args, **kwargs)
         _register_containers(result)
         leaves = (
             torch.as_tensor(leaf) for leaf in pytree.tree_leaves(result) if isinstance(leaf, (Tensor, int, float))
         )
         return [(leaf.float() if leaf.is_floating_point() else leaf).clone() for leaf in leaves]
+
+
+def _subject(method: str) -> str:
+    return "the model" if method == "forward" else f"the method {method}"
 
 
 def _register_containers(value: Any) -> None:
@@ -65,28 +95,33 @@ def _register_containers(value: Any) -> None:
 
 
 def export(model: Model) -> Exported:
-    _register_containers((model.args, model.kwargs))
-    _check_inputs(model)
+    for example in model.examples.values():
+        _register_containers((example.args, example.kwargs))
+        _check_inputs(example)
     module = model.module.module(check_guards=False) if isinstance(model.module, ExportedProgram) else model.module
     _check_weights(module)
     was_training = isinstance(model.module, ExportedProgram) and _leave_training_mode(module)
-    if isinstance(model.module, ExportedProgram) and _is_plain(model.module, model) and not was_training:
-        program = model.module
+    saved = model.module if isinstance(model.module, ExportedProgram) and not was_training else None
+    if saved and _is_plain(saved, model.examples["forward"]):
+        programs = {"forward": saved}
     else:
         # A run in plain PyTorch gives clearer errors than a trace, and shows what the model returns.
-        Reference(module, model)(model.tensors)
-        program = _trace(working_copy(module), model)
-    if _needs_functionalizing(program):
-        with user_code("the model's in-place operations could not be traced", model.folder), torch.no_grad():
-            program = program.run_decompositions({})
-    return Exported(program, module, model)
+        reference = Reference(module, model)
+        for name, example in model.examples.items():
+            reference(name, example.tensors)
+        programs = {name: _trace(working_copy(module), name, model) for name in model.examples}
+    for name, program in programs.items():
+        if _needs_functionalizing(program):
+            with user_code("the model's in-place operations could not be traced", model.folder), torch.no_grad():
+                programs[name] = program.run_decompositions({})
+    return Exported(programs, module, model)
 
 
 def _leave_training_mode(module: Any) -> bool:
     """A saved program has no eval(), so its dropout and batch norm are switched off in the graph."""
     changed = False
     for node in list(module.graph.nodes):
-        name = getattr(node.target, "_opname", "")
+        name = schema(node.target).name.partition("::")[2] if isinstance(node.target, OpOverload) else ""
         flag = 2 if name.rstrip("_").endswith("dropout") else 5 if name == "batch_norm" and node.args[3] else None
         if flag and node.args[flag]:
             node.update_arg(flag, False)
@@ -98,18 +133,18 @@ def _leave_training_mode(module: Any) -> bool:
     return changed
 
 
-def _is_plain(program: ExportedProgram, model: Model) -> bool:
+def _is_plain(program: ExportedProgram, example: Example) -> bool:
     """Whether a saved program can be used as it is: in float32, and for these very shapes."""
     values = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
     inputs = (values.get(str(name)) for name in program.graph_signature.user_inputs)
-    same_shapes = [str(x.shape) for x in inputs if isinstance(x, Tensor)] == [str(x.shape) for x in model.tensors]
+    same_shapes = [str(x.shape) for x in inputs if isinstance(x, Tensor)] == [str(x.shape) for x in example.tensors]
     return same_shapes and all(
         getattr(x, "dtype", None) not in (torch.float16, torch.bfloat16) for x in values.values()
     )
 
 
-def _check_inputs(model: Model) -> None:
-    for leaf in model.tensors:
+def _check_inputs(example: Example) -> None:
+    for leaf in example.tensors:
         if not 0 < leaf.numel() <= MAX_TENSOR_ELEMENTS:
             raise ArmcError(f"an example input has {leaf.numel():,} elements; armc takes 1 to {MAX_TENSOR_ELEMENTS:,}")
         if leaf.is_complex():
@@ -127,50 +162,31 @@ def _check_weights(module: nn.Module) -> None:
                 raise ArmcError(f"{name} holds an infinite value")
 
 
-@contextlib.contextmanager
-def _whole_stack_traces() -> Iterator[None]:
+def _model_frames(stack: traceback.StackSummary) -> traceback.StackSummary:
     """torch 2.15 records only frames that are named `forward`, and the user's line may be in a helper."""
     library = os.path.dirname(torch.__file__) + os.sep
-
-    def own_frames(_: object, stack: traceback.StackSummary) -> traceback.StackSummary:
-        inside = itertools.dropwhile(lambda frame: frame.name != "forward", stack)
-        return traceback.StackSummary.from_list([frame for frame in inside if not frame.filename.startswith(library)])
-
-    with mock.patch.object(fx.proxy.TracerBase, "_filter_traceback_frames", own_frames):
-        yield
+    inside = itertools.dropwhile(lambda frame: frame.name != "forward", stack)
+    return traceback.StackSummary.from_list([frame for frame in inside if not frame.filename.startswith(library)])
 
 
-@contextlib.contextmanager
-def _plain_transformers() -> Iterator[None]:
-    """nn.Transformer's shortcuts zero the padded rows, and read the mask's values, which a trace cannot."""
-    with (
-        mock.patch.object(torch.backends.mha, "_is_fastpath_enabled", False),
-        mock.patch.object(nn.modules.transformer, "_detect_is_causal_mask", lambda _, hint=None, *__: hint is True),
-    ):
-        yield
-
-
-def _trace(module: nn.Module, model: Model) -> ExportedProgram:
+def _trace(module: nn.Module, method: str, model: Model) -> ExportedProgram:
+    example, module = model.examples[method], module if method == "forward" else Entry(module, method)
     # Two inputs that are one object would be traced as one.
-    args, kwargs = pytree.tree_map_only(Tensor, torch.clone, (model.args, model.kwargs))
-    try:
-        with user_code("torch.export could not trace the model", model.folder), torch.no_grad():
-            with warnings.catch_warnings(action="ignore"), _whole_stack_traces(), _plain_transformers():
-                program = torch.export.export(module, args, kwargs, strict=False)
-            # Only a strict export sees that a StaticCache's tensors are the module's buffers.
-            buffers = {buffer.data_ptr() for buffer in module.buffers()}
-            lifted = (value for name, value in program.constants.items() if "lifted_tensor" in name)
-            if any(isinstance(value, Tensor) and value.data_ptr() in buffers for value in lifted):
-                program = torch.export.export(module, args, kwargs, strict=True)
-            return program
-    except ArmcError as error:
-        if "DataDependent" not in type(error.__cause__).__name__:
-            raise
-        place = str(error).partition("torch.export could not")[0]
-        raise ArmcError(
-            f"{place}the model's control flow, or a shape, depends on a tensor's data; a .pte has one fixed path.\n"
-            "Compute both sides and pick with torch.where, or make the choice in the firmware."
-        ) from error.__cause__
+    args, kwargs = pytree.tree_map_only(Tensor, torch.clone, (example.args, example.kwargs))
+    with (
+        explained(_subject(method), model.folder),
+        torch.no_grad(),
+        warnings.catch_warnings(action="ignore"),
+        recording_frames(_model_frames),
+        plain_transformers(),
+    ):
+        program = torch.export.export(module, args, kwargs, strict=False)
+        # Only a strict export sees that a StaticCache's tensors are the module's buffers.
+        buffers = {buffer.data_ptr() for buffer in module.buffers()}
+        lifted = (value for name, value in program.constants.items() if "lifted_tensor" in name)
+        if any(isinstance(value, Tensor) and value.data_ptr() in buffers for value in lifted):
+            program = torch.export.export(module, args, kwargs, strict=True)
+        return program
 
 
 def _needs_functionalizing(program: ExportedProgram) -> bool:
@@ -178,18 +194,21 @@ def _needs_functionalizing(program: ExportedProgram) -> bool:
     order = {node: index for index, node in enumerate(program.graph.nodes)}
 
     def aliases(node: fx.Node) -> bool:
-        schema = getattr(node.target, "_schema", None)
-        return schema is None or any(each.alias_info for each in schema.returns) or "dropout" in schema.name
+        known = schema(node.target) if isinstance(node.target, OpOverload) else None
+        return known is None or any(each.alias_info for each in known.returns) or "dropout" in known.name
+
+    def writes(node: fx.Node) -> bool:
+        return isinstance(node.target, OpOverload) and schema(node.target).is_mutable
 
     for node in order:
-        if isinstance(node.target, torch._ops.HigherOrderOperator):
+        if isinstance(node.target, HigherOrderOperator):
             return True
-        if not isinstance(node.target, torch._ops.OpOverload) or not node.target._schema.is_mutable:
+        if not writes(node):
             continue
         written = node.args[0]
         if not isinstance(written, fx.Node) or not functional_form(node.target):
             return True
-        is_fresh = not aliases(written) or getattr(getattr(written.target, "_schema", None), "is_mutable", False)
+        is_fresh = not aliases(written) or writes(written)
         if not is_fresh or any(
             order[user] > order[node] or aliases(user) for user in written.users if user is not node
         ):

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import importlib
 import inspect
 import math
 import sys
@@ -16,20 +15,45 @@ import numpy as np
 import torch
 from torch import nn
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 from armc.core.errors import ArmcError, UsageError, did_you_mean, first_line
 from armc.core.remarks import Remarks
 from armc.core.sources import user_code
+from armc.core.torch_private import load_quantized_operators, pytree
 from armc.frontend.script import run_script
 from armc.options import check_size, parse_input
+from armc.report import record
+
+
+@dataclass
+class Example:
+    """One call of a method, by which it is traced."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @staticmethod
+    def of(inputs: Any, kwargs: Mapping[str, Any] | None = None) -> "Example":
+        if isinstance(inputs, Mapping):
+            args, kwargs = (), {**inputs, **(kwargs or {})}
+        else:
+            args, kwargs = tuple(inputs) if isinstance(inputs, (tuple, list)) else (inputs,), dict(kwargs or {})
+        return Example(*pytree.tree_map_only((np.ndarray, torch.Tensor), _as_example, (args, kwargs)))
+
+    @property
+    def leaves(self) -> list[Any]:
+        return pytree.tree_leaves((self.args, self.kwargs))
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [leaf for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
 
 
 @dataclass
 class Model:
     module: nn.Module | ExportedProgram
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any] = field(default_factory=dict)
+    examples: dict[str, Example]  # by the name of the method
+    has_named_samples: bool = False  # each sample is a method's name and its inputs
     calibration: Any = None
     calibration_sequences: Any = None
     tests: Any = None
@@ -57,31 +81,35 @@ class Model:
         if tests:
             self.tests, self.test_labels = place(tests), self.test_labels if self.tests is None else None
 
-    @property
-    def leaves(self) -> list[Any]:
-        return pytree.tree_leaves((self.args, self.kwargs))
-
-    @property
-    def tensors(self) -> list[torch.Tensor]:
-        return [leaf for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
-
     @staticmethod
-    def of(module: Any, inputs: Any, **rest: Any) -> "Model":
+    def of(module: Any, inputs: Any, methods: Any = None, kwargs: Any = None, **rest: Any) -> "Model":
         if not isinstance(module, (nn.Module, ExportedProgram)):
             raise ArmcError(f"the model is a {type(module).__name__}, not a torch.nn.Module")
         if isinstance(module, torch.jit.ScriptModule):
             raise ArmcError("the model is TorchScript, which torch.export cannot read: give the Python module")
+        if methods is not None:
+            if inputs is not None:
+                raise UsageError("each of the model's methods has its own example inputs, so it takes no others")
+            return Model(module, _method_examples(module, methods), has_named_samples=True, **rest)
         if inputs is None and isinstance(module, ExportedProgram) and module.example_inputs:
-            args, kwargs = module.example_inputs
+            inputs, kwargs = module.example_inputs[0], {**module.example_inputs[1], **(kwargs or {})}
         elif inputs is None:
             raise UsageError("the model has no example inputs: give their shapes with --inputs, such as 1x3x224x224")
-        elif isinstance(inputs, Mapping):
-            args, kwargs = (), dict(inputs)
-        else:
-            args, kwargs = tuple(inputs) if isinstance(inputs, (tuple, list)) else (inputs,), {}
-        kwargs = {**kwargs, **rest.pop("kwargs", {})}
-        args, kwargs = pytree.tree_map_only((np.ndarray, torch.Tensor), _as_example, (args, kwargs))
-        return Model(module, args, kwargs, **rest)
+        return Model(module, {"forward": Example.of(inputs, kwargs)}, **rest)
+
+
+def _method_examples(module: nn.Module | ExportedProgram, methods: Any) -> dict[str, Example]:
+    if isinstance(module, ExportedProgram):
+        raise ArmcError("an exported program has one method: for several, give the Python module")
+    if not isinstance(methods, Mapping) or not methods:
+        raise ArmcError('ModelMethods must map names of methods to example inputs, such as {"decode": (token,)}')
+    for name in methods:
+        if not isinstance(name, str) or not name.isidentifier() or not callable(getattr(module, name, None)):
+            own = [each for each in dir(module) if each not in dir(nn.Module) and callable(getattr(module, each, None))]
+            raise ArmcError(f"{type(module).__name__} has no method {name!r}.{did_you_mean(str(name), own)}")
+        if name == record.METHOD:
+            raise ArmcError(f"a method cannot be named {name}: armc keeps its record under that name")
+    return {name: Example.of(() if inputs is None else inputs) for name, inputs in methods.items()}
 
 
 def _as_example(array: Any) -> torch.Tensor:
@@ -140,18 +168,23 @@ def _from_python(path: Path, name: str | None, made_up: Any) -> Model:
         modules = [key for key, value in names.items() if _is_model(value, script.__name__)]
         hint = f" Pick one with {path.name}:NAME, from: {', '.join(modules)}." if modules else ""
         raise ArmcError(f"{path.name} defines no {wanted}.{did_you_mean(wanted, modules)}{hint}")
-    module, inputs = names[wanted], made_up or names.get("ModelInputs")
+    module, methods = names[wanted], names.get("ModelMethods")
+    inputs = made_up or (names.get("ModelInputs") if methods is None else None)
     with user_code(f"{wanted} could not be built", folder):
         if callable(module) and not isinstance(module, (nn.Module, ExportedProgram)):
             module = module()
         if isinstance(module, tuple) and len(module) == 2:
             module, inputs = module[0], made_up or module[1]
         inputs = inputs() if inspect.isfunction(inputs) else inputs
-    if inputs is None and not isinstance(module, ExportedProgram) and "ModelKwargs" not in names:
+        methods = methods() if inspect.isfunction(methods) else methods
+    if inputs is None and methods is None and "ModelKwargs" in names:
+        inputs = ()
+    if inputs is None and methods is None and not isinstance(module, ExportedProgram):
         raise ArmcError(f"{path.name} defines no ModelInputs. Add a tuple of example inputs, or pass --inputs.")
     return Model.of(
         module,
-        () if inputs is None and "ModelKwargs" in names else inputs,
+        inputs,
+        methods,
         kwargs=names.get("ModelKwargs", {}),
         calibration=names.get("CalibrationInputs"),
         calibration_sequences=names.get("CalibrationSequences"),
@@ -176,7 +209,7 @@ def _is_model(value: Any, script: str) -> bool:
 
 
 def _read_exported(path: Path) -> ExportedProgram:
-    importlib.import_module("torch.ao.quantization.fx._decomposed")  # a quantized model names these operators
+    load_quantized_operators()
     if not zipfile.is_zipfile(path):
         raise ArmcError(f"{path} is truncated, or was not written by torch.export.save")
     with user_code(f"{path} could not be read as an exported program", None):

@@ -1,13 +1,14 @@
 """Which samples calibrate, which verify, and by what score."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from armc.core.errors import ArmcError
 from armc.core.sources import user_code
 from armc.data import screening
+from armc.data.calls import CallReader
 from armc.data.folders import listed
 from armc.data.reader import Reader
 from armc.data.samples import Samples
@@ -25,19 +26,19 @@ class SampleSets:
 
 
 def read_sample_sets(
-    model: Model, slots: Sequence[Slot], stack: contextlib.ExitStack, note: Callable[[str], None]
+    model: Model, slots: Mapping[str, Sequence[Slot]], stack: contextlib.ExitStack, note: Callable[[str], None]
 ) -> SampleSets:
-    if model.has_real_examples:
-        slots = [replace(slot, example=example) for slot, example in zip(slots, model.tensors, strict=True)]
-    reader = Reader(slots, model.remarks, model.folder, model.preprocess)
+    readers = {name: _reader(model, name, each) for name, each in slots.items()}
+    reader = CallReader(readers, model.folder) if model.has_named_samples else readers["forward"]
 
     def read(kind: str, sequences: Iterable[tuple[Any, str]], labels: Any = None) -> Samples:
         with contextlib.chdir(model.working_folder) if model.working_folder else contextlib.nullcontext():
             samples = stack.enter_context(contextlib.closing(reader.read(sequences, (labels, f"{kind.title()}Labels"))))
         if not len(samples):
             raise ArmcError("CalibrationSequences holds no samples")
-        for warning in screening.check_pixel_range(samples, kind):
-            model.remarks.warn(warning)
+        for own in filter(len, map(samples.of, slots)):
+            for warning in screening.check_pixel_range(own, kind):
+                model.remarks.warn(warning)
         return samples
 
     def sequences() -> Iterator[tuple[Any, str]]:
@@ -50,14 +51,25 @@ def read_sample_sets(
 
     has_none = model.calibration is None and model.calibration_sequences is None
     if has_none:
-        calibration = read("calibration", [([tuple(model.tensors)], "ModelInputs")])
+        calls = [(name, tuple(example.tensors)) for name, example in model.examples.items()]
+        calibration = read("calibration", [(calls if model.has_named_samples else [calls[0][1]], "ModelInputs")])
     else:
         calibration = read("calibration", sequences(), model.calibration_labels)
+    for name in (name for name in slots if not calibration.numbers_of(name)):
+        inputs = "inputs" if readers[name].slots else "()"
+        raise ArmcError(f"no calibration sample calls {name}, so its ranges are unknown: add ({name!r}, {inputs})")
     sets = SampleSets(calibration, calibration, "example" if has_none else "calibration", has_none)
     if model.tests is not None:
         sets = replace(sets, tests=read("test", [(model.tests, "TestInputs")], model.test_labels), source="test")
-    reader.say_what_was_done()
+    for each in readers.values():
+        each.say_what_was_done()
     return sets
+
+
+def _reader(model: Model, method: str, slots: Sequence[Slot]) -> Reader:
+    if model.has_real_examples:
+        slots = [replace(slot, example=x) for slot, x in zip(slots, model.examples[method].tensors, strict=True)]
+    return Reader(slots, model.remarks, model.folder, model.preprocess)
 
 
 def task_for(model: Model, samples: Samples, names: Sequence[str], examples: Outputs) -> Task:

@@ -10,7 +10,7 @@ from torch import Tensor
 from armc.core.dag import Graph, Origin
 from armc.core.errors import Refusal
 from armc.core.qparams import QParams
-from armc.data.samples import Sample, Slot
+from armc.data.samples import Sample, Slot, method_of
 from armc.ir.graph import Node, Visitor, evaluate
 from armc.options import Format
 
@@ -80,9 +80,6 @@ class Method:
         )
 
 
-Network = Method
-
-
 @dataclass
 class Module:
     """States of one name, in whichever method, are one state."""
@@ -92,6 +89,9 @@ class Module:
     @property
     def main(self) -> Method:
         return self.methods[0]
+
+    def method_for(self, sample: Sample) -> Method:
+        return next(method for method in self.methods if method_of(sample) in (None, method.name))
 
     @property
     def states(self) -> dict[str, State]:
@@ -133,7 +133,7 @@ class Module:
         """For each sample of the model's inputs: whether the state starts anew, the method, and its graph's inputs."""
         starts = {0, *getattr(samples, "starts", ())}
         for index, sample in enumerate(samples):
-            method = self.main
+            method = self.method_for(sample)
             yield index in starts, method, [port.from_model(x) for port, x in zip(method.inputs, sample, strict=True)]
 
     def run(self, samples: Iterable[Sample], visit: Visitor | None = None) -> Iterator[list[Tensor]]:

@@ -1,7 +1,5 @@
 """The invariant of the float stages: armc's graph still computes what the user's module does."""
 
-import itertools
-
 from torch import Tensor
 
 from armc.core.errors import ArmcError, InternalError
@@ -14,13 +12,14 @@ from armc.quantization.observers import running
 
 def float_results_are_kept(exported: Exported, module: Module, samples: Samples) -> None:
     """A second call shows state that torch.export did not see, and values that it took for constants."""
-    calls = list(itertools.islice(itertools.cycle(itertools.islice(samples, 2)), 2))
+    numbers = sorted(number for method in module.methods for number in samples.numbers_of(method.name)[:2])
+    calls = [samples[number] for number in numbers * (1 if len(numbers) > 1 else 2)]
     with running("calibration"):
-        pairs = list(zip(float_results(exported, module.main, calls), module.run(calls), strict=True))
+        pairs = list(zip(float_results(exported, module, calls), module.run(calls), strict=True))
     # A quantized model's rounding turns the least difference into whole steps.
     tolerance = 0.3 if exported.is_quantized else 0.02
     for call, (expected, actual) in enumerate(pairs):
-        for port, wanted, found in zip(module.main.outputs, expected, actual, strict=True):
+        for port, wanted, found in zip(module.method_for(calls[call]).outputs, expected, actual, strict=True):
             if wanted.shape != found.shape or (not call and _differs(wanted, found, tolerance)):
                 raise InternalError("simplify", f"{port.name} is no longer what the model computes")
             if _differs(wanted, found, tolerance):

@@ -1,7 +1,7 @@
 """Warnings that come by default: ranges that do not suit the samples, and poor results."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from armc.ops.movement import Concat
 from armc.options import Options
 from armc.quantization.observers import Observations
 from armc.quantization.planning import Plan
-from armc.report.model import POOR_DB, Accuracy
+from armc.report.model import POOR_DB, Accuracy, Facts
 from armc.report.words import plural
 
 _FEW_STEPS = 12  # a part of a tensor that spans fewer of its steps has lost most of its meaning
@@ -68,6 +68,15 @@ def _mixed_ranges(plan: Plan, seen: Observations, node: Node) -> str | None:
         f"{large[1]:.3g}. The smaller keeps {max(round(steps), 1)} of the {qparams.dtype} steps, so it is ruined "
         "even if the overall error looks fine. Return the parts as separate outputs, or scale them alike."
     )
+
+
+def verification_warnings(methods: Sequence[Facts], options: Options) -> Iterator[str]:
+    for method in methods:
+        if method.accuracy:
+            prefix = f"{method.name}: " * (len(methods) > 1)
+            yield from (prefix + warning for warning in accuracy_warnings(method.accuracy, options))
+        else:
+            yield f"no test sample calls {method.name}, so it was not verified"
 
 
 def accuracy_warnings(accuracy: Accuracy, options: Options) -> Iterator[str]:

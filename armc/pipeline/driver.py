@@ -24,7 +24,7 @@ from armc.frontend.model import Model
 from armc.frontend.sample_sets import SampleSets, read_sample_sets
 from armc.ir.module import Module
 from armc.options import Options
-from armc.pipeline import checks, diagnose, explain, verify
+from armc.pipeline import checks, diagnose, explain, repeats, verify
 from armc.pipeline.describe import describe
 from armc.pte import reader, writer
 from armc.pte.bundle import TestVectors
@@ -72,6 +72,7 @@ class _Run:
         self.quantized, self.sample_count = options.quantized, 0
         self.warnings: list[str] = []
         self.layer_errors: list[LayerError] = []
+        self.weights: repeats.Fingerprints = {}
         self.dumps: dict[str, bytes] = {}
 
     @contextlib.contextmanager
@@ -88,14 +89,14 @@ class _Run:
         options = self.options
         with self.stage("export"):
             exported = export(model)
-            self.dump("export", lambda: str(exported.program.graph))
+            self.dump("export", exported.as_text)
         if exported.is_quantized:
             self.quantized = options.resolved_target.has_int
         else:
             options.require_quantization()
         with self.stage("decompose"):
             module = decompose(exported, options, quantized=self.quantized, warn=self.warnings.append)
-            slots = edges.shape_edges(module.main, options, quantized=self.quantized)
+            slots = edges.shape_edges(module, options, quantized=self.quantized)
             self.dump("decompose", module.as_text)
         with self.stage("samples"):
             samples = read_sample_sets(model, slots, self.stack, self.note)
@@ -110,8 +111,9 @@ class _Run:
                 if self.quantized:
                     edges.mark_stored_tensors(method, samples.calibration)
             self.dump("simplify", module.freeze().as_text)
+            self.weights = repeats.fingerprints(module)
             checks.float_results_are_kept(exported, module, samples.calibration)
-        self.sample_count = min(options.verify_samples or verify.affordable_samples(module.main), len(samples.tests))
+        self.sample_count = min(options.verify_samples or verify.affordable_samples(module), len(samples.tests))
         return exported, module, samples
 
     def planned(self, module: Module, samples: SampleSets) -> Plan:
@@ -143,19 +145,24 @@ class _Run:
             self.dump_regions(built)
         with self.stage("package"):
             methods, facts = built.packaged(options), self.facts(built)
-            facts[0].is_least_sram = is_least
+            for each in facts:
+                each.is_least_sram = is_least
         tosa = [region.tosa.data for region in built.regions]
         if options.verify:
             with self.stage("verify"):
-                written = reader.read(writer.write(methods))[0]
-                facts[0].accuracy, vectors = verify.verify(
-                    written, tosa, exported, module.main, samples, options.verify_samples
+                written = reader.read(writer.write(methods))
+                found, vectors = verify.verify(
+                    written, tosa, exported, module, samples, options.verify_samples, options.counter
                 )
-                self.warnings += diagnose.accuracy_warnings(facts[0].accuracy, options)
+                for each, accuracy in zip(facts, found, strict=True):
+                    each.accuracy = accuracy
+                self.warnings += diagnose.verification_warnings(facts, options)
         return Result(*self.finish(built, methods, facts), tosa, vectors)
 
     def facts(self, built: Build) -> list[Facts]:
         facts = [describe(*pair, self.options) for pair in zip(built.module.methods, built.placements, strict=True)]
+        for each, repeated in zip(facts, repeats.repeated_weights(built.placements, self.weights), strict=True):
+            each.repeated_weights = repeated
         facts[0].layer_errors = self.layer_errors
         return facts
 

@@ -1,45 +1,104 @@
-"""`armc run`: executes a .pte on the host, on samples from files."""
+"""Executes a .pte on the host: for `armc.load`, and for `armc run`, on samples from files."""
 
 import contextlib
 import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from armc import native
 from armc.backends.delegates import is_converted_from
-from armc.core.errors import ArmcError, UsageError
+from armc.core.errors import ArmcError, UsageError, did_you_mean
 from armc.core.remarks import Remarks
 from armc.data.reader import Reader
-from armc.data.samples import Samples
-from armc.data.slots import Slot
+from armc.data.samples import Sample
+from armc.data.slots import Slot, checked, describe
 from armc.options import Format
 from armc.pte import reader
 from armc.pte.program import Delegate, Tensor
 from armc.report.model import Port, Report
 from armc.report.reading import report_of
 from armc.runtime.delegates import runner_for
-from armc.runtime.executor import Executor
+from armc.runtime.machine import load_methods
 
 
-def run_file(path: Path, inputs: Sequence[Path], intermediates: Path | None, remarks: Remarks) -> dict[str, np.ndarray]:
+class LoadedProgram:
+    """A program that runs on the host as it would on a board, with state that lasts from call to call."""
+
+    def __init__(self, data: bytes, name: str, tosa: Sequence[bytes] | Path | None = None) -> None:
+        """A VGF delegate runs as its TOSA graph: `tosa` holds those, or is a folder of them."""
+        data = reader.unbundled(data, name)
+        self.name, self.report = name, report_of(data, name)
+        self._facts = {each.name: each for each in self.report.methods}
+        self._methods = {each.name: each for each in reader.read(data, name) if each.name in self._facts}
+        find_tosa = functools.partial(_find_tosa, report=self.report, source=tosa)
+        self._runner_of = functools.cache(lambda delegate: runner_for(delegate, find_tosa))
+        with native.helpers():
+            self.reset()
+
+    def reset(self) -> None:
+        """Give the state its initial values again."""
+        self._executors = load_methods(list(self._methods.values()), self._runner_of)
+
+    def run(self, method: str, *inputs: Any) -> list[torch.Tensor]:
+        """Call a method, such as "forward", on tensors or arrays of the types and shapes that the report gives."""
+        slots, tensors = self.slots(method), [torch.as_tensor(each).detach() for each in inputs]
+        if [x.shape for x in tensors] != [slot.shape for slot in slots]:
+            given = ", ".join(describe(x.shape, x.dtype) for x in tensors) or "nothing"
+            raise ArmcError(f"{method} takes {', '.join(map(str, slots)) or 'nothing'}, and was given {given}")
+        with native.helpers():
+            return self._executors[method]([checked(*pair, "the call") for pair in zip(tensors, slots, strict=True)])
+
+    def slots(self, method: str) -> list[Slot]:
+        if method not in self._methods:
+            known = did_you_mean(method, list(self._methods)) or f" It has: {', '.join(self._methods)}"
+            raise UsageError(f"{self.name} has no method {method!r}.{known}")
+        inputs, outputs = self._methods[method].inputs, self._methods[method].outputs
+        if not all(isinstance(each, Tensor) and hasattr(torch, each.dtype) for each in (*inputs, *outputs)):
+            raise ArmcError(f"{self.name} takes or gives something other than plain tensors, which armc does not run")
+        return [_slot(port, tensor) for port, tensor in zip(self._facts[method].inputs, inputs, strict=True)]
+
+
+def run_file(
+    path: Path, methods: Sequence[str], inputs: Sequence[Path], intermediates: Path | None, remarks: Remarks
+) -> dict[str, np.ndarray]:
     """Each output by name. Several samples run in order with the state carried along, and their outputs are stacked."""
-    data = reader.unbundled(reader.load(path), str(path))
-    report, method = report_of(data, str(path)), reader.read(data, str(path))[0]
-    ports = report.main.inputs
-    if not all(isinstance(each, Tensor) and hasattr(torch, each.dtype) for each in (*method.inputs, *method.outputs)):
-        raise ArmcError(f"{path} takes or gives something other than plain tensors, which armc does not run")
-    slots = [_slot(port, tensor) for port, tensor in zip(ports, method.inputs, strict=True)]
-    if len(inputs) != len(slots) and not (len(inputs) == 1 < len(slots) and inputs[0].suffix != ".npy"):
-        raise UsageError(f"{path} needs one --input for each of: {', '.join(map(str, slots)) or 'nothing'}")
-    with native.helpers(), contextlib.ExitStack() as stack:
-        groups = [[slot] for slot in slots] if len(inputs) == len(slots) else [slots]
-        columns: list[Samples] = []
-        for group, file in zip(groups, inputs, strict=True):
+    results: dict[str, list[torch.Tensor]] = {}
+    with native.helpers():
+        program = LoadedProgram(reader.load(path), str(path), intermediates)
+        if not methods and len(program.report.methods) > 1:
+            remarks.note(f"ran {program.report.main.name}, the first method: choose with --method")
+        methods = methods or [program.report.main.name]
+        outputs = {each.name: [port.name for port in each.outputs] for each in program.report.methods}
+        slots = list(map(program.slots, methods))
+        for method, own, files in zip(methods, slots, _shared_out(inputs, slots, path), strict=True):
+            for sample in _samples(own, files, remarks):
+                for name, result in zip(outputs[method], program.run(method, *sample), strict=True):
+                    results.setdefault(f"{method}." * (len(set(methods)) > 1) + name, []).append(result)
+    return {name: (torch.stack(each) if len(each) > 1 else each[0]).numpy() for name, each in results.items()}
+
+
+def _shared_out(files: Sequence[Path], methods: Sequence[Sequence[Slot]], path: Path) -> list[list[Path]]:
+    """Each method takes its files in turn: one for each input, or one for them all."""
+    counts = [len(slots) for slots in methods]
+    if len(files) != sum(counts) and not any(file.suffix == ".npy" for file in files):
+        counts = [min(count, 1) for count in counts]
+    if len(files) != sum(counts):
+        wanted = ", ".join(str(slot) for slots in methods for slot in slots)
+        raise UsageError(f"{path} needs one --input for each of: {wanted or 'nothing'}")
+    supply = iter(files)
+    return [[next(supply) for _ in range(count)] for count in counts]
+
+
+def _samples(slots: Sequence[Slot], files: Sequence[Path], remarks: Remarks) -> Iterator[Sample]:
+    with contextlib.ExitStack() as stack:
+        columns = []
+        for group, file in zip([[slot] for slot in slots] if len(files) == len(slots) else [slots], files, strict=True):
             source = Reader(group, remarks)
             columns.append(stack.enter_context(contextlib.closing(source.read([(file, str(file))]))))
             source.say_what_was_done()
@@ -47,13 +106,8 @@ def run_file(path: Path, inputs: Sequence[Path], intermediates: Path | None, rem
             raise ArmcError(
                 f"the inputs hold different numbers of samples: {', '.join(str(len(each)) for each in columns)}"
             )
-        find_tosa = functools.partial(_find_tosa, report=report, folder=intermediates)
-        executor = Executor(method, lambda delegate: runner_for(delegate, find_tosa))
-        calls = [
-            executor([x for part in parts for x in part]) for parts in (zip(*columns, strict=True) if columns else [()])
-        ]
-    outputs = (torch.stack(each) if len(calls) > 1 else each[0] for each in zip(*calls, strict=True))
-    return {port.name: output.numpy() for port, output in zip(report.main.outputs, outputs, strict=True)}
+        for parts in zip(*columns, strict=True) if columns else [()]:
+            yield [x for part in parts for x in part]
 
 
 def _slot(port: Port, tensor: Tensor) -> Slot:
@@ -63,17 +117,17 @@ def _slot(port: Port, tensor: Tensor) -> Slot:
     return Slot(port.name, tensor.shape, getattr(torch, tensor.dtype), grid, is_mask=True, takes_reals=bool(port.scale))
 
 
-def _find_tosa(delegate: Delegate, report: Report, folder: Path | None) -> bytes:
+def _find_tosa(delegate: Delegate, report: Report, source: Sequence[bytes] | Path | None) -> bytes:
     """The very graph that the delegate was compiled from: another would give results that the program does not."""
     if delegate.backend != "VgfBackend":
         raise ArmcError(f"the program has a {delegate.backend} delegate, which armc does not run")
-    if folder is None:
+    if source is None:
         raise UsageError("a VGF delegate runs as its TOSA graph: compile and run with the same --intermediates DIR")
     own = hashlib.sha256(delegate.blob).hexdigest()
-    wanted = {each.tosa_sha256 for each in report.main.delegates if each.sha256 == own}
-    for tosa in (path.read_bytes() for path in sorted(folder.rglob("*.tosa"))):
+    wanted = {each.tosa_sha256 for method in report.methods for each in method.delegates if each.sha256 == own}
+    for tosa in map(Path.read_bytes, sorted(source.rglob("*.tosa"))) if isinstance(source, Path) else source:
         if hashlib.sha256(tosa).hexdigest() in wanted if wanted else is_converted_from(delegate, tosa):
             return tosa
     raise ArmcError(
-        f"{folder} holds no .tosa file that this program was compiled from: compile again with --intermediates"
+        f"{source} holds no .tosa file that this program was compiled from: compile again with --intermediates"
     )

@@ -1,9 +1,8 @@
 """Verify: run the serialized program on the host, and compare it with the user's float model."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-import numpy as np
 from torch import Tensor
 
 from armc import native
@@ -13,16 +12,17 @@ from armc.data.scores import Error, Task, Unscorable
 from armc.frontend.export import Exported, Reference
 from armc.frontend.sample_sets import SampleSets, task_for
 from armc.ir.graph import Node
-from armc.ir.module import Network
+from armc.ir.module import Method, Module
 from armc.ops.convolution import Conv
 from armc.ops.matmul import MatMul
 from armc.pipeline.chosen_rows import find_chosen_rows
+from armc.pte import program
 from armc.pte.bundle import TestVectors
-from armc.pte.program import Delegate, Method
 from armc.report.model import POOR_DB, Accuracy, OutputAccuracy, TaskScore
 from armc.runtime.delegates import Runner, runner_for
 from armc.runtime.ethos_u import Interpreter
 from armc.runtime.executor import Executor
+from armc.runtime.machine import load_methods
 
 __all__ = ["Error"]
 
@@ -43,88 +43,119 @@ def products(node: Node) -> int:
     return node.size * node.inputs[0].shape[-1] if isinstance(node.op, MatMul) else 0
 
 
-def affordable_samples(network: Network, npu_operations: int = 0) -> int:
+def affordable_samples(module: Module, npu_operations: int = 0) -> int:
     def work(node: Node) -> int:
         weights = node.op.weight.numel() if isinstance(node.op, Conv) else 0
         return products(node) + 30 * node.size + 20 * weights + 100_000
 
-    least = MIN_CALLS_WITH_STATE if network.states else 1
-    return max(least, min(MAX_SAMPLES, WORK // (sum(map(work, network.graph.nodes())) + 50_000 * npu_operations)))
+    least = MIN_CALLS_WITH_STATE if module.states else 1
+    each_call = (sum(map(work, module.nodes())) + 50_000 * npu_operations) // len(module.methods)
+    return max(least, min(MAX_SAMPLES, WORK // each_call))
 
 
-def float_results(exported: Exported, network: Network, samples: Samples | Sequence[Sample]) -> Iterator[list[Tensor]]:
+def float_results(exported: Exported, module: Module, samples: Samples | Sequence[Sample]) -> Iterator[list[Tensor]]:
     """What the user's own module gives for each sample, laid out as the program's outputs."""
-    examples = exported.model.tensors
     starts = {0, *getattr(samples, "starts", ())}
     for index, sample in enumerate(samples):
         if index in starts:
-            reference, carried = (
-                Reference(exported.module, exported.model),
-                {at: examples[at] for at in network.loops.values()},
-            )
-        supply = iter(sample)
-        results = reference([carried[at] if at in carried else next(supply) for at in range(len(examples))])
-        carried = {at: results[output] for output, at in network.loops.items()}
-        kept = [result for output, result in enumerate(results) if output not in network.loops]
-        yield [port.from_model(result) for port, result in zip(network.outputs, kept, strict=True)]
+            reference = Reference(exported.module, exported.model)
+            carried = {name: state.initial for name, state in module.states.items()}
+        method, supply = module.method_for(sample), iter(sample)
+        looped = dict(zip(method.loops.values(), method.states[len(method.states) - len(method.loops) :], strict=True))
+        count = len(sample) + len(looped)
+        results = reference(
+            method.name, [carried[looped[at].name] if at in looped else next(supply) for at in range(count)]
+        )
+        carried |= {looped[at].name: results[output] for output, at in method.loops.items()}
+        kept = [result for output, result in enumerate(results) if output not in method.loops]
+        yield [port.from_model(result) for port, result in zip(method.outputs, kept, strict=True)]
 
 
-def _run(method: Method, runner_of: Callable[[Delegate], Runner], network: Network, samples: Samples) -> Iterator[Call]:
-    def call(executor: Executor, sample: Sample) -> Call:
-        inputs = [port.encode(port.from_model(tensor)) for port, tensor in zip(network.inputs, sample, strict=True)]
-        return inputs, executor(inputs)
+def _run(
+    written: Sequence[program.Method], runner_of: Callable[[program.Delegate], Runner], module: Module, samples: Samples
+) -> Iterator[Call]:
+    def call(executors: Mapping[str, Executor], sample: Sample) -> Call:
+        method = module.method_for(sample)
+        inputs = [port.encode(port.from_model(tensor)) for port, tensor in zip(method.inputs, sample, strict=True)]
+        return inputs, executors[method.name](inputs)
 
     chosen = iter(samples)
-    if network.states or not method.delegates:
+    if module.states or not any(method.delegates for method in written):
         for index, sample in enumerate(chosen):
             if index in samples.starts:
-                executor = Executor(method, runner_of)
-            yield call(executor, sample)
+                executors = load_methods(written, runner_of)
+            yield call(executors, sample)
     while batch := list(itertools.islice(chosen, 4 * native.HELPERS)):
-        yield from native.in_parallel(lambda sample: call(Executor(method, runner_of), sample), batch)
+        yield from native.in_parallel(lambda sample: call(load_methods(written, runner_of), sample), batch)
+
+
+def _chosen(module: Module, tests: Samples, count: int) -> list[int]:
+    """About `count` samples, and more if it takes more to reach each method."""
+    firsts = [number for method in module.methods for number in tests.numbers_of(method.name)[:1]]
+    if module.states:
+        return list(range(max(count, max(firsts) + 1)))
+    stride = len(tests) if tests.is_labelled else count  # labelled samples often come sorted by class
+    return sorted({*firsts, *(n * stride // count for n in range(count))})
+
+
+def _test_cases(module: Module, tests: Samples, chosen: Sequence[int]) -> list[int]:
+    """A board runs them method after method, and cannot reset the state between them."""
+    cases: list[int] = []
+    for method in module.methods:
+        own = sorted(set(tests.numbers_of(method.name)).intersection(chosen))[:KEPT_CASES]
+        cases += [n for n in own if not module.states or not any(own[0] < start <= n for start in tests.starts)]
+    return cases
 
 
 def verify(
-    method: Method,
+    written: Sequence[program.Method],
     tosa: Sequence[bytes],
     exported: Exported,
-    network: Network,
+    module: Module,
     samples: SampleSets,
     count: int | None,
     counter: Callable[[int, int], None] = lambda done, total: None,
-) -> tuple[Accuracy, TestVectors]:
-    tosa_of = dict(zip(method.delegates, tosa, strict=True)).__getitem__
-    runners = {delegate: runner_for(delegate, tosa_of) for delegate in method.delegates}
+) -> tuple[list[Accuracy | None], TestVectors]:
+    """The accuracy of each method that a sample calls."""
+    written = written[: len(module.methods)]
+    tosa_of = dict(zip((each for method in written for each in method.delegates), tosa, strict=True))
+    runners = {delegate: runner_for(delegate, tosa_of.__getitem__) for delegate in tosa_of}
     operations = sum(len(each.operations) for each in runners.values() if isinstance(each, Interpreter))
-    count = min(count or affordable_samples(network, operations), len(samples.tests))
-    # Labelled samples often come sorted by class.
-    stride = len(samples.tests) if samples.tests.is_labelled and not network.states else count
-    numbers = [n * stride // count for n in range(count)]
-    tests, judge = samples.tests.select(numbers), _Judge(exported, network, samples)
-    cases: list[tuple[list[np.ndarray], list[np.ndarray]]] = []
-    kept = min(KEPT_CASES, *(tests.starts - {0} if network.states else ()), count)  # a board cannot reset between cases
-    calls = _run(method, runners.__getitem__, network, tests)
-    for at, ((inputs, outputs), expected) in enumerate(
-        zip(calls, float_results(exported, network, tests), strict=True)
-    ):
-        if len(cases) < kept:
-            cases.append(([x.numpy() for x in inputs], [x.numpy() for x in outputs]))
-        judge.add(expected, [port.decode(x) for port, x in zip(network.outputs, outputs, strict=True)], numbers[at])
-        counter(at + 1, count)
-    steps = [
-        1 if port.qparams else node.qparams.scale if node.is_float and node.qparams.is_narrow else 0
-        for port, node in zip(network.outputs, network.graph.outputs, strict=False)
-    ]
-    return judge.accuracy(), TestVectors(cases, TOLERATED_STEPS * max([1e-4, *steps]))
+    numbers = _chosen(module, samples.tests, min(count or affordable_samples(module, operations), len(samples.tests)))
+    tests, cases = samples.tests.select(numbers), _test_cases(module, samples.tests, numbers)
+    judges = {method.name: _Judge(exported, method, samples) for method in module.methods}
+    calls, kept = _run(written, runners.__getitem__, module, tests), []
+    for at, (call, expected) in enumerate(zip(calls, float_results(exported, module, tests), strict=True)):
+        method = module.method_for(tests[at])
+        kept += [call] * (at < len(cases))
+        actual = [port.decode(x) for port, x in zip(method.outputs, call[1], strict=True)]
+        judges[method.name].add(expected, actual, numbers[at])
+        counter(at + 1, len(numbers))
+    on_board = samples.tests.select(cases)
+    if cases != numbers[: len(cases)]:
+        on_board.starts = {0}
+        kept = list(_run(written, runners.__getitem__, module, on_board))
+    vectors = TestVectors(
+        [([x.numpy() for x in inputs], [x.numpy() for x in outputs]) for inputs, outputs in kept],
+        TOLERATED_STEPS * max([1e-4, *(step for method in module.methods for step in _output_steps(method))]),
+        [module.method_for(sample).name for sample in on_board],
+    )
+    return [judge.accuracy() if judge.numbers else None for judge in judges.values()], vectors
+
+
+def _output_steps(method: Method) -> Iterator[float]:
+    for port, node in zip(method.outputs, method.graph.outputs, strict=False):
+        yield 1 if port.qparams else node.qparams.scale if node.is_float and node.qparams.is_narrow else 0
 
 
 class _Judge:
     """Takes the float model's outputs and the program's, one sample at a time."""
 
-    def __init__(self, exported: Exported, network: Network, samples: SampleSets) -> None:
-        self.model, self.ports, self.samples = exported.model, network.outputs, samples
+    def __init__(self, exported: Exported, method: Method, samples: SampleSets) -> None:
+        self.model, self.ports, self.samples = exported.model, method.outputs, samples
+        self.own_tests = samples.tests.of(method.name)
         self.parts = [Parts() for _ in self.ports]
-        self.chosen_rows = find_chosen_rows(exported.program, list(network.loops))
+        self.chosen_rows = find_chosen_rows(exported.programs[method.name], list(method.loops))
         self.numbers: list[int] = []
         self.task: Task | None = None
         self.kept: tuple[list[object], list[object]] = ([], [])
@@ -133,7 +164,7 @@ class _Judge:
         expected, actual = (
             [port.in_model_layout(x) for port, x in zip(self.ports, side, strict=True)] for side in (expected, actual)
         )
-        if not self.numbers:
+        if not self.numbers and self.ports:
             self._choose_task(expected)
         self.numbers.append(number)
         if self.task:
@@ -145,7 +176,7 @@ class _Judge:
             parts.add(*pair)
 
     def _choose_task(self, examples: list[Tensor]) -> None:
-        model, tests = self.model, self.samples.tests
+        model, tests = self.model, self.own_tests
         try:
             self.task = task_for(model, tests, [port.name for port in self.ports], examples)
         except Unscorable as reason:
@@ -159,7 +190,7 @@ class _Judge:
     def accuracy(self) -> Accuracy:
         outputs = list(map(self._output, range(len(self.ports))))
         score = TaskScore(self.task.name, *map(self.task.total, self.kept)) if self.task else None
-        return Accuracy(len(self.numbers), len(self.samples.tests), self.samples.source, outputs, score)
+        return Accuracy(len(self.numbers), len(self.own_tests), self.samples.source, outputs, score)
 
     def _output(self, index: int) -> OutputAccuracy:
         parts = self.parts[index]

@@ -1,6 +1,6 @@
 """ExecuTorch's BundledProgram: a .pte with test vectors, by which a board checks itself."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ _SCHEMA_VERSION = 2
 class TestVectors:
     cases: list[tuple[list[np.ndarray], list[np.ndarray]]]  # inputs and outputs, in order from the initial state
     tolerance: float  # absolute
+    methods: list[str] = field(default_factory=list)  # of each case. Those of one method follow each other
 
 
 def bundled(program: bytes, vectors: TestVectors) -> bytes:
@@ -23,5 +24,7 @@ def bundled(program: bytes, vectors: TestVectors) -> bytes:
         dtype, order = Number("b", SCALAR_TYPES[array.dtype.name][0]), Numbers("B", range(array.ndim))
         return Number("B", 1), (dtype, Numbers("i", array.shape), Blob(array.tobytes()), order)
 
-    cases = [(list(map(value, inputs)), list(map(value, outputs))) for inputs, outputs in vectors.cases]
-    return flat.build((Number("I", _SCHEMA_VERSION), [("forward", cases)], Blob(program, 32)), b"BP08", len(program))
+    suites: dict[str, list[tuple[Any, ...]]] = {}
+    for method, (inputs, outputs) in zip(vectors.methods, vectors.cases, strict=True):
+        suites.setdefault(method, []).append((list(map(value, inputs)), list(map(value, outputs))))
+    return flat.build((Number("I", _SCHEMA_VERSION), list(suites.items()), Blob(program, 32)), b"BP08", len(program))

@@ -16,6 +16,7 @@ VALUE_KINDS = (
     "IntList", "DoubleList", "BoolList", "TensorList", "OptionalTensorList",
 )  # fmt: skip
 ALIGNMENT = 16
+SHARED_ARENA = 2  # where ExecuTorch keeps the state of a program with several methods
 MAX_FILE_BYTES = 2**31 - 1  # what a flatbuffer can address
 
 
@@ -25,7 +26,7 @@ def aligned(size: int, alignment: int = ALIGNMENT) -> int:
 
 @dataclass(eq=False)
 class Storage:
-    """Bytes that one or more tensors view. With data and no arena it is a constant; with both, state."""
+    """Bytes that one or more tensors view. With no arena it is a constant; in one, `data` is its initial value."""
 
     data: bytes | memoryview | None = None
     arena: int | None = None
@@ -61,11 +62,12 @@ class Delegate:
 
 @dataclass
 class Instruction:
-    """A kernel such as `aten::add.out`, or a delegate. Control flow, which armc never writes, has neither."""
+    """A kernel such as `aten::add.out`, a delegate or a jump. ExecuTorch's moves and frees are none of them."""
 
     kernel: str | None
     args: list[Any]
     delegate: Delegate | None = None
+    destination: int | None = None  # it goes there if its one argument, a bool or a tensor of one, is false
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -80,20 +82,16 @@ class Method:
     outputs: list[Any] = field(default_factory=list)
     instructions: list[Instruction] = field(default_factory=list)
     arenas: list[int] = field(default_factory=lambda: [0])  # the first is reserved
+    state: list[Tensor] = field(default_factory=list)
 
     @property
     def tensors(self) -> list[Tensor]:
-        edges = Instruction(None, [*self.inputs, *self.outputs])
+        edges = Instruction(None, [*self.inputs, *self.outputs, *self.state])
         return list(dict.fromkeys(tensor for each in (edges, *self.instructions) for tensor in each.tensors))
 
     @property
     def delegates(self) -> list[Delegate]:
         return [each.delegate for each in self.instructions if each.delegate]
-
-    @property
-    def state(self) -> list[Tensor]:
-        written = (each.tensors[:1] for each in self.instructions if each.kernel == "aten::copy_")
-        return list(dict.fromkeys(tensor for tensors in written for tensor in tensors))
 
     @property
     def is_constant(self) -> bool:

@@ -73,6 +73,13 @@ def _at(items: Sequence[T], index: int, what: str) -> T:
     return items[index]
 
 
+def _state(values: Sequence[Any], instructions: Sequence[Instruction]) -> list[Tensor]:
+    """A method may only read a state, and a state need have neither a name nor an initial value."""
+    planned = (x for x in values if isinstance(x, Tensor) and x.storage.arena is not None)
+    written = (x for each in instructions if each.kernel == "aten::copy_" for x in each.tensors[:1])
+    return list(dict.fromkeys([*(x for x in planned if x.name or x.storage.data is not None), *written]))
+
+
 class _Program:
     def __init__(self, data: memoryview) -> None:
         self.buffer = buffer = Buffer(data, min(MAX_READS, 64 * len(data)))
@@ -120,11 +127,16 @@ class _Program:
                 instructions.append(Instruction(_at(kernels, call.number(0, "i"), "kernel"), pick(call, 1)))
             elif kind == 2:
                 instructions.append(Instruction(None, pick(call, 1), _at(delegates, call.number(0, "i"), "delegate")))
-            elif kind in (3, 4, 5):
+            elif kind == 4:
+                condition = _at(values, call.number(0, "i"), "value")
+                instructions.append(Instruction(None, [condition], destination=call.number(1, "i")))
+            elif kind in (3, 5):
                 instructions.append(Instruction(None, []))
             else:
                 raise Damaged(f"it has an instruction of the unknown kind {kind}")
-        return Method(plan.text(0), pick(plan, 3), pick(plan, 4), instructions, arenas)
+        if any(not 0 <= (each.destination or 0) <= len(instructions) for each in instructions):
+            raise Damaged("it jumps to an instruction that it does not have")
+        return Method(plan.text(0), pick(plan, 3), pick(plan, 4), instructions, arenas, _state(plain, instructions))
 
     def delegate(self, table: Table) -> Delegate:
         place = table.table(1)

@@ -89,8 +89,12 @@ class _Plan:
             self.index(tensor)
         inputs, outputs = (Numbers("i", list(map(self.index, side))) for side in (method.inputs, method.outputs))
         kernels = list(dict.fromkeys(each.kernel for each in method.instructions if each.kernel))
-        delegates, instructions = method.delegates, []
+        delegates, instructions = method.delegates, list[tuple[Any, ...]]()
         for each in method.instructions:
+            if each.destination is not None:
+                jump = Number("i", self.index(each.args[0])), Number("i", each.destination)
+                instructions.append((Number("B", 4), jump))
+                continue
             kind, callee = (
                 (2, delegates.index(each.delegate)) if each.delegate else (1, kernels.index(each.kernel or ""))
             )

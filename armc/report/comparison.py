@@ -2,20 +2,40 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from armc.report import words
 from armc.report.model import Change, Comparison, MethodReport, Port, Report
 
+Figures = dict[str, float | None]
+
 
 def compare(old: Report, new: Report, as_firmware: bool = False) -> Comparison:
     has_records = all(each.main.undelegated_operators is not None for each in (old, new))
-    before, after = (_on_cpu(each.main, has_records) for each in (old, new))
-    figures = [_figures(each, as_firmware) for each in (old, new)]
-    changes = [Change(name, figures[0][name], figures[1][name]) for name in figures[0]]
-    interface = [*_machine(old, new), *_interface(old.main, new.main, has_records)]
+    before, after = (sum((_on_cpu(x, has_records) for x in each.methods), Counter[str]()) for each in (old, new))
+    earlier, later = ({method.name: method for method in each.methods} for each in (old, new))
+    interface = [*_machine(old, new), *(f"the method {name} is gone" for name in earlier if name not in later)]
+    interface += [f"the method {name} is new" for name in later if name not in earlier]
+    pairs = [(earlier[name], later[name]) for name in later if name in earlier]
+    named = {name: name if len(earlier | later) > 1 else None for name in later}
+    for first, second in pairs:
+        prefix = f"{second.name}: " if named[second.name] else ""
+        interface += [prefix + change for change in _interface(first, second, has_records)]
+
+    def of_methods(figures: Callable[[MethodReport], Figures]) -> list[Change]:
+        return [change for a, b in pairs for change in _changes(figures(a), figures(b), named[b.name])]
+
+    changes = [
+        *of_methods(_work),
+        *_changes(_sizes(old, as_firmware), _sizes(new, as_firmware), None),
+        *of_methods(_scores),
+    ]
     return Comparison(list((after - before).elements()), list((before - after).elements()), changes, interface)
+
+
+def _changes(old: Figures, new: Figures, method: str | None) -> list[Change]:
+    return [Change(name, old[name], new[name], method) for name in old]
 
 
 def _interface(old: MethodReport, new: MethodReport, has_names: bool) -> Iterator[str]:
@@ -69,19 +89,28 @@ def _on_cpu(method: MethodReport, has_records: bool) -> Counter[str]:
     return Counter(f"{each.operator} in {each.module}" if each.module else each.operator for each in operators)
 
 
-def _figures(report: Report, as_firmware: bool) -> dict[str, float | None]:
-    method, memory = report.main, report.memory_for(report.main, as_firmware)
+def _work(method: MethodReport) -> Figures:
     return {
         "delegates": len(method.delegates),
         "cpu_operators": sum(method.cpu_operators.values()),
         "npu_cycles": method.npu_cycles,
         "cpu_instructions": method.cpu_instructions,
+    }
+
+
+def _sizes(report: Report, as_firmware: bool) -> Figures:
+    memory = report.memory_for(as_firmware)
+    return {
         "sram_bytes": memory.sram_bytes,
         "dram_bytes": memory.dram_bytes,
         "flash_bytes": memory.flash_bytes,
         "program_bytes": report.program_bytes,
-        "snr_db": method.accuracy.snr_db if method.accuracy else None,
-        "task_score": round(100 * method.accuracy.task.program, 4)
-        if method.accuracy and method.accuracy.task
-        else None,
+    }
+
+
+def _scores(method: MethodReport) -> Figures:
+    accuracy = method.accuracy
+    return {
+        "snr_db": accuracy.snr_db if accuracy else None,
+        "task_score": round(100 * accuracy.task.program, 4) if accuracy and accuracy.task else None,
     }

@@ -1,8 +1,8 @@
 """Limits that a CI job holds a program to. A gate on a figure that is unknown fails."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from armc.core.errors import UsageError
 from armc.options import parse_size
@@ -48,11 +48,11 @@ class Gates:
         return {memory: parse_size(limit) for memory, limit in given.items() if limit is not None}
 
     def apply(self, report: Report) -> None:
-        for method in report.methods:
-            report.gates += self._check(report, method)
-        method, program = report.main, report.main.memory.uses[0]
-        if self.max_cycles is not None and method.cpu_operators and method.npu_cycles is not None:
-            left = words.plural(sum(method.cpu_operators.values()), "CPU operator")
+        report.gates += self._check(report)
+        program = report.memory.uses[0]
+        counted = [method for method in report.methods if method.npu_cycles is not None]
+        if self.max_cycles is not None and (calls := sum(sum(each.cpu_operators.values()) for each in counted)):
+            left = words.plural(calls, "CPU operator")
             report.warnings.append(f"--max-cycles counts the NPU's cycles alone, and leaves out {left}")
         if self.max_flash is not None and program.memory not in ("flash", None):
             where = words.MEMORIES.get(program.memory or "", program.memory)
@@ -63,34 +63,50 @@ class Gates:
             count = len(report.warnings)
             report.gates.append(Gate("--strict", not count, 0, count, words.plural(count, "warning")))
 
-    def _check(self, report: Report, method: MethodReport) -> Iterator[Gate]:
+    def _check(self, report: Report) -> Iterator[Gate]:
+        def each(methods: Sequence[MethodReport], check: Callable[[MethodReport], Gate]) -> Iterator[Gate]:
+            """If the gate concerns no method, it fails for them all."""
+            for method in methods or report.methods:
+                gate = check(method)
+                yield replace(gate, message=f"{method.name}: " * (len(report.methods) > 1) + gate.message)
+
         if self.require_full_delegation:
-            names = [each.operator for each in method.undelegated_operators or []] or list(method.cpu_operators)
-            count = 0 if method.fully_delegated else len(names)
-            left = f"{words.plural(count, 'operator')} left out: {', '.join(dict.fromkeys(names))}"
-            message = f"everything runs on {words.unit(report)}" if method.fully_delegated else left
-            yield Gate("--require-full-delegation", method.fully_delegated, 0, count, message)
+            yield from each(report.methods, lambda method: _delegation(report, method))
         for memory, limit in self._memory_limits().items():
             gate = _at_most(
                 f"--max-{memory}",
-                getattr(report.memory_for(method, self.as_firmware), f"{memory}_bytes"),
+                getattr(report.memory_for(self.as_firmware), f"{memory}_bytes"),
                 limit,
                 f"bytes of {words.MEMORIES[memory]}" + " as C" * self.as_firmware,
             )
             if memory == "sram" and not gate.passed and gate.value is not None:
-                gate.message += _what_sets_sram(method)
+                gate.message += _what_sets_sram(max(report.methods, key=lambda x: x.memory.sram_bytes or 0))
             yield gate
-        if self.max_cycles is not None:
-            yield _at_most("--max-cycles", method.npu_cycles, self.max_cycles, "NPU cycles")
-        if self.min_snr is not None:
-            snr = method.accuracy.snr_db if method.accuracy else None
-            passed = snr is not None and snr >= self.min_snr
-            found = "the program was not verified, so its error is unknown" if snr is None else f"{snr:.2f} dB"
-            yield Gate("--min-snr", passed, self.min_snr, snr, f"{found}; the limit is {self.min_snr:g} dB")
-        if self.max_drop is not None:
-            yield _drop(method.accuracy, self.max_drop)
-        if self.min_agreement is not None:
-            yield _agreement(method.accuracy, self.min_agreement)
+        if (cycles := self.max_cycles) is not None:
+            yield from each(report.methods, lambda x: _at_most("--max-cycles", x.npu_cycles, cycles, "NPU cycles"))
+        giving = [method for method in report.methods if method.outputs]
+        if (snr := self.min_snr) is not None:
+            yield from each(giving, lambda method: _snr(method.accuracy, snr))
+        if (drop := self.max_drop) is not None:
+            scored = [method for method in giving if not method.accuracy or method.accuracy.task]
+            yield from each(scored, lambda method: _drop(method.accuracy, drop))
+        if (agreement := self.min_agreement) is not None:
+            ranking = [method for method in giving if not method.accuracy or _agreements(method.accuracy)]
+            yield from each(ranking, lambda method: _agreement(method.accuracy, agreement))
+
+
+def _delegation(report: Report, method: MethodReport) -> Gate:
+    names = [each.operator for each in method.undelegated_operators or []] or list(method.cpu_operators)
+    count = 0 if method.fully_delegated else len(names)
+    left = f"{words.plural(count, 'operator')} left out: {', '.join(dict.fromkeys(names))}"
+    message = f"everything runs on {words.unit(report)}" if method.fully_delegated else left
+    return Gate("--require-full-delegation", method.fully_delegated, 0, count, message)
+
+
+def _snr(accuracy: Accuracy | None, limit: float) -> Gate:
+    snr = accuracy.snr_db if accuracy else None
+    found = "the program was not verified, so its error is unknown" if snr is None else f"{snr:.2f} dB"
+    return Gate("--min-snr", snr is not None and snr >= limit, limit, snr, f"{found}; the limit is {limit:g} dB")
 
 
 def _drop(accuracy: Accuracy | None, limit: float) -> Gate:
@@ -102,11 +118,12 @@ def _drop(accuracy: Accuracy | None, limit: float) -> Gate:
     return Gate("--max-drop", task.drop <= limit, limit, task.drop, message)
 
 
+def _agreements(accuracy: Accuracy) -> list[tuple[float, str]]:
+    return [(x.top1_agreement, x.name) for x in accuracy.outputs if x.top1_agreement is not None]
+
+
 def _agreement(accuracy: Accuracy | None, limit: float) -> Gate:
-    shares = [
-        (x.top1_agreement, x.name) for x in (accuracy.outputs if accuracy else ()) if x.top1_agreement is not None
-    ]
-    if not accuracy or not shares:
+    if not accuracy or not (shares := _agreements(accuracy)):
         why = "no output has classes" if accuracy else "the program was not verified"
         return Gate("--min-agreement", False, limit, None, f"the agreement is unknown: {why}")
     share, name = min(shares)
@@ -119,6 +136,7 @@ def _growth(report: Report, comparison: Comparison, limit: float) -> Gate:
     for change in comparison.changes:
         if (what := _COSTS.get(change.name)) is None:
             continue
+        what += f" of {change.method}" * bool(change.method)
         if change.old is not None and change.new is not None:
             percent = 100 * (change.new / change.old - 1) if change.old else math.inf if change.new else 0
             growths.append((round(percent, 4), f"{what} went from {change.old:,.0f} to {change.new:,.0f}"))

@@ -170,6 +170,7 @@ class Facts:
     accuracy: Accuracy | None = None
     layer_errors: list[LayerError] = field(default_factory=list)
     is_least_sram: bool = False  # --max-sram could not be met, and this is the smallest schedule
+    repeated_weights: dict[str, int] = field(default_factory=dict)  # of each layer that an earlier delegate holds too
 
 
 @dataclass(kw_only=True)
@@ -201,6 +202,7 @@ class Change:
     name: str
     old: float | None
     new: float | None
+    method: str | None = None  # set where the program has several, for a figure that is one method's
 
 
 @dataclass
@@ -223,6 +225,7 @@ class Report:
     versions: dict[str, str]
     program_bytes: int
     record_bytes: int | None
+    memory: Memory  # of all the methods, with what they share counted once
     methods: list[MethodReport]
     warnings: list[str]
     gates: list[Gate] = field(default_factory=list)
@@ -235,8 +238,8 @@ class Report:
         """The method that the stock runner runs."""
         return self.methods[0]
 
-    def memory_for(self, method: MethodReport, as_firmware: bool) -> Memory:
-        return (self.firmware or Memory([], None, None, None)) if as_firmware else method.memory
+    def memory_for(self, as_firmware: bool) -> Memory:
+        return (self.firmware or Memory([], None, None, None)) if as_firmware else self.memory
 
     def to_json(self) -> str:
         return typed.dumps(self, indent=2) + "\n"

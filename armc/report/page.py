@@ -40,7 +40,10 @@ def html_page(report: Report, name: str) -> str:
     facts = [report.target, report.precision, f"{system.system_config}, {system.memory_mode}" if system else None]
     body = [_tag("h1", name), _tag("p", " \u00b7 ".join(filter(None, facts)))]
     for method in report.methods:
+        body += [_tag("h1", method.name)] * (len(report.methods) > 1)
         body += [_summary(report, method), *(_verdicts(report) if method is report.main else ()), *_details(method)]
+    body.append(_memory("Memory", report.memory))
+    body += [_tag("p", sentence) for sentence in words.repeated_weights(report)]
     if report.firmware:
         body.append(_memory("Memory as C, with --firmware", report.firmware))
     style = _tag("style", _Markup(Path(__file__).with_name("page.css").read_text()))
@@ -55,7 +58,7 @@ def _summary(report: Report, method: MethodReport) -> _Markup:
 
     left = len(method.undelegated_operators or []) or sum(method.cpu_operators.values())
     whole = "Yes" if method.fully_delegated else f"No: {left} left out"
-    memory = method.memory
+    memory = report.memory
     return _tag(
         "div",
         card(
@@ -104,14 +107,14 @@ def _verdicts(report: Report) -> Iterator[_Markup]:
     if changes := report.comparison:
         moved = (("Moved to the CPU: ", changes.moved_to_cpu), ("Moved off the CPU: ", changes.moved_off_cpu))
         figures = (
-            (each.name, *("unknown" if x is None else f"{x:,}" for x in (each.old, each.new)))
+            (each.method or "", each.name, *("unknown" if x is None else f"{x:,}" for x in (each.old, each.new)))
             for each in changes.changes
         )
         yield _section(
             "What changed",
             *(_tag("p", label, ", ".join(names)) for label, names in moved if names),
             *(_tag("p", change, class_="bad") for change in changes.interface),
-            _table(("", "old", "new"), figures),
+            _table(("", "", "old", "new"), figures),
         )
 
 
@@ -147,7 +150,6 @@ def _details(method: MethodReport) -> Iterator[_Markup]:
             for x in method.accuracy.outputs
         )
         yield _section("Error per output", _table(("output", "signal to noise", "largest error", "", ""), outputs))
-    yield _memory("Memory", method.memory)
     sides = (("input", method.inputs), ("output", method.outputs), ("state", method.state))
     ports = ((side, x.name, x.dtype, words.shape(x.shape), words.encoding(x)) for side, each in sides for x in each)
     yield _section(

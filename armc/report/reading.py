@@ -9,7 +9,7 @@ from dataclasses import fields, replace
 from armc.core.errors import ArmcError
 from armc.pte import ethos_u, reader
 from armc.pte.flat import Damaged
-from armc.pte.program import Instruction, Method, Tensor, aligned
+from armc.pte.program import SHARED_ARENA, Instruction, Method, Tensor, aligned
 from armc.report import record
 from armc.report.instructions import instructions_of
 from armc.report.model import SCHEMA_VERSION, Delegate, Facts, Memory, MemoryUse, MethodReport, Port, Report, System
@@ -41,6 +41,16 @@ def _report(methods: list[Method], size: int, known: record.Record | None) -> Re
         raise Damaged("its record describes a method that it does not have")
     constants = {method.name: method.outputs[0] for method in methods if method.is_constant and method.outputs}
     family = known.core_family if known else None
+    reports = [
+        _method(
+            method,
+            facts.get(method.name) or _bare_facts(method, constants, f"{method.name}_" * (len(runnable) > 1)),
+            system,
+            family,
+            size,
+        )
+        for method in runnable
+    ]
     return Report(
         SCHEMA_VERSION,
         known.target if known else specs.get("target") or specs.get("tosa_spec"),
@@ -50,10 +60,8 @@ def _report(methods: list[Method], size: int, known: record.Record | None) -> Re
         known.versions if known else {},
         size,
         len(stored) if stored else None,
-        [
-            _method(method, facts.get(method.name) or _bare_facts(method, constants), system, family, size)
-            for method in runnable
-        ],
+        _memory(runnable, [each for method in reports for each in method.delegates], system, size),
+        reports,
         known.warnings if known else [],
     )
 
@@ -76,12 +84,12 @@ def _system_from_flags(text: str) -> System | None:
         return None
 
 
-def _bare_facts(method: Method, constants: dict[str, object]) -> Facts:
+def _bare_facts(method: Method, constants: dict[str, object], prefix: str) -> Facts:
     def ports(kind: str, values: Sequence[object]) -> list[Port]:
         found = []
         for index, tensor in enumerate(values):
             if isinstance(tensor, Tensor):
-                scale, zero = (constants.get(f"{kind}{index}_{what}") for what in ("scale", "zp"))
+                scale, zero = (constants.get(f"{prefix}{kind}{index}_{what}") for what in ("scale", "zp"))
                 layout = "channels-last" if tensor.dim_order == (0, 2, 3, 1) else None
                 port = Port(tensor.name or f"{kind}_{index}", tensor.dtype, list(tensor.shape), layout)
                 quantized = isinstance(scale, float) and abs(scale) < 1e100 and isinstance(zero, int)
@@ -132,7 +140,7 @@ def _method(method: Method, facts: Facts, system: System | None, family: str | N
         cpu_operators=_count(work),
         edge_operators=_count(edges),
         kernels=sorted({each.kernel for each in calls if each.kernel}),
-        memory=_memory(method, facts.delegates, system, size),
+        memory=_memory([method], facts.delegates, system, size),
         arena_bytes=method.arenas[1:],
         cpu_copy_bytes=sum(tensor.nbytes for tensor in itertools.chain(*copied)),
         npu_cycles=npu_cycles,
@@ -158,13 +166,27 @@ def _count(instructions: Sequence[Instruction]) -> dict[str, int]:
     return dict(Counter((each.kernel or "").partition(".")[0] for each in instructions).most_common())
 
 
-def _memory(method: Method, delegates: list[Delegate], system: System | None, size: int) -> Memory:
+def _planned_bytes(methods: Sequence[Method]) -> tuple[int, int]:
+    """Of arenas and of state. Methods take turns in the same arenas, unless one keeps a state of its own there."""
+    own_arena = own_state = arena = state = 0
+    for method in methods:
+        total = sum(method.arenas[1:])
+        kept = min(sum(aligned(tensor.nbytes) for tensor in method.state), total)
+        if any(tensor.storage.arena != SHARED_ARENA for tensor in method.state):
+            own_arena, own_state = own_arena + total - kept, own_state + kept
+        else:
+            kept = sum(method.arenas[SHARED_ARENA:][:1]) if any(each.state for each in methods) else 0
+            arena, state = max(arena, total - kept), max(state, kept)
+    return own_arena + arena, own_state + state
+
+
+def _memory(methods: Sequence[Method], delegates: list[Delegate], system: System | None, size: int) -> Memory:
     on_npu = [each for each in delegates if each.backend == "EthosUBackend"]
     constant, working = (
         (system.weight_memory, system.scratch_memory) if system else (None, None) if on_npu else ("flash", "sram")
     )
-    state = min(sum(aligned(tensor.nbytes) for tensor in method.state), sum(method.arenas[1:]))
-    uses = [MemoryUse("program", size, constant), MemoryUse("arena", sum(method.arenas[1:]) - state, working)]
+    arena, state = _planned_bytes(methods)
+    uses = [MemoryUse("program", size, constant), MemoryUse("arena", arena, working)]
     uses += [MemoryUse("state", state, working)] * bool(state)
     if on_npu:
         uses.append(MemoryUse("scratch", max(each.scratch_bytes or 0 for each in on_npu), working))

@@ -46,12 +46,14 @@ def render(report: Report, name: str, console: Console) -> str:
             parts += ["", _text(("Method ", "dim"), (method.name, "bold"))]
         sections = (
             _placement(report, method),
-            _memory(report, method),
+            _memory(report) if len(report.methods) == 1 else (),
             _speed(report, method, bar),
             _accuracy(method, bar),
         )
         for section in (*sections, _calling(method)):
             parts += section
+    if len(report.methods) > 1:
+        parts += ["", _text(("All methods", "bold"), (", in the same arenas", "dim")), *_memory(report)]
     if report.comparison:
         parts += _comparison(report.comparison)
     if report.gates:
@@ -132,8 +134,8 @@ def _placement(report: Report, method: MethodReport) -> Lines:
         yield _line((f"and {len(alike) - _UNDELEGATED} more, which --json and --html list", "dim"))
 
 
-def _memory(report: Report, method: MethodReport) -> Lines:
-    answer = words.totals(method.memory)
+def _memory(report: Report) -> Lines:
+    answer = words.totals(report.memory)
     yield from _heading("Does it fit?", answer[:1].upper() + answer[1:] + ".")
     notes = {
         "program": f"with a {words.size(report.record_bytes)} record (--strip)" if report.record_bytes else "",
@@ -149,11 +151,13 @@ def _memory(report: Report, method: MethodReport) -> Lines:
             words.MEMORIES.get(use.memory or "", "unknown"),
             (notes[use.name], "dim"),
         )
-        for use in method.memory.uses
+        for use in report.memory.uses
     ]
     yield _table(rows, right=[1])
     if report.firmware:
         yield _line(f"As C with no runtime (--firmware): {words.totals(report.firmware)}.")
+    for sentence in words.repeated_weights(report):
+        yield _line((sentence, "dim"))
 
 
 def _bars(rows: Sequence[tuple[str, str, str, float]], bar: str) -> RenderableType:
@@ -205,7 +209,9 @@ def _speed(report: Report, method: MethodReport, bar: str) -> Lines:
 
 def _accuracy(method: MethodReport, bar: str) -> Lines:
     accuracy = method.accuracy
-    if accuracy is None or (snr := accuracy.snr_db) is None:
+    if accuracy and not accuracy.outputs:
+        yield from _heading("Is it still right?", "It has no output: it counts in those that read its state.")
+    elif accuracy is None or (snr := accuracy.snr_db) is None:
         yield from _heading("Is it still right?", "Unknown: it was not verified.")
     else:
         answer = f"{words.decibels(snr).replace('exact', 'Exact')} against the float model"
@@ -265,14 +271,15 @@ def _comparison(comparison: Comparison) -> Lines:
 
 
 def _change(change: Change) -> tuple[Any, ...]:
+    name = f"{change.method}: " * bool(change.method) + _FIGURES[change.name]
     digits = {"snr_db": 1, "task_score": 2}.get(change.name, 0)
     old, new = ("unknown" if value is None else f"{value:,.{digits}f}" for value in (change.old, change.new))
     if change.old is None or change.new is None or old == new:
-        return _FIGURES[change.name], old, new, ""
+        return name, old, new, ""
     delta = change.new - change.old
     share = f" ({delta / change.old:+.1%})" if change.old > 100 and not digits else ""
     return (
-        _FIGURES[change.name],
+        name,
         old,
         new,
         (f"{delta:+,.{digits}f}{share}", "green" if (delta > 0) == bool(digits) else "yellow"),

@@ -1,6 +1,6 @@
 """How figures and names are written, in every view."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from armc.report.instructions import FITTED_CORES
 from armc.report.model import Accuracy, Layer, LayerError, Memory, MethodReport, OutputAccuracy, Port, Report, TaskScore
@@ -112,6 +112,14 @@ def layer_costs(method: MethodReport) -> tuple[str, list[tuple[Layer, int]]]:
     return "cycles" if method.delegates else "instructions", [(layer, cost) for layer, cost in costs if cost]
 
 
+def repeated_weights(report: Report) -> Iterator[str]:
+    for method in (method for method in report.methods if method.repeated_weights):
+        names = list(method.repeated_weights)
+        listed = ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+        count = plural(sum(method.repeated_weights.values()), "weight")
+        yield f"Each delegate holds its own weights, so {method.name} stores {count} again: {listed}."
+
+
 def working_memory(method: MethodReport) -> str:
     """What a layer's `sram_bytes` are part of."""
     return "scratch" if method.delegates else "arena"
@@ -119,8 +127,8 @@ def working_memory(method: MethodReport) -> str:
 
 def unit(report: Report) -> str:
     """Where every operator should run."""
-    backends = {each.backend for each in report.main.delegates}
+    backends = {each.backend for method in report.methods for each in method.delegates}
     if "EthosUBackend" in backends or (report.target or "").startswith("ethos"):
         return "the NPU"
-    has_kernels = any(name.startswith("cortex_m::") for name in report.main.cpu_operators)
+    has_kernels = any(name.startswith("cortex_m::") for each in report.methods for name in each.cpu_operators)
     return "CMSIS-NN kernels" if not backends and (report.core_family or has_kernels) else "the delegate"

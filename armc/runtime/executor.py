@@ -9,23 +9,29 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from armc.core.errors import ArmcError, first_line
-from armc.pte.program import DTYPES, Delegate, Instruction, Method, Tensor
+from armc.core.torch_private import TorchDispatchMode, call_explicit_kernel, schema
+from armc.pte.program import DTYPES, SHARED_ARENA, Delegate, Instruction, Method, Tensor
 from armc.runtime.cmsis_nn import EXACT_KERNELS
 from armc.runtime.delegates import Runner
 
 MAX_ARENA_BYTES = 2**32
+MAX_TRIPS = 10_000  # of a method's loops, in one call
 
 
 class Executor:
-    def __init__(self, method: Method, runner_of: Callable[[Delegate], Runner]) -> None:
+    def __init__(
+        self, method: Method, runner_of: Callable[[Delegate], Runner], shared: torch.Tensor | None = None
+    ) -> None:
+        """`shared` is the arena in which an earlier method keeps the state."""
         if sum(method.arenas) > MAX_ARENA_BYTES:
             raise ArmcError(f"the program plans {sum(method.arenas):,} bytes of memory, more than armc runs on a host")
         self.method, self.runners = method, {delegate: runner_of(delegate) for delegate in method.delegates}
         # A board's RAM is not zeroed, so neither is this.
         self.arenas = [torch.full((size,), 0x7F, dtype=torch.uint8) for size in method.arenas]
+        if shared is not None:
+            self.arenas[SHARED_ARENA] = shared
         self.tensors = {tensor: self._allocate(tensor) for tensor in method.tensors}
 
     def _allocate(self, tensor: Tensor) -> torch.Tensor:
@@ -47,8 +53,15 @@ class Executor:
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         for port, tensor in zip(self.method.inputs, inputs, strict=True):
             self.tensors[port].copy_(tensor)
-        for instruction in self.method.instructions:
-            if instruction.delegate:
+        at = trips = 0
+        while at < len(self.method.instructions):
+            instruction, at = self.method.instructions[at], at + 1
+            if instruction.destination is not None:
+                if not torch.as_tensor(self._value(instruction.args[0])).all():
+                    at, trips = instruction.destination, trips + (instruction.destination < at)
+                if trips > MAX_TRIPS:
+                    raise ArmcError(f"a loop in {self.method.name} has not ended after {MAX_TRIPS:,} trips")
+            elif instruction.delegate:
                 self._call_delegate(self.runners[instruction.delegate], instruction.args)
             else:
                 self._call_kernel(instruction)
@@ -65,7 +78,7 @@ class Executor:
 
     def _call_kernel(self, instruction: Instruction) -> None:
         if not instruction.kernel:
-            raise ArmcError("the program has control flow, which armc does not run")
+            raise ArmcError("the program moves or frees values, which armc does not run")
         try:
             _run_kernel(instruction.kernel, self._value(instruction.args))
         except (RuntimeError, AttributeError, IndexError, TypeError, ValueError) as error:
@@ -102,7 +115,7 @@ class _IntegerConvolutions(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace == "cortex_m":
             with self:
-                return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **(kwargs or {}))
+                return call_explicit_kernel(func, *args, **(kwargs or {}))
         if func in (torch.ops.aten.convolution.default, torch.ops.aten.conv2d.default) and args[0].dtype == torch.int32:
             return func(*(x.double() if isinstance(x, torch.Tensor) else x for x in args)).round().int()
         return func(*args, **(kwargs or {}))
@@ -110,7 +123,7 @@ class _IntegerConvolutions(TorchDispatchMode):
 
 def _call(op: Any, args: list[Any]) -> Any:
     positional, named = [], {}
-    for formal, value in zip(op._schema.arguments, args, strict=False):
+    for formal, value in zip(schema(op).arguments, args, strict=False):
         if "ScalarType" in str(formal.real_type) and value is not None:
             value = getattr(torch, DTYPES[value])
         elif "MemoryFormat" in str(formal.real_type):

@@ -28,7 +28,7 @@ def fit_sram(
 
     def measured(built: Build) -> tuple[Memory, int]:
         report = report_of(built)
-        return report.memory_for(report.main, options.as_firmware), report.main.npu_cycles or 0
+        return report.memory_for(options.as_firmware), sum(method.npu_cycles or 0 for method in report.methods)
 
     first = measured(fastest)[0]
     if (first.sram_bytes or 0) <= limit:

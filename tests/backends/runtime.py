@@ -28,7 +28,7 @@ def vulkan_environment():
 
 
 def run_in_runtime(jobs, folder, environment=None):
-    """`jobs` maps names to a .pte's bytes and the inputs of each call. Gives the outputs of each call, by name."""
+    """`jobs` maps names to a .pte's bytes and its calls: inputs, or a method and its inputs. Gives the outputs."""
     torch.save(jobs, folder / "jobs.pt")
     done = subprocess.run(
         [sys.executable, __file__, folder], env=os.environ | (environment or {}), capture_output=True, text=True
@@ -45,8 +45,9 @@ if __name__ == "__main__":
     for name, (data, calls) in torch.load(Path(sys.argv[1], "jobs.pt"), weights_only=False).items():
         print("running", name, file=sys.stderr, flush=True)
         program = Runtime.get().load_program(data, verification=Verification.InternalConsistency)
-        method = program.load_method("forward")
-        results[name] = [[x.clone() for x in method.execute(list(inputs))] for inputs in calls]
-        for constant in program.method_names - {"forward"}:
+        calls = [call if call and isinstance(call[0], str) else ("forward", call) for call in calls]
+        methods = {method: program.load_method(method) for method in dict(calls)}
+        results[name] = [[x.clone() for x in methods[method].execute(list(inputs))] for method, inputs in calls]
+        for constant in program.method_names - set(methods):
             results[name, constant] = torch.as_tensor(program.load_method(constant).execute([])[0]).clone()
     torch.save(results, Path(sys.argv[1], "results.pt"))
