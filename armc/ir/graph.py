@@ -99,6 +99,20 @@ class Op:
         """Whether a positive factor for each channel of the last axis may come before it or after it."""
         return False
 
+    def keeps_channels_apart(self, node: Node) -> bool:
+        """Whether each channel of the last axis is computed from the same channel of its one operand alone."""
+        return self.commutes_with_channel_scales(node)
+
+    def with_channels(self, kept: Tensor) -> Self:
+        """The operator that gives only the channels with these indices."""
+        return self
+
+    def channel_ranges(self, node: Node, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        """What each channel of the result stays within, while each of the operand's stays within these."""
+        if self.scaling in (Scaling.PICK, Scaling.BLEND):
+            return low, high
+        return torch.full_like(low, -torch.inf), torch.full_like(high, torch.inf)
+
     def mask_gain(self, node: Node, operand: Node) -> float | None:
         """How much further down an operand's masked values must lie than the result's, if they reach it at all."""
         return 1 if self.scaling in (Scaling.PICK, Scaling.JOIN) and operand in self.carried(node) else None

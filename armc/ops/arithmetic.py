@@ -173,6 +173,16 @@ class Affine(Op):
     def gains(self) -> Tensor:
         return self.scale.flatten()
 
+    def keeps_channels_apart(self, node: Node) -> bool:
+        return self.is_on_channels
+
+    def with_channels(self, kept: Tensor) -> Self:
+        return self if self.axis is None else replace(self, scale=self.scale[..., kept], offset=self.offset[..., kept])
+
+    def channel_ranges(self, node: Node, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        ends = torch.stack([low, high]) * self.scale.flatten() + self.offset.flatten()
+        return ends.amin(0), ends.amax(0)
+
     def mask_gain(self, node: Node, operand: Node) -> float | None:
         return 2 / min(least, 1) if (least := float(self.scale.min())) > 0 else None
 
@@ -245,6 +255,12 @@ class Clamp(Op):
     def commutes_with_channel_scales(self, node: Node) -> bool:
         """An upper bound too: scaled channels stay under the range, which stays under it."""
         return self.low in (0, -math.inf) and self.high > 0
+
+    def keeps_channels_apart(self, node: Node) -> bool:
+        return True
+
+    def channel_ranges(self, node: Node, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        return self.evaluate(low), self.evaluate(high)
 
     def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
         x = build.requantize(x, node.qparams)

@@ -1,5 +1,6 @@
 """Layers with weights: convolutions of every kind, and linear layers. The primitives are channels-last."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -87,11 +88,34 @@ class Conv(Op):
         return replace(self, weight=self.weight * self.per_input(scale))
 
     def after_offset(self, offset: Tensor) -> Self | None:
-        if any(self.window.pad):
+        if self.reads_padding:
             return None  # the padding would have to take the offset too
         return replace(self, bias=self.bias + (self.weight * self.per_input(offset)).sum((1, 2, 3)))
 
-    def outputs(self, channels: slice) -> Self:
+    @property
+    def reads_padding(self) -> bool:
+        return any(self.window.pad)
+
+    def keeps_channels_apart(self, node: Node) -> bool:
+        return self.has_free_weights and self.weight.shape[3] == 1 < self.groups == len(self.weight)
+
+    def with_channels(self, kept: Tensor) -> Self:
+        """Of a layer that is ungrouped or depthwise."""
+        return replace(self.outputs(kept), groups=min(self.groups, len(kept)))
+
+    def with_inputs(self, kept: Tensor, stand_ins: Tensor) -> Self:
+        """Of an ungrouped layer. The other input channels are taken to hold their stand-ins, in the padding too."""
+        offsets = self.weight.sum((1, 2)) @ stand_ins.index_fill(0, kept, 0)
+        return replace(self, weight=self.weight[..., kept], bias=self.bias + offsets)
+
+    def channel_ranges(self, node: Node, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        if self.reads_padding:
+            low, high = low.clamp(max=0), high.clamp(min=0)
+        middle = (self.weight * self.per_input((high + low) / 2)).sum((1, 2, 3)) + self.bias
+        reach = (self.weight.abs() * self.per_input((high - low) / 2)).sum((1, 2, 3))
+        return middle - reach, middle + reach
+
+    def outputs(self, channels: slice | Tensor) -> Self:
         scales = None if self.scales is None else self.scales[channels]
         return replace(self, weight=self.weight[channels], bias=self.bias[channels], scales=scales)
 
@@ -119,8 +143,13 @@ class ConvTranspose(Conv):
         full = F.conv_transpose2d(x.permute(0, 3, 1, 2), self.weight.permute(3, 0, 1, 2), None, self.window.stride)
         return F.pad(full, (-left, -right, -top, -bottom)).permute(0, 2, 3, 1) + self.bias
 
-    def after_offset(self, offset: Tensor) -> None:
-        return None
+    @property
+    def reads_padding(self) -> bool:
+        """The zeros between its pixels."""
+        return True
+
+    def with_inputs(self, kept: Tensor, stand_ins: Tensor) -> Self:
+        return super().with_inputs(kept, stand_ins / math.prod(self.window.stride))
 
     def emit(self, ctx: Lowering, x: Value, kernel: ConvParams) -> Value:
         forms: dict[str, Form] = {}

@@ -73,6 +73,9 @@ class Pad(OnAxis):
     def commutes_with_channel_scales(self, node: Node) -> bool:
         return self.axis != node.rank - 1
 
+    def channel_ranges(self, node: Node, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        return low.clamp(max=0), high.clamp(min=0)
+
     def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
         return build.pad(x, self.axis, self.before, self.after)
 

@@ -32,6 +32,9 @@ class Pool(Op):
     window: Window
     tosa: ClassVar[str]
 
+    def commutes_with_channel_scales(self, node: Node) -> bool:
+        return True
+
     def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
         strides = self.window.strides(x, self.taps)
         small = tuple(largest_factor(stride, MAX_STRIDE) for stride in strides) if ctx.target.npu else strides

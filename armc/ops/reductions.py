@@ -65,6 +65,10 @@ class Sum(Reduction):
     def resolution(self, *steps: float) -> float:
         return steps[0] * self.factor
 
+    def channel_ranges(self, node: Node, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        gain = node.inputs[0].size // node.size * self.factor
+        return low * gain, high * gain
+
     def reduce(self, ctx: Lowering, x: Value, out: QParams) -> Value:
         return _sum(ctx, build.scaled(x, self.factor), out)
 

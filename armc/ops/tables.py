@@ -32,6 +32,14 @@ class Table(Op):
     def evaluate(self, x: Tensor) -> Tensor:
         return self.function(x)
 
+    def keeps_channels_apart(self, node: Node) -> bool:
+        return True
+
+    def channel_ranges(self, node: Node, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        """From points as dense as a table's."""
+        values = self.function(torch.lerp(low, high, torch.linspace(0, 1, len(_KNOTS))[:, None]))
+        return values.amin(0), values.amax(0)
+
     def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
         if not x.qparams.is_float:
             return tabulate(ctx, x, self.function, node.qparams, node.inputs[0])

@@ -1,8 +1,8 @@
 """Operators that cost nothing anywhere: copies, reshapes, and constants made in another tensor's likeness."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -26,6 +26,9 @@ class Reshape(Op):
 
     def commutes_with_channel_scales(self, node: Node) -> bool:
         return node.shape[-1:] == node.inputs[0].shape[-1:]
+
+    def with_channels(self, kept: Tensor) -> Self:
+        return replace(self, shape=(*self.shape[:-1], len(kept)))
 
     def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
         return build.reshape(x, self.shape)

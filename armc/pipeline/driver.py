@@ -31,7 +31,8 @@ from armc.pte.bundle import TestVectors
 from armc.pte.program import Method
 from armc.quantization.applying import apply
 from armc.quantization.calibration import calibrate
-from armc.quantization.planning import Plan, float_plan, plan
+from armc.quantization.idle_channels import without_idle_channels
+from armc.quantization.planning import Plan, float_plan
 from armc.report import record
 from armc.report.model import Facts, LayerError, Report
 from armc.report.reading import report_of, system_of
@@ -121,8 +122,7 @@ class _Run:
         with self.stage("quantize"):
             if not self.quantized:
                 return float_plan(module, samples.calibration, options)
-            calibration = calibrate(module, samples.calibration, options)
-            planned = plan(calibration, options)
+            calibration, planned = without_idle_channels(calibrate(module, samples.calibration, options), options)
             unseen = samples.tests if samples.source == "test" and options.verify else None
             self.warnings += diagnose.range_warnings(planned, calibration.seen, unseen, self.sample_count)
         if options.explain_error:

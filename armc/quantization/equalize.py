@@ -14,7 +14,6 @@ from torch import Tensor
 from armc.ir.graph import Node
 from armc.ir.module import Module
 from armc.ops.convolution import Conv
-from armc.ops.pooling import Pool
 from armc.quantization.draft import Draft
 from armc.quantization.observers import Observations, Observer
 
@@ -41,9 +40,7 @@ def find_links(draft: Draft) -> list[Link]:
     links = []
     for node in (node for node in draft.nodes if node.op.has_free_weights):
         steps = [node]
-        while steps[-1].is_private and (
-            (user := steps[-1].users[0]).op.commutes_with_channel_scales(user) or isinstance(user.op, Pool)
-        ):
+        while steps[-1].is_private and (user := steps[-1].users[0]).op.commutes_with_channel_scales(user):
             steps.append(user)
         is_plain = not any(draft.has_hints(step) or step.tie or step.exits for step in steps)
         if is_plain and all(reader.op.has_free_weights for reader in steps[-1].users):

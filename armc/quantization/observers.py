@@ -1,6 +1,7 @@
 """What calibration keeps of each tensor. Its size does not depend on the number of samples."""
 
 import contextlib
+import copy
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
@@ -33,6 +34,11 @@ class Channels:
     @property
     def variance(self) -> Tensor:
         return (self.squares / max(self.count, 1) - self.mean**2).clamp(min=0)
+
+    def only(self, kept: Tensor) -> "Channels":
+        part = copy.copy(self)
+        part.low, part.high, part.sums, part.squares = (x[kept] for x in (self.low, self.high, self.sums, self.squares))
+        return part
 
     def observe(self, tensor: Tensor) -> None:
         rows = tensor.reshape(-1, tensor.shape[-1])
