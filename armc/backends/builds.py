@@ -76,7 +76,15 @@ class Build:
 
 
 def build(
-    module: Module, options: Options, costs: Costs | None, overrides: Choices | None = None, *, optimize: bool = True
+    module: Module,
+    options: Options,
+    costs: Costs | None,
+    overrides: Choices | None = None,
+    *,
+    optimize: bool = True,
+    checked: bool = True,
 ) -> Build:
-    placements = [place(method.graph, options, costs, overrides, optimize=optimize) for method in module.methods]
+    placements = [
+        place(method.graph, options, costs, overrides, optimize=optimize, checked=checked) for method in module.methods
+    ]
     return Build(module, placements, options.vela)

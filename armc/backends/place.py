@@ -49,10 +49,11 @@ def place(
     overrides: Choices | None = None,
     *,
     optimize: bool = True,
+    checked: bool = True,
 ) -> Placement:
     """Of a graph to which a plan has been applied."""
     target = options.resolved_target
-    ctx = Lowering(target, Autotuner(costs, overrides, optimize=optimize, npu=target.npu))
+    ctx = Lowering(target, Autotuner(costs, overrides, optimize=optimize, npu=target.npu), checked)
     refusals = {node: node.plan.refusal for node in graph.nodes() if node.plan.refusal}
     for node, refusal in refusals.items():
         if isinstance(node.op, Portable) and not kernel_for(node.op.call.func):

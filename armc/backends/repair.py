@@ -44,7 +44,8 @@ def _attempt(ctx: Lowering, vela: Vela | None, nodes: list[Node]) -> Region | Re
     try:
         region = lower(ctx, nodes)
         region.compile(ctx.target, vela)
-        region.check()
+        if ctx.checks_streams:
+            region.check()
     except Refusal as refusal:
         return refusal
     return region

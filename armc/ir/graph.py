@@ -35,6 +35,7 @@ class Lowering:
 
     target: Target
     choose: Autotuner
+    checks_streams: bool = True  # a build that serves for its costs alone needs no check
 
     @property
     def truth(self) -> QParams:
@@ -128,6 +129,10 @@ class Op:
     def permuted(self, perm: Shape) -> Self | None:
         """The same operator for operands whose axis `a` now lies at `perm[a]`, if there is one."""
         return self if self.pointwise else None
+
+    def on_rows(self, node: Node, rows: range) -> tuple[Op, range] | None:
+        """For a picture: the operator that gives only these rows, and the rows of its operands that it reads."""
+        return (self, rows) if self.pointwise else None
 
     def expand(self, node: Node) -> Node | None:
         """The primitives that stand for this one on a target with no kernel for it."""

@@ -76,6 +76,20 @@ class Conv(Op):
     def emit(self, ctx: Lowering, x: Value, kernel: ConvParams) -> Value:
         return convolution(ctx, x, kernel)
 
+    def on_rows(self, node: Node, rows: range) -> tuple[Op, range] | None:
+        band = self.window.on_rows(rows, node.inputs[0].shape[1], self.weight.shape[1])
+        return band and (replace(self, window=band[0]), band[1])
+
+    def patches(self, x: Tensor, rows: Tensor) -> Tensor:
+        """What some pixels of a batch of results are sums of: [groups, rows, as many as one channel's weights]."""
+        top, bottom, left, right = self.window.pad
+        x = F.pad(x.flatten(0, -4), (0, 0, left, right, top, bottom))
+        for axis, taps in enumerate(self.weight.shape[1:3]):
+            x = x.unfold(1 + axis, self.window.reach(axis, taps), self.window.stride[axis])
+            x = x[..., :: self.window.dilation[axis]]
+        chosen = x[tuple(map(torch.from_numpy, np.unravel_index(rows.numpy(), x.shape[:3])))]
+        return chosen.unflatten(1, (self.groups, -1)).permute(1, 0, 3, 4, 2).flatten(2)
+
     def per_input(self, vector: Tensor) -> Tensor:
         """A value for each input channel, laid out to broadcast against the weight."""
         grouped = vector.reshape(-1).expand(self.groups * self.weight.shape[3]).reshape(self.groups, 1, 1, -1)
@@ -127,6 +141,9 @@ class Linear(Conv):
     def evaluate(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight.flatten(1), self.bias)
 
+    def patches(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x.reshape(-1, x.shape[-1])[rows][None]
+
     def permuted(self, perm: Shape) -> Self | None:
         return self if perm[-1] == len(perm) - 1 else None
 
@@ -150,6 +167,17 @@ class ConvTranspose(Conv):
 
     def with_inputs(self, kept: Tensor, stand_ins: Tensor) -> Self:
         return super().with_inputs(kept, stand_ins / math.prod(self.window.stride))
+
+    def on_rows(self, node: Node, rows: range) -> None:
+        return None
+
+    def patches(self, x: Tensor, rows: Tensor) -> Tensor:
+        x, (down, across), taps = x.flatten(0, -4), self.window.stride, self.weight.shape[1:3]
+        spread = x.new_zeros(len(x), (x.shape[1] - 1) * down + 1, (x.shape[2] - 1) * across + 1, x.shape[3])
+        spread[:, ::down, ::across] = x
+        pad = tuple(taps[end // 2] - 1 - crop for end, crop in enumerate(self.window.pad))
+        mirrored = Conv(self.weight, self.bias, window=Window(pad=pad)).patches(spread, rows)
+        return mirrored.unflatten(2, (*taps, -1)).flip(2, 3).flatten(2)
 
     def emit(self, ctx: Lowering, x: Value, kernel: ConvParams) -> Value:
         forms: dict[str, Form] = {}

@@ -36,6 +36,15 @@ class Window:
             x = build.narrow(x, 1 + axis, 0, min(size, end - before))
         return x, tuple(pad)
 
+    def on_rows(self, rows: range, height: int, taps: int) -> "tuple[Window, range] | None":
+        """The window for only these rows of the result, and the rows of the picture that it reads."""
+        if max(self.pad[:2]) >= self.reach(0, taps):
+            return None
+        start = rows.start * self.stride[0] - self.pad[0]
+        stop = rows[-1] * self.stride[0] - self.pad[0] + self.reach(0, taps)
+        pad = (max(-start, 0), max(stop - height, 0), *self.pad[2:])
+        return replace(self, pad=pad), range(max(start, 0), min(stop, height))
+
     def strides(self, x: Value, taps: Shape) -> Shape:
         """A stride that is never taken would still cost Vela a split, so it becomes 1."""
         return tuple(self.stride[i] if self.output_size(i, x.shape[1 + i], taps[i]) > 1 else 1 for i in (0, 1))

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
@@ -34,6 +34,10 @@ class Pool(Op):
 
     def commutes_with_channel_scales(self, node: Node) -> bool:
         return True
+
+    def on_rows(self, node: Node, rows: range) -> tuple[Op, range] | None:
+        band = self.window.on_rows(rows, node.inputs[0].shape[1], self.taps[0])
+        return band and (replace(self, window=band[0]), band[1])
 
     def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
         strides = self.window.strides(x, self.taps)

@@ -25,7 +25,7 @@ Ranges = dict[Node, tuple[Tensor, Tensor]]
 
 def without_idle_channels(calibration: Calibration, options: Options) -> tuple[Calibration, Plan]:
     planned = plan(calibration, options)
-    if not (kept := _working_channels(calibration, planned)):
+    if not (kept := working_channels(calibration, planned)):
         return calibration, planned
     calibration = narrowed(calibration, kept)
     for method in calibration.module.methods:
@@ -33,7 +33,7 @@ def without_idle_channels(calibration: Calibration, options: Options) -> tuple[C
     return calibration, plan(calibration, options)
 
 
-def _working_channels(calibration: Calibration, planned: Plan) -> Kept:
+def working_channels(calibration: Calibration, planned: Plan) -> Kept:
     links = [link for link in channel_links(planned.module) if link.width > _BLOCK and _is_quantized(link, planned)]
     ranges = _ranges(links, planned)
     kept: dict[str, Tensor] = {}

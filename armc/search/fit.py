@@ -18,7 +18,7 @@ _RECORD_RESERVE = 512
 
 
 def fit_sram(
-    fastest: Build, options: Options, costs: Costs | None, report_of: Callable[[Build], Report]
+    fastest: Build, options: Options, costs: Costs | None, report_of: Callable[[Build], Report], *, checked: bool = True
 ) -> tuple[Build, bool]:
     """The build, and whether it is the least that armc can find and still over the limit."""
     vela = fastest.vela
@@ -39,7 +39,7 @@ def fit_sram(
     # Reshaped forms keep Vela from running layers in stripes, so the plain ones may fit where they do not.
     lowered = [fastest]
     if any(region.rewrites for region in fastest.regions):
-        lowered.append(build(fastest.module, options, costs, optimize=False))
+        lowered.append(build(fastest.module, options, costs, optimize=False, checked=checked))
 
     def rescheduled(trial: tuple[Build, Vela]) -> Build:
         try:
@@ -54,5 +54,5 @@ def fit_sram(
         at for _, _, at in sorted((cycles, sram, at) for at, (sram, cycles) in enumerate(figures) if sram <= limit)
     ]
     smallest = sorted(range(len(builds)), key=figures.__getitem__)
-    best = next(at for at in (*fitting, *smallest) if builds[at] is fastest or builds[at].passes_check())
+    best = next(at for at in (*fitting, *smallest) if builds[at] is fastest or not checked or builds[at].passes_check())
     return builds[best], best not in fitting

@@ -15,6 +15,7 @@ class Npu:
     cores: int = 1
     has_fast_decoder: bool = False
     has_chaining: bool = False
+    has_sparsity: bool = False  # it takes half the time where two of each four weights are zero
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def _ethos_u(series: int, macs: int, system_config: str, memory_mode: str) -> Ta
         f"ethos-u{series}-{macs}",
         f"Ethos-U{series} NPU with {macs} MACs a cycle",
         "EthosUBackend",
-        Npu(f"EthosU{series}", macs // cores, system_config, memory_mode, cores, series == 85, series == 85),
+        Npu(f"EthosU{series}", macs // cores, system_config, memory_mode, cores, *[series == 85] * 3),
         has_slow_flash=series == 55,
         tosa_spec="TOSA-1.0+INT+int16+int4+" + ("cf" if series == 85 else "u55"),
     )
