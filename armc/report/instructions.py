@@ -1,6 +1,6 @@
 """Estimates the instructions of a Cortex-M kernel call: the turns of its loops, times what a turn of each takes.
 
-`benchmarks/instructions.py` fits those costs to QEMU's counts.
+`python -m benchmarks.cortex_m` fits those costs to QEMU's counts.
 """
 
 import functools

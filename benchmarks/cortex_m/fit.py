@@ -15,7 +15,7 @@ from armc.pte.program import Instruction, Method, Tensor
 from armc.report.instructions import COSTS_FILE
 from armc.report.kernel_loops import loops_of
 from benchmarks.cortex_m.board import Board
-from benchmarks.cortex_m.layers import USUAL, random_calls
+from benchmarks.cortex_m.layers import random_calls
 
 _CALLS_FOR_EACH_LOOP, _LEAST_CALLS, _LAYERS = 8, 60, 12000
 _HELD_OUT = 5  # one call in so many only checks the fit
@@ -43,7 +43,7 @@ def _count(board: Board, call: Instruction) -> int:
 def _costs(board: Board) -> dict[str, list[float]]:
     """For each path, the costs with the least relative error, none of them negative."""
     core, shares = board.core, defaultdict(list)
-    for call in random_calls(core, USUAL, _LAYERS):
+    for call in random_calls(core, _LAYERS):
         path, turns = loops_of(call, core.family)
         if len(shares[path]) < max(_CALLS_FOR_EACH_LOOP * len(turns), _LEAST_CALLS):
             shares[path].append(np.array(turns) / _count(board, call))

@@ -1,6 +1,7 @@
 """Kernel calls for random layers, in each of their forms. They are drawn from `random`, and from no model."""
 
 import contextlib
+import functools
 import math
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +14,7 @@ from armc.backends.emitter import Emitter
 from armc.core.errors import Refusal
 from armc.core.qparams import QParams
 from armc.ir.graph import Input, Node
+from armc.ir.planned import TensorPlan
 from armc.ops import arithmetic, convolution, movement, pooling, reductions
 from armc.ops.kernels import Window
 from armc.ops.matmul import MatMul
@@ -44,8 +46,7 @@ def _shape(rank: int) -> list[int]:
 
 
 def _calibrated(node: Node) -> Node:
-    node.qparams = QParams.covering(*map(float, node.example.aminmax()))
-    return node
+    return node.twin(node.inputs, plan=TensorPlan(QParams.covering(*map(float, node.example.aminmax()))))
 
 
 def _tensor(*shape: int) -> Node:
@@ -85,7 +86,7 @@ def _linear() -> Node:
 def _matmul() -> Node:
     batch, depth = _size(4), _channels(128)
     y = _tensor(batch, depth, _channels(64))
-    y.qparams = QParams("int8", y.qparams.scale, random.choice([0, 5]))
+    y = y.twin((), plan=TensorPlan(QParams("int8", y.qparams.scale, random.choice([0, 5]))))
     return MatMul().on(_tensor(batch, _size(32), depth), y)
 
 
@@ -177,12 +178,15 @@ def _unary() -> Node:
     ).on(x)
 
 
-Maker = Callable[[], Node]
-# The estimate is fitted to layers such as models have. The others look for faults.
-USUAL: list[Maker] = [lambda: _convolution(False), lambda: _convolution(True)] * 2
-USUAL += [_linear, _matmul, _pool, _binary, _on_axis]
-ODD: list[Maker] = [lambda: _odd_convolution(False), lambda: _odd_convolution(True)] * 2
-ODD += [_transposed_convolution, _odd_pool, _odd_binary, _flat_binary, _deep_permute, _unary]
+_MAKERS: list[Callable[[], Node]] = [
+    *(
+        functools.partial(make, depthwise)
+        for make in (_convolution, _odd_convolution)
+        for depthwise in (False, True) * 2
+    ),
+    *(_transposed_convolution, _linear, _matmul, _pool, _odd_pool),
+    *(_binary, _odd_binary, _flat_binary, _on_axis, _deep_permute, _unary),
+]
 
 
 def _plain_call(emitter: Emitter) -> None:
@@ -197,17 +201,17 @@ def _plain_call(emitter: Emitter) -> None:
     emitter.call("cortex_m::dequantize_per_tensor.out", [codes, *grid], "float32", x.shape)
 
 
-def random_layers(makers: Sequence[Maker], count: int) -> Iterator[Node]:
+def random_layers(count: int) -> Iterator[Node]:
     random.seed(0)
     torch.manual_seed(0)
     for _ in range(count):
-        node = random.choice(makers)()
+        node = random.choice(_MAKERS)()
         if node.size <= _MOST_ELEMENTS and node.example.isfinite().all():
             yield _calibrated(node)
 
 
-def random_calls(core: Core, makers: Sequence[Maker], layers: int) -> Iterator[Instruction]:
-    for node in random_layers(makers, layers):
+def random_calls(core: Core, layers: int) -> Iterator[Instruction]:
+    for node in random_layers(layers):
         emitter = Emitter()
         with contextlib.suppress(Refusal):
             substitute(_EveryForm(emitter, core), node, [Tensor("int8", x.shape) for x in node.inputs])

@@ -12,9 +12,9 @@ from armc.pte import writer
 from armc.pte.program import Instruction, Method, Storage, Tensor, aligned
 from armc.runtime.executor import Executor
 from benchmarks.cortex_m.board import Board, BoardError
-from benchmarks.cortex_m.layers import ODD, USUAL, random_calls
+from benchmarks.cortex_m.layers import random_calls
 
-_LEAST_SHAPES, _MOST_SHAPES = 500, 2000  # of each kernel, on each core
+_LEAST_SHAPES, _MOST_SHAPES = 500, 1000  # of each kernel, on each core
 _CALLS_IN_A_RUN, _GUARD_BYTES, _MOST_LAYERS = 50, 256, 40_000
 
 
@@ -33,7 +33,7 @@ def _geometry(call: Instruction) -> str:
 
 def _distinct_calls(board: Board) -> dict[str, list[Instruction]]:
     found = defaultdict(dict)
-    for call in random_calls(board.core, [*USUAL, *ODD], _MOST_LAYERS):
+    for call in random_calls(board.core, _MOST_LAYERS):
         if len(found[call.kernel]) < _MOST_SHAPES:
             found[call.kernel].setdefault(_geometry(call), call)
         elif min(map(len, found.values())) >= _LEAST_SHAPES:

@@ -13,7 +13,7 @@ from armc.pte import memory
 from armc.pte.program import Tensor
 from armc.runtime.executor import Executor
 from armc.targets import find_core
-from benchmarks.cortex_m.layers import ODD, USUAL, random_layers
+from benchmarks.cortex_m.layers import random_layers
 from tests.support import M55, build, calls
 
 M4, M0 = "cortex-m4", "cortex-m0plus"
@@ -35,7 +35,7 @@ def _result(node, core, choice):
 @pytest.mark.parametrize("core", [M55, M4])
 def test_every_form_of_a_random_layer_gives_the_same_codes(core):
     with_a_choice = 0
-    for node in random_layers([*USUAL, *ODD, *ODD], 250):
+    for node in random_layers(250):
         with contextlib.suppress(Refusal):
             (plain, expected), *others = (_result(node, core, choice) for choice in range(3))
             with_a_choice += any(other != plain for other, _ in others)
