@@ -231,7 +231,8 @@ class _Host(Emitter):
                 result = node_of(node.op.evaluate(*map(Traced, tensors)))
         except Untraceable as error:
             place, reason = ", ".join(map(str, node.origins[:1])), self.placement.refusals.get(node)
-            raise ArmcError(f"{place} cannot be compiled: {reason}, and {error}") from error
+            advice = f".\nTo mend it, {reason.advice}." if reason and reason.advice else ""
+            raise ArmcError(f"{place} cannot be compiled: {reason}, and {error}{advice}") from error
         for step in ordered([result], set(tensors)):
             inputs = [tensors[x] for x in step.inputs]
             if isinstance(step.op, Portable):

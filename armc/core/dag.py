@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 from collections.abc import Callable, Container, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, Self, TypeVar
 
 
@@ -16,6 +16,12 @@ class Origin:
     operator: str
     module: str = ""
     source: str = ""  # file:line, relative to the model file
+    aliases: tuple[str, ...] = field(default=(), compare=False)  # by which a flag can name it, besides its module
+
+    @staticmethod
+    def of_input(name: str, *, is_state: bool = False) -> Origin:
+        shown = "the input" if name == "input" else f"the {'state' if is_state else 'input'} {name}"
+        return Origin(0, shown, aliases=(shown, name))
 
     def __str__(self) -> str:
         place = ", ".join(filter(None, (self.module, self.source)))
@@ -25,9 +31,13 @@ class Origin:
         """The first of the user's patterns that names it. One that names a module names everything inside it."""
         parts = self.module.split(".")
         paths = [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
-        return next(
-            (each for each in patterns if any(path == each or fnmatch.fnmatchcase(path, each) for path in paths)), None
-        )
+        for each in patterns:
+            if each in (*paths, *self.aliases) or any(fnmatch.fnmatchcase(path, each) for path in paths):
+                return each
+        return None
+
+
+EDGE = Origin(0, "input and output formats")
 
 
 class Vertex:

@@ -9,6 +9,8 @@ from armc.data.scores import Error, class_axis, decibels
 
 RUINED_DB = 10
 _MIN_VALUES = 8  # for a spread that means something
+_FEW_CHANNELS = 8
+_FLOAT_NOISE = 1e-5
 _DROWNED = 12  # times fainter than the loudest channel, with which it shares a grid
 _PROBABILITY_ERROR = 0.03  # a rare class is lost in the first steps of 0..1, and nobody minds
 
@@ -31,8 +33,22 @@ class Channels:
         self.low, self.high = self.low.minimum(rows.amin(0)), self.high.maximum(rows.amax(0))
 
     @property
+    def mean(self) -> Tensor:
+        return self.sums / self.count
+
+    @property
     def variance(self) -> Tensor:
-        return (self.squares / self.count - (self.sums / self.count) ** 2).clamp(min=0)
+        return (self.squares / self.count - self.mean**2).clamp(min=0)
+
+    @property
+    def pooled_variance(self) -> Tensor:
+        return self.variance.mean() + self.mean.var(correction=0)
+
+    @property
+    def varies(self) -> bool:
+        return self.count * len(self.sums) >= _MIN_VALUES and bool(
+            self.pooled_variance.sqrt() > _FLOAT_NOISE * self.mean.abs().max()
+        )
 
     @property
     def are_probabilities(self) -> Tensor:
@@ -42,8 +58,13 @@ class Channels:
     def drowned(self) -> Tensor:
         """Those that vary, on a far smaller scale than another's. A logit that happens to lie near zero is none."""
         spread, level = self.variance.sqrt(), (self.squares / self.count).sqrt()
-        varies = (spread > 1e-5 * level) & (self.zeros < self.count / 2) & (self.count >= _MIN_VALUES)
-        return varies & ((spread * _DROWNED < spread.max()) | (level.median() * _DROWNED < level.max()))
+        varies = (spread > _FLOAT_NOISE * level) & (self.zeros < self.count / 2) & (self.count >= _MIN_VALUES)
+        is_faint = spread * _DROWNED < spread.max()
+        if len(level) <= _FEW_CHANNELS:  # each is likely a quantity of its own
+            return varies & (
+                is_faint | (level.min() * _DROWNED**2 / 4 < level.max()) | (level.median() * _DROWNED < level.max())
+            )
+        return varies & ((is_faint & (level * _DROWNED < level.max())) | (level.median() * _DROWNED < level.max()))
 
 
 class _ChannelErrors(Channels):
@@ -94,7 +115,7 @@ class Parts(Error):
             self.channels = [_ChannelErrors(at, signal.shape[at]) for at in channel_axes(signal.shape, self.axis)]
         self.samples.append((float(signal.square().sum()), float(error.square().sum())))
         if signal.numel():
-            self.whole.add(signal.reshape(1, -1))
+            self.whole.add(signal.flatten())
             for channels in self.channels:
                 channels.add(signal)
                 channels.add_error(error)
@@ -121,7 +142,7 @@ class Parts(Error):
         if not self.is_float or not self.whole.count or not self.noise:
             return None
         centred = self.centred_snr_db
-        if centred is not None and centred < RUINED_DB and self.whole.count >= _MIN_VALUES:
+        if centred is not None and centred < RUINED_DB and self.whole.varies:
             span = f"{float(self.whole.low):.6g} to {float(self.whole.high):.6g}"
             return f"its variation ruined, at {centred:.1f} dB about its mean: it spans only {span}"
         if self.whole.are_probabilities:  # a doubtful sample may tip over, which agreement and top-1 show

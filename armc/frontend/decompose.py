@@ -38,7 +38,10 @@ def decompose(exported: Exported, options: Options, *, quantized: bool, warn: Ca
     }
     interpreter = _Interpreter(Tracer(options.resolved_target, quantized=quantized), exported, options.cpu_layer)
     methods = [_method(name, exported, interpreter, mutated, warn) for name in exported.programs]
-    _check_patterns({"--cpu-layer": options.cpu_layer, "--int16-layer": options.int16_layer}, interpreter.origins)
+    _check_patterns("--cpu-layer", options.cpu_layer, interpreter.origins)
+    inputs = Module(methods).input_origins.values()
+    looped = [Origin.of_input(name, is_state=True) for name in options.state]
+    _check_patterns("--int16-layer", options.int16_layer, [*interpreter.origins, *inputs, *looped])
     return Module(methods)
 
 
@@ -108,19 +111,22 @@ def _output_names(structure: pytree.TreeSpec) -> list[str]:
     return names if len(set(names)) == count else [f"output_{n}" for n in range(count)]
 
 
-def _check_patterns(flags: dict[str, Sequence[str]], origins: Sequence[Origin]) -> None:
-    for flag, patterns in flags.items():
-        for pattern in patterns:
-            if not any(origin.matching([pattern]) for origin in origins):
-                known = sorted({origin.module for origin in origins} - {""})
-                hint = did_you_mean(pattern, known) or f" The model has: {', '.join(known[:8]) or 'no submodules'}"
-                raise UsageError(f"{flag} {pattern} matches no module.{hint}")
+def _check_patterns(flag: str, patterns: Sequence[str], origins: Sequence[Origin]) -> None:
+    for pattern in patterns:
+        if not any(origin.matching([pattern]) for origin in origins):
+            known = [
+                *sorted({x.module for x in origins} - {""}),
+                *sorted({name for x in origins for name in x.aliases}),
+            ]
+            hint = did_you_mean(pattern, known) or f" The model has: {', '.join(known[:8])}"
+            raise UsageError(f"{flag} {pattern} matches no module, operator or line.{hint}")
 
 
 class _Interpreter:
     def __init__(self, tracer: Tracer, exported: Exported, cpu_layers: Sequence[str]) -> None:
         self.tracer, self.folder, self.cpu_layers = tracer, exported.model.folder, cpu_layers
         self.origins: list[Origin] = []
+        self.modules = {path for path, _ in exported.module.named_modules(remove_duplicate=False)}
         self.placed: set[Node] = set()
 
     def run(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Any:
@@ -172,9 +178,10 @@ class _Interpreter:
     def origin(self, node: fx.Node) -> Origin:
         paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
         module = _own_path(paths[-1].removeprefix("L['self']").removeprefix(".")) if paths else ""
-        name = getattr(getattr(node.target, "overloadpacket", node.target), "__name__", "")
+        name = getattr(getattr(node.target, "overloadpacket", node.target), "__name__", "").strip("_")
         source = user_line(frames_of(node.meta.get("stack_trace") or ""), self.folder)
-        self.origins.append(Origin(len(self.origins) + 1, name.strip("_"), module, source))
+        aliases = tuple(each for each in (name, source) if each and each not in self.modules)
+        self.origins.append(Origin(len(self.origins) + 1, name, module, source, aliases))
         return self.origins[-1]
 
 

@@ -24,6 +24,7 @@ from armc.core.torch_private import (
 )
 from armc.frontend.export_errors import explained
 from armc.frontend.model import Example, Model, user_code, working_copy
+from armc.frontend.sizes import SizeGuard
 from armc.ops.tracing import functional_form
 
 MAX_WEIGHTS = 2**29
@@ -102,13 +103,14 @@ def export(model: Model) -> Exported:
     _check_weights(module)
     was_training = isinstance(model.module, ExportedProgram) and _leave_training_mode(module)
     saved = model.module if isinstance(model.module, ExportedProgram) and not was_training else None
+    # A run in plain PyTorch gives clearer errors than a trace, and shows what the model returns.
+    reference = Reference(module, model)
+    with SizeGuard(model.folder):
+        for name, example in model.examples.items():
+            reference(name, example.tensors)
     if saved and _is_plain(saved, model.examples["forward"]):
         programs = {"forward": saved}
     else:
-        # A run in plain PyTorch gives clearer errors than a trace, and shows what the model returns.
-        reference = Reference(module, model)
-        for name, example in model.examples.items():
-            reference(name, example.tensors)
         programs = {name: _trace(working_copy(module), name, model) for name in model.examples}
     for name, program in programs.items():
         if _needs_functionalizing(program):

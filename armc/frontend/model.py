@@ -6,7 +6,7 @@ import inspect
 import math
 import sys
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -64,6 +64,7 @@ class Model:
     metric: Callable[[Any, Any], Any] | None = None
     preprocess: Callable[[Path], Any] | None = None
     working_folder: Path | None = None  # that the model file changed to, and that its own paths start from
+    fixed_axes: list[str] = field(default_factory=list)  # that were free, and took their sizes from a saved example
     remarks: Remarks = field(default_factory=Remarks)
 
     def __post_init__(self) -> None:
@@ -93,9 +94,20 @@ class Model:
             return Model(module, _method_examples(module, methods), has_named_samples=True, **rest)
         if inputs is None and isinstance(module, ExportedProgram) and module.example_inputs:
             inputs, kwargs = module.example_inputs[0], {**module.example_inputs[1], **(kwargs or {})}
+            rest["fixed_axes"] = list(_free_axes(module))
         elif inputs is None:
             raise UsageError("the model has no example inputs: give their shapes with --inputs, such as 1x3x224x224")
         return Model(module, {"forward": Example.of(inputs, kwargs)}, **rest)
+
+
+def _free_axes(program: ExportedProgram) -> Iterator[str]:
+    values = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
+    for name, example in zip(
+        program.graph_signature.user_inputs, pytree.tree_leaves(program.example_inputs), strict=False
+    ):
+        for axis, size in enumerate(getattr(values.get(str(name)), "shape", ())):
+            if not str(size).isdecimal():
+                yield f"axis {axis} of {name} at {example.shape[axis]}"
 
 
 def _method_examples(module: nn.Module | ExportedProgram, methods: Any) -> dict[str, Example]:

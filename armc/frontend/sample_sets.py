@@ -1,7 +1,7 @@
 """Which samples calibrate, which verify, and by what score."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,9 +25,7 @@ class SampleSets:
     has_examples_only: bool
 
 
-def read_sample_sets(
-    model: Model, slots: Mapping[str, Sequence[Slot]], stack: contextlib.ExitStack, note: Callable[[str], None]
-) -> SampleSets:
+def read_sample_sets(model: Model, slots: Mapping[str, Sequence[Slot]], stack: contextlib.ExitStack) -> SampleSets:
     readers = {name: _reader(model, name, each) for name, each in slots.items()}
     reader = CallReader(readers, model.folder) if model.has_named_samples else readers["forward"]
 

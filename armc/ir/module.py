@@ -106,6 +106,15 @@ class Module:
                 found.setdefault(state.name, []).append(nodes)
         return found
 
+    @property
+    def input_origins(self) -> dict[Node, Origin]:
+        """No operator makes an input or a state, but the report shows them, and a flag can name them."""
+        return {
+            node: Origin.of_input(node.op.name, is_state=at >= len(method.inputs))
+            for method in self.methods
+            for at, node in enumerate(method.graph.inputs)
+        }
+
     def nodes(self) -> list[Node]:
         return [node for method in self.methods for node in method.graph.nodes()]
 

@@ -100,7 +100,9 @@ class Tracer:
         if kernel_for(func) and (result is NotImplemented or _uses_cpu(result, (args, kwargs))):
             return portable(func, args, kwargs, reason)
         if result is NotImplemented:
-            why = f"{refusal.reason}, and ExecuTorch has no CPU kernel for it" if refusal else ""
+            why = (
+                ", and ".join(filter(None, (refusal.reason, "ExecuTorch has no CPU kernel for it"))) if refusal else ""
+            )
             raise Untraceable(why or f"neither {self.target.name} nor ExecuTorch's CPU kernels can run {func}")
         return result
 

@@ -8,7 +8,7 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
-_SAME_ROW = 0.2  # of the rows' variance. Two rows that have nothing to do with each other are 2 apart.
+_SAME_ROW = 0.1  # of the rows' variance. Two rows that have nothing to do with each other are 2 apart.
 
 
 @dataclass
@@ -33,7 +33,7 @@ class ChosenRows:
         aligned = [each.clone() for each in wanted]
         for batch in range(len(wanted[0])):
             distances = torch.stack([_distances(x[batch], y[batch]) for x, y in zip(wanted, found, strict=True)])
-            costs = distances.mean(0).nan_to_num(1e30, 1e30).clamp(max=10 * _SAME_ROW)
+            costs = distances.sum(0).nan_to_num(1e30, 1e30).clamp(max=10 * _SAME_ROW)
             ours, theirs = map(torch.from_numpy, linear_sum_assignment(costs.numpy()))
             same = costs[ours, theirs] < _SAME_ROW
             self.rows, self.common = self.rows + len(same), self.common + int(same.sum())

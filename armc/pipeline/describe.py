@@ -6,14 +6,12 @@ from collections import Counter
 from armc.backends.emitter import dtype_name
 from armc.backends.lower import Region
 from armc.backends.place import Placement
-from armc.core.dag import Origin
+from armc.core.dag import EDGE, Origin
 from armc.ir import module as ir
 from armc.ir.graph import Node
 from armc.ops.views import Reshape
 from armc.options import Options
 from armc.report.model import Delegate, Facts, Layer, Port, Undelegated
-
-_EDGE = Origin(0, "input and output formats")
 
 
 def describe(method: ir.Method, placement: Placement, options: Options) -> Facts:
@@ -23,7 +21,7 @@ def describe(method: ir.Method, placement: Placement, options: Options) -> Facts
     for node, unit in units.items():
         is_wanted = unit in ("npu", "delegate") or (options.resolved_target.core and unit == "cmsis-nn")
         if (refusal := placement.refusals.get(node)) and not is_wanted and not node.op.is_view:
-            origin = next(iter(node.origins), _EDGE)
+            origin = next(iter(node.origins), EDGE)
             place = origin.operator, origin.module, origin.source
             undelegated.setdefault(origin, Undelegated(*place, refusal.reason, refusal.advice, unit))
     done = {origin for node, unit in units.items() if unit != "portable" for origin in node.origins}
@@ -82,7 +80,7 @@ def _layers(method: ir.Method, placement: Placement, units: dict[Node, str]) -> 
     for node in method.graph.nodes():
         sources[node] = {place for x in node.inputs for place in sources[x]}
         if node in units and not isinstance(node.op, Reshape) and (node.origins or not node.op.is_view):
-            origin = next(iter(node.origins), _EDGE)
+            origin = next(iter(node.origins), EDGE)
             if (place := places.setdefault(origin, len(layers))) == len(layers):
                 layers.append(Layer(origin.operator, origin.module, origin.source, units[node], []))
             layer = layers[place]
@@ -94,7 +92,7 @@ def _layers(method: ir.Method, placement: Placement, units: dict[Node, str]) -> 
             operators = {row["id"]: int(row["ext_key"]) for row in vela.tables.get("source", [])}
             for row in vela.tables.get("perf", []):
                 value = region.tosa.operators[operators.get(row["source_id"], -1)]
-                origin = next((each for each in (value.origins if value else ()) if each in places), _EDGE)
+                origin = next((each for each in (value.origins if value else ()) if each in places), EDGE)
                 if places.setdefault(origin, len(layers)) == len(layers):
                     layers.append(Layer(origin.operator, "", "", "npu", []))
                 layer = layers[places[origin]]

@@ -1,27 +1,53 @@
-"""Warnings that come by default: ranges that do not suit the samples, and poor results."""
+"""Warnings that come by default: ranges that do not suit the samples, and writes that collide."""
 
+import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
+from armc.core.dag import EDGE, Origin
+from armc.data import screening
 from armc.data.samples import Samples
+from armc.data.scores import Error
+from armc.frontend.model import Model
+from armc.frontend.sample_sets import SampleSets
 from armc.ir.graph import Node
+from armc.ir.module import Module
+from armc.ops.indexing import Scatter
 from armc.ops.movement import Concat
-from armc.options import Options
-from armc.quantization.observers import Observations
+from armc.quantization.observers import Observations, running
 from armc.quantization.planning import Plan
-from armc.report.model import POOR_DB, Accuracy, Facts
+from armc.report.model import POOR_DB
 from armc.report.words import plural
 
 _FEW_STEPS = 12  # a part of a tensor that spans fewer of its steps has lost most of its meaning
 _OVERSHOOT = 0.25  # of the calibrated range
+_ROUNDS, _GROWTH = 4, 1.08  # from each round to the next
 
 
-def where(node: Node) -> str:
-    name = getattr(node.op, "name", "input")
-    return str(node.origins[0]) if node.origins else "the input" if name == "input" else f"the input {name}"
+def where(node: Node, module: Module) -> Origin:
+    return node.origins[0] if node.origins else module.input_origins.get(node, EDGE)
+
+
+def fixed_axes(model: Model) -> Iterator[str]:
+    if model.fixed_axes:
+        yield (
+            f"the model has a free dimension, and a .pte has none: armc fixed {', '.join(model.fixed_axes)}, as in the "
+            "saved example. Choose the shapes with --inputs."
+        )
+
+
+def sample_warnings(model: Model, module: Module, samples: SampleSets) -> Iterator[str]:
+    if samples.has_examples_only:
+        made_up = "" if model.has_real_examples else ", which are made up"
+        yield f"calibrated on the example inputs alone{made_up}: give real samples with --calibration"
+        return
+    for method in module.methods:
+        prefix = f"{method.name}: " * (len(module.methods) > 1)
+        yield from (prefix + each for each in screening.calibration_warnings(samples.calibration.of(method.name)))
 
 
 def range_warnings(plan: Plan, seen: Observations, tests: Samples | None, count: int) -> Iterator[str]:
@@ -29,28 +55,107 @@ def range_warnings(plan: Plan, seen: Observations, tests: Samples | None, count:
     yield from itertools.islice(filter(None, (_mixed_ranges(plan, seen, node) for node in nodes)), 3)
     if tests is None:
         return
-    watched = {node for node in nodes if seen[node].counts is not None and not plan.tensors[node].bounds}
+    watched = [
+        x for x in nodes if not x.is_constant and (not x.inputs or (seen[x].counts is not None and not x.bounds))
+    ]
+    limits = {node: _limits(plan, seen, node) for node in watched}
     worst: dict[Node, tuple[float, float]] = {}
-    watched |= {node for node in nodes if not node.inputs and not node.is_constant}
+    strays: list[int] = []
+    calls = 0
 
     def watch(node: Node, result: Tensor, _: list[Tensor]) -> Tensor:
-        if node in watched:
-            (seen_low, seen_high), (low, high) = seen[node].range, map(float, torch.aminmax(result))
-            least, most = plan.tensors[node].qparams.bounds
-            floor, ceiling = min(seen_low, least), max(seen_high, most)
-            beyond = max(floor - low, high - ceiling) / (ceiling - floor)
-            if beyond > max(_OVERSHOOT, worst.get(node, (0,))[0]):
-                worst[node] = beyond, low if floor - low > high - ceiling else high
+        if node in limits:
+            (floor, ceiling), (low, high) = limits[node], map(float, torch.aminmax(result))
+            if (beyond := max(floor - low, high - ceiling) / (ceiling - floor)) > _OVERSHOOT:
+                worst[node] = max(worst.get(node, (0, 0)), (beyond, low if floor - low > high - ceiling else high))
+                strays.append(calls)
         return result
 
     for _ in itertools.islice(plan.module.run(tests, watch), count):
-        pass
-    if node := next((node for node in nodes if node in worst), None):
-        low, high = seen[node].range
-        others = f", and {plural(len(worst) - 1, 'later tensor')} too" * (len(worst) > 1)
+        calls += 1
+    if not worst:
+        return
+    if not _clipping_harms(
+        plan.module, tests.select(range(calls) if plan.module.states else sorted(set(strays))), limits
+    ):
+        return
+    node = next(node for node in nodes if node in worst)
+    low, high = seen[node].range
+    others = f", and {plural(len(worst) - 1, 'later tensor')} too" * (len(worst) > 1)
+    yield (
+        f"test samples leave the calibrated range: {where(node, plan.module)} reaches {worst[node][1]:.3g}, where "
+        f"calibration saw {low:.3g} to {high:.3g}{others}. Such values are clipped: calibrate on samples like them."
+    )
+
+
+def _limits(plan: Plan, seen: Observations, node: Node) -> tuple[float, float]:
+    (low, high), (least, most) = seen[node].range, plan.tensors[node].qparams.bounds
+    return min(low, least), max(high, most)
+
+
+def _clipping_harms(module: Module, samples: Samples, limits: Mapping[Node, tuple[float, float]]) -> bool:
+    """Most trained models have a rare peak somewhere, and lose nothing with it."""
+
+    def clip(node: Node, result: Tensor, _: list[Tensor]) -> Tensor:
+        return result.clamp(*limits[node]) if node in limits else result
+
+    errors = defaultdict[tuple[str, int], Error](Error)
+    for sample, *results in zip(samples, module.run(samples), module.run(samples, clip), strict=True):
+        for at, pair in enumerate(zip(*results, strict=True)):
+            errors[module.method_for(sample).name, at].add(*pair)
+    return any(error.snr_db < POOR_DB for error in errors.values())
+
+
+def growing_state(plan: Plan, seen: Observations, samples: Samples) -> Iterator[str]:
+    """Plays the longest sequence again and again. State that has settled stays where calibration saw it."""
+    writes = {
+        write: name
+        for name, uses in plan.module.state_nodes.items()
+        for _, write in uses
+        if write.is_float and plan.tensors[write].qparams.is_narrow and not plan.tensors[write].refusal
+    }
+    if not writes:
+        return
+    sequence = max(samples.sequences, key=len)
+    peaks = {write: [0.0] for write in writes}  # in each round
+
+    def watch(node: Node, result: Tensor, _: list[Tensor]) -> Tensor:
+        if node in peaks:
+            peaks[node][-1] = max(peaks[node][-1], float(result.abs().max()))
+        return result
+
+    # A model that counts its calls may run off the end of a cache, which says nothing of its ranges.
+    with contextlib.suppress(RuntimeError, IndexError):
+        for calls, _ in enumerate(plan.module.run((samples[at] for _ in range(_ROUNDS) for at in sequence), watch), 1):
+            if calls % len(sequence) == 0:
+                peaks = {x: [*p, 0.0] for x, p in peaks.items() if len(p) == 1 or p[-1] > _GROWTH * p[-2]}
+                if not peaks:
+                    return
+    for write, rounds in peaks.items():
+        if len(rounds) > _ROUNDS and rounds[-2] > (1 + _OVERSHOOT) * (reach := max(map(abs, seen[write].range))):
+            yield (
+                f"the state {writes[write]} is still growing when calibration ends: it reaches {reach:.3g} in "
+                f"{plural(len(sequence), 'call')}, and {rounds[-2]:.3g} in {_ROUNDS * len(sequence):,}. It will be "
+                "clipped: calibrate on a sequence that lasts until it settles, or until the firmware resets it."
+            )
+
+
+def repeated_indices(module: Module, sample_sets: Iterable[Samples]) -> Iterator[str]:
+    writes = {node for node in module.nodes() if isinstance(node.op, Scatter) and node.inputs[1].size > 1}
+    repeated: dict[Node, None] = {}
+
+    def watch(node: Node, result: Tensor, operands: list[Tensor]) -> Tensor:
+        if node in writes and len((operands[1] % node.shape[1]).unique()) < operands[1].numel():
+            repeated[node] = None
+        return result
+
+    for samples in dict.fromkeys(sample_sets) if writes else ():
+        with running("test"):
+            deque(module.run(samples, watch), 0)
+    for node in repeated:
         yield (
-            f"test samples leave the calibrated range: {where(node)} reaches {worst[node][1]:.3g}, where calibration "
-            f"saw {low:.3g} to {high:.3g}{others}. Such values are clipped: calibrate on samples like them."
+            f"{where(node, module)} writes one place twice in a call. PyTorch leaves open which value stays, "
+            "and the program may give neither: make the indices differ."
         )
 
 
@@ -64,28 +169,7 @@ def _mixed_ranges(plan: Plan, seen: Observations, node: Node) -> str | None:
         return None
     (_, *small), (_, *large) = min(spans), max(spans)
     return (
-        f"{where(node)} joins parts of very different ranges, {small[0]:.3g} to {small[1]:.3g} and {large[0]:.3g} to "
-        f"{large[1]:.3g}. The smaller keeps {max(round(steps), 1)} of the {qparams.dtype} steps, so it is ruined "
-        "even if the overall error looks fine. Return the parts as separate outputs, or scale them alike."
+        f"{where(node, plan.module)} joins parts of very different ranges, {small[0]:.3g} to {small[1]:.3g} and "
+        f"{large[0]:.3g} to {large[1]:.3g}. The smaller keeps {max(round(steps), 1)} of the {qparams.dtype} steps, so "
+        "it is ruined even if the overall error looks fine. Return the parts as separate outputs, or scale them alike."
     )
-
-
-def verification_warnings(methods: Sequence[Facts], options: Options) -> Iterator[str]:
-    for method in methods:
-        if method.accuracy:
-            prefix = f"{method.name}: " * (len(methods) > 1)
-            yield from (prefix + warning for warning in accuracy_warnings(method.accuracy, options))
-        else:
-            yield f"no test sample calls {method.name}, so it was not verified"
-
-
-def accuracy_warnings(accuracy: Accuracy, options: Options) -> Iterator[str]:
-    remedies = ["more samples for calibration"]
-    if options.resolved_target.has_int16 and not options.int16:
-        remedies.append("--int16")
-    if not options.explain_error:
-        remedies.append("--explain-error")
-    advice = f"Try {', or '.join(remedies)}"
-    for output in accuracy.outputs:
-        if output.snr_db < POOR_DB:
-            yield f"{output.name} is poor: {output.snr_db:.1f} dB against the float model. {advice}."

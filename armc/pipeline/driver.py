@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,16 +17,18 @@ from armc.backends.place import costs_for
 from armc.core import files
 from armc.core.errors import ArmcError, InternalError, first_line
 from armc.core.version import VERSION
+from armc.data.slots import Slot
 from armc.firmware.translation import footprint
-from armc.frontend import edges
+from armc.frontend import edges, grids
 from armc.frontend.decompose import decompose
 from armc.frontend.export import Exported, export
 from armc.frontend.model import Model
 from armc.frontend.sample_sets import SampleSets, read_sample_sets
 from armc.ir.module import Module
 from armc.options import Options
-from armc.pipeline import checks, diagnose, explain, repeats, verify
+from armc.pipeline import advice, checks, diagnose, explain, repeats, verify
 from armc.pipeline.describe import describe
+from armc.pipeline.hidden_state import refuse_hidden_state
 from armc.pte import reader, writer
 from armc.pte.bundle import TestVectors
 from armc.pte.program import Method
@@ -50,8 +53,7 @@ class Result(NamedTuple):
     test_vectors: TestVectors
 
 
-def compile_model(model: Model, options: Options, note: Callable[[str], None] = lambda message: None) -> Result:
-    """`note` hears of what concerns this run and not the program, and so stays out of its record."""
+def compile_model(model: Model, options: Options) -> Result:
     if options.resolved_target.backend == "VgfBackend":
         find_converter()
     with native.helpers(), contextlib.ExitStack() as stack, torch.no_grad(), torch.random.fork_rng(devices=[]):
@@ -59,7 +61,7 @@ def compile_model(model: Model, options: Options, note: Callable[[str], None] = 
         # Float sums depend on the number of threads, so the model sets it and not the machine.
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
-        run = _Run(options, stack, note)
+        run = _Run(options, stack)
         stack.callback(run.write_intermediates)
         exported, module, samples = run.in_float(model)
         if sum(map(verify.products, module.nodes())) > _PRODUCTS_FOR_TWO_THREADS:
@@ -68,8 +70,8 @@ def compile_model(model: Model, options: Options, note: Callable[[str], None] = 
 
 
 class _Run:
-    def __init__(self, options: Options, stack: contextlib.ExitStack, note: Callable[[str], None]) -> None:
-        self.options, self.stack, self.note = options, stack, note
+    def __init__(self, options: Options, stack: contextlib.ExitStack, *, is_trial: bool = False) -> None:
+        self.options, self.stack, self.is_trial = options, stack, is_trial
         self.quantized, self.sample_count = options.quantized, 0
         self.warnings: list[str] = []
         self.layer_errors: list[LayerError] = []
@@ -87,10 +89,21 @@ class _Run:
             raise InternalError(name, f"{type(error).__name__}: {first_line(error)}") from error
 
     def in_float(self, model: Model) -> tuple[Exported, Module, SampleSets]:
-        options = self.options
         with self.stage("export"):
             exported = export(model)
             self.dump("export", exported.as_text)
+        module, slots = self.decomposed(exported)
+        with self.stage("samples"):
+            samples = read_sample_sets(model, slots, self.stack)
+            refuse_hidden_state(exported, module, samples.calibration, verify.affordable_samples(module))
+            self.warnings += diagnose.fixed_axes(model)
+            self.warnings += diagnose.repeated_indices(module, [samples.calibration, samples.tests])
+            if self.quantized and not exported.is_quantized:
+                self.warnings += diagnose.sample_warnings(model, module, samples)
+        return exported, self.simplified(exported, module, samples), samples
+
+    def decomposed(self, exported: Exported) -> tuple[Module, dict[str, list[Slot]]]:
+        options = self.options
         if exported.is_quantized:
             self.quantized = options.resolved_target.has_int
         else:
@@ -99,23 +112,21 @@ class _Run:
             module = decompose(exported, options, quantized=self.quantized, warn=self.warnings.append)
             slots = edges.shape_edges(module, options, quantized=self.quantized)
             self.dump("decompose", module.as_text)
-        with self.stage("samples"):
-            samples = read_sample_sets(model, slots, self.stack, self.note)
-        if self.quantized and samples.has_examples_only and not exported.is_quantized:
-            made_up = "" if model.has_real_examples else ", which are made up"
-            self.warnings.append(
-                f"calibrated on the example inputs alone{made_up}: give real samples with --calibration"
-            )
+        return module, slots
+
+    def simplified(self, exported: Exported, module: Module, samples: SampleSets) -> Module:
+        options = self.options
         with self.stage("simplify"):
             for method in module.methods:
                 simplify(method, options.resolved_target, quantized=self.quantized)
                 if self.quantized:
                     edges.mark_stored_tensors(method, samples.calibration)
+                    grids.pin_grids(method, samples.calibration, int16=options.int16)
             self.dump("simplify", module.freeze().as_text)
             self.weights = repeats.fingerprints(module)
             checks.float_results_are_kept(exported, module, samples.calibration)
         self.sample_count = min(options.verify_samples or verify.affordable_samples(module), len(samples.tests))
-        return exported, module, samples
+        return module
 
     def planned(self, module: Module, samples: SampleSets) -> Plan:
         options = self.options
@@ -123,8 +134,10 @@ class _Run:
             if not self.quantized:
                 return float_plan(module, samples.calibration, options)
             calibration, planned = without_idle_channels(calibrate(module, samples.calibration, options), options)
-            unseen = samples.tests if samples.source == "test" and options.verify else None
-            self.warnings += diagnose.range_warnings(planned, calibration.seen, unseen, self.sample_count)
+            if not self.is_trial:
+                unseen = samples.tests if samples.source == "test" and options.verify else None
+                self.warnings += diagnose.range_warnings(planned, calibration.seen, unseen, self.sample_count)
+                self.warnings += diagnose.growing_state(planned, calibration.seen, samples.calibration)
         if options.explain_error:
             with self.stage("explain"):
                 self.layer_errors = explain.layer_errors(
@@ -137,6 +150,7 @@ class _Run:
         with self.stage("lower"):
             module, costs, is_least = apply(planned, fold_state=options.fold_quantize), costs_for(options), False
             if self.quantized:
+                grids.check_grids(module)
                 self.dump("quantize", module.as_text)
             built = build(module, options, costs)
             if options.max_sram is not None and options.vela:
@@ -145,8 +159,8 @@ class _Run:
             self.dump_regions(built)
         with self.stage("package"):
             methods, facts = built.packaged(options), self.facts(built)
-            for each in facts:
-                each.is_least_sram = is_least
+            for each, method in zip(facts, methods, strict=False):
+                each.is_least_sram, each.weights_sha256 = is_least, record.hash_of_weights(method)
         tosa = [region.tosa.data for region in built.regions]
         if options.verify:
             with self.stage("verify"):
@@ -156,8 +170,26 @@ class _Run:
                 )
                 for each, accuracy in zip(facts, found, strict=True):
                     each.accuracy = accuracy
-                self.warnings += diagnose.verification_warnings(facts, options)
-        return Result(*self.finish(built, methods, facts), tosa, vectors)
+        data, report = self.finish(built, methods, facts)
+        if options.verify and not self.is_trial:
+            if self.quantized and (options.explain_error or not report.is_sound):
+                with self.stage("advise"):
+                    tried = advice.try_remedies(report, options, lambda other: self.trial(exported, samples, other))
+                for known, shown, remedies in zip(facts, report.methods, tried, strict=True):
+                    known.advice = shown.advice = remedies
+            if (faults := list(advice.verification_warnings(report, options))) or options.explain_error:
+                self.warnings += faults
+                data, report = self.finish(built, methods, facts)
+        return Result(data, report, tosa, vectors)
+
+    def trial(self, exported: Exported, samples: SampleSets, options: Options) -> Report:
+        """What the user would get from these options."""
+        quiet = replace(
+            options, explain_error=False, intermediates=None, progress=Options.progress, counter=Options.counter
+        )
+        run = _Run(quiet, self.stack, is_trial=True)
+        module = run.simplified(exported, run.decomposed(exported)[0], samples)
+        return run.program(exported, run.planned(module, samples), samples).report
 
     def facts(self, built: Build) -> list[Facts]:
         facts = [describe(*pair, self.options) for pair in zip(built.module.methods, built.placements, strict=True)]

@@ -3,13 +3,13 @@
 import math
 import shlex
 from collections import defaultdict
+from dataclasses import replace
 
-from armc.core.dag import Origin
+from armc.core.dag import EDGE, Origin
 from armc.data.samples import Samples
 from armc.ir.graph import Node, Scaling
 from armc.ir.module import Module
 from armc.ops.convolution import Conv
-from armc.pipeline.diagnose import where
 from armc.quantization.calibration import Calibration
 from armc.quantization.planning import Plan
 from armc.quantization.simulator import Batches, Outputs, Simulator, squares
@@ -59,18 +59,18 @@ def _noise(module: Module, expected: Outputs, actual: Outputs) -> float:
 
 def _rounding_groups(plan: Plan) -> dict[Origin, set[Node]]:
     """The nodes that round, by the place in the model that the user would name."""
-    groups = defaultdict[Origin, set[Node]](set)
+    groups, inputs = defaultdict[Origin, set[Node]](set), plan.module.input_origins
     for node, tensor in plan.tensors.items():
         if not node.is_float or tensor.refusal or node.op.scaling is Scaling.PICK or node.is_constant:
             continue
         carried = (plan.tensors[x].qparams for x in node.op.carried(node))
         if node.op.scaling is not Scaling.JOIN or any(qparams != tensor.qparams for qparams in carried):
-            origin = node.origins[0] if node.origins else Origin(0, where(node))
-            groups[Origin(0, origin.operator, origin.module, origin.source)].add(node)
+            groups[replace(node.origins[0], index=0) if node.origins else inputs.get(node, EDGE)].add(node)
     return groups
 
 
 def _remedy(origin: Origin, can_widen: bool) -> str:
-    if not origin.module:
-        return "--int16" if can_widen else ""
-    return f"{'--int16-layer' if can_widen else '--cpu-layer'} {shlex.quote(origin.module)}"
+    """The flag that names it. An input has no work to leave to the CPU."""
+    if not (name := origin.module or origin.source):
+        return shlex.join(["--int16-layer", origin.aliases[-1]]) if can_widen and origin.aliases else ""
+    return shlex.join(["--int16-layer" if can_widen else "--cpu-layer", name])

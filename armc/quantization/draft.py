@@ -53,6 +53,7 @@ class Draft:
         for node in self.nodes:
             if any(origin.matching(options.int16_layer) for origin in node.origins):
                 self.asked_wide.update((node, *node.inputs))
+        self.asked_wide.update(x for x, origin in module.input_origins.items() if origin.matching(options.int16_layer))
         self.asked_wide -= self.asked_narrow
 
     def is_wide(self, node: Node) -> bool:

@@ -26,6 +26,7 @@ _STEPS = {
     "lower": "Lowering and compiling",
     "package": "Packaging",
     "verify": "Verifying on the host",
+    "advise": "Trying other flags",
 }
 
 

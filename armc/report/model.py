@@ -108,8 +108,22 @@ class LayerError:
     source: str
     snr_db: float
     share: float  # of all the layers' noise
-    advice: str
+    advice: str  # the flag that names it, which is untried unless it is among the method's `advice`
     outlier_ratio: float | None = None  # set where a weight is many times the others
+
+
+@dataclass
+class Advice:
+    """Further flags that armc compiled and verified the model with, and what came of it."""
+
+    flags: str
+    helps: bool
+    snr_db: float
+    task_score: float | None
+    npu_cycles: int | None
+    cpu_instructions: int | None
+    sram_bytes: int | None
+    undelegated_operators: int
 
 
 @dataclass
@@ -169,6 +183,8 @@ class Facts:
     rewrites: dict[str, int] = field(default_factory=dict)
     accuracy: Accuracy | None = None
     layer_errors: list[LayerError] = field(default_factory=list)
+    advice: list[Advice] = field(default_factory=list)
+    weights_sha256: str | None = None  # of the constants and initial state that lie outside its delegates
     is_least_sram: bool = False  # --max-sram could not be met, and this is the smallest schedule
     repeated_weights: dict[str, int] = field(default_factory=dict)  # of each layer that an earlier delegate holds too
 
@@ -240,6 +256,11 @@ class Report:
 
     def memory_for(self, as_firmware: bool) -> Memory:
         return (self.firmware or Memory([], None, None, None)) if as_firmware else self.memory
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether verification found no output poor or ruined."""
+        return all(method.accuracy.is_sound for method in self.methods if method.accuracy)
 
     def to_json(self) -> str:
         return typed.dumps(self, indent=2) + "\n"

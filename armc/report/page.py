@@ -140,8 +140,10 @@ def _details(method: MethodReport) -> Iterator[_Markup]:
     hint = _tag("p", "Compile with --explain-error to measure it.")
     yield _section(
         "Error per layer",
-        _table(("layer", "line", "", "quantized alone", "try", "share of the noise"), errors) if errors else hint,
+        _table(("layer", "line", "", "quantized alone", "flag", "share of the noise"), errors) if errors else hint,
     )
+    if tried := [(x.flags, "helps" if x.helps else "does not help", words.outcome(x, method)) for x in method.advice]:
+        yield _section("Flags that were tried", _table(("flags", "", "result"), tried))
     if checked := words.stream_check(method):
         yield _section("Check of the NPU's commands", _tag("p", checked))
     if method.accuracy:

@@ -158,6 +158,8 @@ def _check_record(method: Method, facts: Facts) -> None:
     for described, delegate in zip(facts.delegates, method.delegates, strict=True):
         if described.sha256 and described.sha256 != hashlib.sha256(delegate.blob).hexdigest():
             raise Damaged("a delegate's bytes differ from those that were compiled")
+    if facts.weights_sha256 and facts.weights_sha256 != record.hash_of_weights(method):
+        raise Damaged("its weights differ from those that were compiled")
     if any(not 0 <= at < len(facts.layers) for layer in facts.layers for at in layer.reads):
         raise Damaged("its record names a layer that it does not have")
 

@@ -1,5 +1,6 @@
 """The record: what the report needs and the program does not show, as compressed JSON in a constant method."""
 
+import hashlib
 import json
 import zlib
 from collections.abc import Sequence
@@ -35,6 +36,13 @@ def encode(record: Record) -> bytes:
             f"the report's record would be {len(text):,} bytes, over the limit of {MAX_BYTES:,}: use --strip"
         )
     return zlib.compress(text, 9)
+
+
+def hash_of_weights(method: Method) -> str | None:
+    """Of each tensor that has bytes in the file. Their order and their sharing do not count."""
+    stored = (memoryview(x.storage.data)[: x.nbytes] for x in method.tensors if x.storage.data and x.nbytes)
+    hashes = sorted({hashlib.sha256(data).digest() for data in stored})
+    return hashlib.sha256(b"".join(hashes)).hexdigest() if hashes else None
 
 
 def stored_in(methods: Sequence[Method]) -> bytes | None:

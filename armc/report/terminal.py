@@ -235,11 +235,13 @@ def _accuracy(method: MethodReport, bar: str) -> Lines:
         )
         for each in (each for each in worst if each.outlier_ratio):
             yield _line((each.module or each.operator, "bold yellow"), f": {words.outlier(each)}.")
-        # An outlier may come first whatever its figure, and then the worst figure deserves its flag too.
-        advised = [each for each in worst if each.advice]
-        leaders = advised[:1] + sorted(advised, key=lambda each: each.snr_db)[:1]
-        for advice in dict.fromkeys(each.advice for each in leaders):
-            yield _line(("try  ", "dim"), (advice, "bold"))
+    if method.advice:
+        answer = "Each was compiled and verified." if method.advice[0].helps else "None of the flags that were tried."
+        yield from _heading("What helps?", answer)
+        for advice in method.advice:
+            style = "bold" if advice.helps else "dim"
+            yield _line(("try  " if advice.helps else "not  ", "dim"), (advice.flags, style))
+            yield _line((words.outcome(advice, method), "dim"), indent=7)
 
 
 def _calling(method: MethodReport) -> Lines:

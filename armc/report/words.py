@@ -1,9 +1,22 @@
 """How figures and names are written, in every view."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from armc.report.instructions import FITTED_CORES
-from armc.report.model import Accuracy, Layer, LayerError, Memory, MethodReport, OutputAccuracy, Port, Report, TaskScore
+from armc.report.model import (
+    POOR_DB,
+    Accuracy,
+    Advice,
+    Layer,
+    LayerError,
+    Memory,
+    MethodReport,
+    OutputAccuracy,
+    Port,
+    Report,
+    TaskScore,
+)
 
 MEMORIES = {"flash": "flash", "sram": "SRAM", "dram": "DRAM"}
 
@@ -78,6 +91,23 @@ def parts(output: OutputAccuracy) -> str:
         ("worst channel", output.worst_channel_snr_db),
     )
     return ", ".join(f"{name} {decibels(snr)}".replace(" ", "\u00a0") for name, snr in figures if snr is not None)
+
+
+def outcome(advice: Advice, method: MethodReport) -> str:
+    """Its gain and its cost, beside the program as it is."""
+    gain = decibels(advice.snr_db).replace("exact", "an exact result")
+    if advice.task_score is not None and method.accuracy and (task := method.accuracy.task):
+        gain += f" and {scores(replace(task, program=advice.task_score))[0]}"
+    gain += ", which is still poor" * (advice.helps and advice.snr_db < POOR_DB)
+    figures = (
+        ("NPU cycles", method.npu_cycles, advice.npu_cycles),
+        ("instructions", None if method.delegates else method.cpu_instructions, advice.cpu_instructions),
+        ("SRAM", method.memory.sram_bytes, advice.sram_bytes),
+    )
+    costs = [f"{new / old - 1:+.0%} {name}" for name, old, new in figures if old and new is not None]
+    if (more := advice.undelegated_operators - len(method.undelegated_operators or [])) > 0:
+        costs.append(f"{plural(more, 'more operator')} in float on the CPU")
+    return f"{gain}, for {', '.join(costs)}" if costs else gain
 
 
 def outlier(layer: LayerError) -> str:

@@ -1,0 +1,60 @@
+"""Inputs and outputs whose grid needs no calibration: the user gave it, or the samples lie on it already."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from armc.core.errors import UsageError
+from armc.core.qparams import QParams
+from armc.data.samples import Samples
+from armc.ir.module import Method, Module
+
+_MIN_LEVELS, _MAX_VALUES = 16, 2048
+_OFF_GRID = 0.02  # of a step
+_HEADROOM = 1.25
+
+
+def pin_grids(method: Method, samples: Samples, *, int16: bool) -> None:
+    for port, node in method.port_nodes:
+        if grid := port.format.grid:
+            node.bounds = _bounds(grid)
+    for index, (port, node) in enumerate(zip(method.inputs, method.graph.inputs, strict=False)):
+        if node.is_float and node.bounds is None and not int16 and node.min_bits <= 8:
+            grid = grid_of(port.from_model(sample[index]) for sample in samples.of(method.name))
+            node.bounds = _bounds(grid) if grid else None
+
+
+def check_grids(module: Module) -> None:
+    """Once it is planned. Firmware that was written for one grid would get wrong results from any other."""
+    for port in (port for method in module.methods for port in (*method.inputs, *method.outputs)):
+        if (grid := port.format.grid) and port.qparams != grid:
+            raise UsageError(f"{port.name} cannot be stored as {grid}, since the model makes it {port.qparams}")
+
+
+def _bounds(grid: QParams) -> tuple[float, float]:
+    """The range that `QParams.covering` turns into this very grid."""
+    return (-grid.bounds[1], grid.bounds[1]) if grid.dtype == "int16" else grid.bounds
+
+
+def grid_of(tensors: Iterable[Tensor]) -> QParams | None:
+    """Features or pixels that were quantized once lose as much again on any grid but their own."""
+    values, count = torch.zeros(1), 0
+    for part in (part for tensor in tensors for part in tensor.flatten().split(8 * _MAX_VALUES)):
+        values, count = torch.cat([values, part]).unique(), count + len(part)
+        if len(values) > _MAX_VALUES or not values.isfinite().all():
+            return None
+    values = values.double()
+    gaps = values.diff()
+    gaps = gaps[gaps > 1e-4 * values.abs().max()]  # the others are float noise
+    if not _MIN_LEVELS <= len(gaps) <= min(255, count // 2):
+        return None
+    codes = (values / gaps[gaps < 1.5 * gaps.min()].mean()).round()
+    step = float(values @ codes / (codes @ codes))
+    below, above = -int(codes[0]), int(codes[-1])
+    if below + above > 255 or (values / step - codes).abs().max() > _OFF_GRID:
+        return None
+    # What is left of the 255 steps goes to finer steps, and then to room for louder samples.
+    finer = max(math.floor(255 / _HEADROOM / (below + above)), 1)
+    return QParams("int8", step / finer, round(255 * below / (below + above)) - 128)

@@ -1,0 +1,116 @@
+"""State that torch.export cannot see: a plain attribute or a list that `forward` writes, and a later call reads."""
+
+import copy
+import inspect
+import itertools
+import zlib
+from collections import deque
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx, nn
+
+from armc.core.errors import ArmcError
+from armc.data.samples import Samples
+from armc.frontend.export import Exported, Reference
+from armc.ir.module import Module
+
+_DEPTH = 4
+_REMEDY = "Hold state in register_buffer and write it with copy_(), or pass it in and out and use --state."
+_MODULES_OWN = frozenset(vars(nn.Module()))
+Attribute = tuple[str, str]  # a module's path, and a name in it
+
+
+def refuse_hidden_state(exported: Exported, module: Module, samples: Samples, calls: int) -> None:
+    """An attribute that changes is no state if it only caches a constant, or keeps a result for the curious.
+
+    So the model is held against a twin whose changing attributes are put back before each call.
+    """
+    if isinstance(exported.module, fx.GraphModule):
+        return
+    model = Reference(exported.module, exported.model)
+    stream = _calls(exported, module, samples)
+    before = _fingerprints(model.module, module)
+    first = list(itertools.islice(stream, 2 * len(module.methods) - 1))
+    results = [model(*call) for call in first]
+    if not (suspects := _changed(before, _fingerprints(model.module, module))):
+        if not module.states and not all(map(_are_same, results[0], model(*first[0]))):
+            raise ArmcError(
+                "the model gives two results for one input: it is random, or keeps state that torch.export cannot "
+                f"see, such as a global.\n{_REMEDY}"
+            )
+        return
+    model, twin = (Reference(exported.module, exported.model) for _ in range(2))
+    initial = {key: _copy_of(key, twin.module) for key in suspects if key in before}
+    for number, call in enumerate(itertools.islice(itertools.chain(first, stream), calls)):
+        for path, name in suspects:
+            attributes = vars(twin.module.get_submodule(path))
+            attributes.pop(name, None)
+            if (path, name) in initial:
+                attributes[name] = _copied(initial[path, name], twin.module)
+        if not all(map(_are_same, model(*call), twin(*call))):
+            names = ", ".join(".".join(filter(None, ("self", *key))) for key in suspects[:3])
+            raise ArmcError(
+                f"the model keeps state in {names}, which torch.export cannot see: the program would forget it.\n"
+                + _REMEDY
+            )
+        before, previous = _fingerprints(model.module, module), before
+        if number >= len(first) and not _changed(previous, before):
+            return
+
+
+def _calls(exported: Exported, module: Module, samples: Samples) -> Iterator[tuple[str, list[Tensor]]]:
+    """Without end. Later rounds are quieter, since state may not show while one sample is repeated."""
+    for gain, at in itertools.cycle(itertools.product((1, 0.5), range(len(samples)))):
+        method = module.method_for(samples[at])
+        supply = (x * gain if x.is_floating_point() else x for x in samples[at])
+        examples = enumerate(exported.model.examples[method.name].tensors)
+        yield method.name, [x if index in method.loops.values() else next(supply) for index, x in examples]
+
+
+def _are_same(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and torch.allclose(first.double(), second.double(), 1e-6, 1e-9, equal_nan=True)
+
+
+def _changed(before: Mapping[Attribute, Hashable], after: Mapping[Attribute, Hashable]) -> list[Attribute]:
+    return [key for key in after if key not in before or before[key] != after[key]]
+
+
+def _copy_of(attribute: Attribute, root: nn.Module) -> Any:
+    return _copied(vars(root.get_submodule(attribute[0]))[attribute[1]], root)
+
+
+def _copied(value: Any, root: nn.Module) -> Any:
+    """It still refers to the very same modules, weights and buffers."""
+    return copy.deepcopy(value, {id(each): each for each in (*root.modules(), *root.parameters(), *root.buffers())})
+
+
+def _fingerprints(root: nn.Module, module: Module) -> dict[Attribute, Hashable]:
+    known: dict[int, Hashable] = dict.fromkeys(map(id, (*root.modules(), *root.parameters(), *root.buffers())))
+
+    def of(value: Any, depth: int) -> Hashable:
+        if value is None or isinstance(value, (int, float, str, np.generic)):
+            return repr(value)
+        if id(value) not in known and depth:
+            known[id(value)] = None
+            known[id(value)] = of_container(value, depth - 1)
+        return known.get(id(value))
+
+    def of_container(value: Any, depth: int) -> Hashable:
+        if isinstance(value, Tensor):
+            return value.shape, zlib.crc32(value.detach().flatten().contiguous().view(torch.uint8).numpy().data)
+        if isinstance(value, np.ndarray):
+            return value.shape, zlib.crc32(value.tobytes())
+        if isinstance(value, (Mapping, list, tuple, deque)):
+            return tuple(of(each, depth) for each in (value.values() if isinstance(value, Mapping) else value))
+        is_code = inspect.isclass(value) or inspect.ismodule(value) or inspect.isroutine(value)
+        return None if is_code else tuple(of(each, depth) for each in getattr(value, "__dict__", {}).values())
+
+    return {
+        (path, name): of(value, _DEPTH)
+        for path, each in root.named_modules()
+        for name, value in vars(each).items()
+        if name not in _MODULES_OWN and f"{path}.{name}".lstrip(".") not in module.states
+    }
