@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from armc.firmware.lives import AFTER, BEFORE, DURING, THROUGHOUT, Buffer, Step, buffers_of, covers, ticks
-from armc.pte.program import Method, Tensor, aligned
+from armc.pte.program import SHARED_ARENA, Method, Tensor, aligned
 
 CACHE_LINE = 32
 _WORTH_REARRANGING = 500  # tensors: it takes time by their square, and gains only at the conversions
-_SHARED_ARENA = 2  # where ExecuTorch keeps the state that several methods share
 
 
 @dataclass
@@ -39,15 +38,10 @@ def lay_out(methods: Sequence[Method], steps: Sequence[Sequence[Step]]) -> Layou
 def _state_homes(methods: Sequence[Method]) -> dict[Tensor, Tensor]:
     """For each tensor that is state or a view of it, the one that stands for that state."""
     homes: dict[Tensor, Tensor] = {}
-    states = [
-        (method, x)
-        for method in methods
-        for x in method.tensors
-        if x.storage.arena is not None and (x.storage.data is not None or x in method.state)
-    ]
+    states = [(method, x) for method in methods for x in method.state if x.storage.arena is not None]
     states.sort(key=lambda each: (each[1].storage.data is None, -each[1].nbytes))
     for method in methods:
-        visible = [x for owner, x in states if owner is method or x.storage.arena == _SHARED_ARENA]
+        visible = [x for owner, x in states if owner is method or x.storage.arena == SHARED_ARENA]
         for tensor in method.tensors:
             if home := next((each for each in visible if covers(each, tensor)), None):
                 homes[tensor] = home

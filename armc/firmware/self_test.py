@@ -37,13 +37,17 @@ def self_test(c: Code, entries: Sequence[Entry], vectors: TestVectors) -> SelfTe
         pairs = ((pointer, value) for pointer, value in zip(pointers, values, strict=True) if value.size)
         return [(pointer, arrays.setdefault(value.tobytes(), f"vector_{len(arrays)}")) for pointer, value in pairs]
 
+    by_name, methods = {entry.function.method.name: entry for entry in entries}, vectors.methods
+    needed = set(map(methods.index, methods))
+    if c.layout.state:  # each call builds on those before, and only a second one shows that the state was kept
+        needed = set(range(max(1, *needed) + 1))
     cases: list[Case] = []
-    for inputs, outputs in vectors.cases:
-        entry = entries[0]
-        needed = 2 if c.layout.state else 1  # only a second call shows that the state was kept
-        if len(cases) >= needed and sum(map(len, arrays)) + sum(x.nbytes for x in (*inputs, *outputs)) > _AMPLE_BYTES:
-            break
-        cases.append(Case(entry, named(entry.inputs, inputs), named(entry.outputs, outputs)))
+    is_full = False
+    for at, (inputs, outputs) in enumerate(vectors.cases):
+        is_full |= sum(map(len, arrays)) + sum(x.nbytes for x in (*inputs, *outputs)) > _AMPLE_BYTES
+        if at in needed or not is_full:
+            entry = by_name[methods[at]]
+            cases.append(Case(entry, named(entry.inputs, inputs), named(entry.outputs, outputs)))
     return SelfTest(
         cases, arrays, zlib.crc32(b"".join(c.constants)), 0 if c.is_exact else as_float32(vectors.tolerance)
     )

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from armc.core.errors import ArmcError, first_line
-from armc.firmware import cmsis_nn, conversions, ethos_u, indexing, movement  # noqa: F401  (they fill the table)
+from armc.firmware import cmsis_nn, conversions, ethos_u, indexing, jumps, movement  # noqa: F401  (they fill the table)
 from armc.firmware.code import KERNELS, Code, Inexpressible
 from armc.firmware.layout import CACHE_LINE, lay_out
 from armc.firmware.lives import Step
@@ -79,12 +79,14 @@ def _steps(method: Method, facts: MethodReport) -> Iterator[Step]:
     if not all(isinstance(each, Tensor) for each in (*method.inputs, *method.outputs)):
         raise ArmcError(f"{method.name} takes or gives something other than tensors. {_INSTEAD}")
     yield Step([], method.inputs)
-    for instruction in method.instructions:
+    for at, instruction in enumerate(method.instructions):
         with _explained(instruction, facts):
             if any(isinstance(arg, str) for arg in _leaves(instruction)):
                 raise Inexpressible("it takes text")
             if instruction.delegate:
                 yield ethos_u.step_of(instruction.delegate, instruction.args)
+            elif instruction.destination is not None:
+                yield jumps.step_of(instruction, instruction.destination, at)
             elif instruction.kernel in KERNELS:
                 yield KERNELS[instruction.kernel].step(instruction.args)
             else:
@@ -97,22 +99,27 @@ def _leaves(instruction: Instruction) -> Iterator[object]:
 
 
 def _statements(c: Code, method: Method, facts: MethodReport, steps: list[Step]) -> list[str]:
+    labels = {to: [f"{jumps.label(to)}:"] for each in method.instructions if (to := each.destination) is not None}
     lines = []
-    for instruction, step in zip(method.instructions, steps[1:], strict=False):
+    for at, (instruction, step) in enumerate(zip(method.instructions, steps[1:], strict=False)):
+        lines += labels.get(at, [])
         with _explained(instruction, facts):
             if instruction.delegate:
                 ethos_u.write_call(c, instruction.delegate, step)
+            elif instruction.destination is not None:
+                jumps.write_jump(c, instruction.args[0], instruction.destination)
             else:
                 KERNELS[instruction.kernel or ""].write(c, *instruction.args[:-1])
         body = c.take_lines()
         declares = any(line.startswith("static") for line in body)
         lines += ["{", *(f"    {line}" for line in body), "}"] if declares else body
-    return lines
+    return lines + labels.get(len(method.instructions), [])
 
 
 @contextlib.contextmanager
 def _explained(instruction: Instruction, facts: MethodReport) -> Iterator[None]:
-    name = f"a {instruction.delegate.backend} delegate" if instruction.delegate else instruction.kernel or "a jump"
+    name = instruction.kernel or ("a move of a value" if instruction.destination is None else "a jump")
+    name = f"a {instruction.delegate.backend} delegate" if instruction.delegate else name
     try:
         yield
     except Inexpressible as reason:

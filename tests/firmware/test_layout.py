@@ -5,10 +5,11 @@ import random
 import numpy as np
 import pytest
 
+from armc.firmware import jumps
 from armc.firmware.layout import lay_out
 from armc.firmware.lives import Step
 from armc.pte import memory
-from armc.pte.program import Delegate, Instruction, Method, Tensor, aligned
+from armc.pte.program import Delegate, Instruction, Method, Storage, Tensor, aligned
 
 
 def random_ports(rng, tensors):
@@ -38,11 +39,20 @@ def random_program(rng):
         steps.append(step)
         known += step.writes
     method.outputs = rng.sample(known, 2)
+    path = list(steps)
+    if rng.random() < 0.5:  # some steps run twice
+        top, end = sorted(rng.sample(range(len(steps) + 1), 2))
+        method.instructions.insert(
+            end, jump := Instruction(None, [Tensor("bool", (), Storage(b"\0"))], destination=top)
+        )
+        steps.insert(end, jumps.step_of(jump, top, end))
+        path[end:end] = path[top:end]
     memory.plan(method)
-    values = {x: x.storage for x in method.tensors}
+    values = {x: x.storage for x in method.tensors if x.storage.arena}
     for tensor in values:  # as after reading a .pte, which keeps only the addresses
-        tensor.storage = type(tensor.storage)(None, 1, tensor.storage.offset)
-    return method, [Step([], method.inputs), *steps, Step(method.outputs, [])], values
+        tensor.storage = Storage(None, 1, tensor.storage.offset)
+    first, last = Step([], method.inputs), Step(method.outputs, [])
+    return method, [first, *steps, last], [first, *path, last], values
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -52,7 +62,7 @@ def test_no_value_is_overwritten_before_its_last_use(seed):
         play(*random_program(rng))
 
 
-def play(method, steps, values):
+def play(method, steps, path, values):
     layout = lay_out([method], [steps])
     arena, numbers = np.zeros(layout.size, int), {value: 1000 * n for n, value in enumerate(values.values(), 1)}
 
@@ -67,7 +77,7 @@ def play(method, steps, values):
     def holds(tensors, offsets):
         return all(np.array_equal(place(x, at), content(x)) for x, at in zip(tensors, offsets, strict=False))
 
-    for step in steps:
+    for step in path:
         homes = [layout.offsets[x] for x in step.reads]
         if step.ports:
             for tensor, port in zip(step.reads, step.ports, strict=False):
