@@ -31,6 +31,7 @@ class Conv(Op):
     scales: Tensor | None = None  # set once the weights lie on their grid, and may no longer be changed
     window: Window = Window()
     groups: int = 1
+    coarse_steps: Tensor | None = None  # for each channel, where the user has rounded or clustered the weights
 
     def evaluate(self, x: Tensor) -> Tensor:
         top, bottom, left, right = self.window.pad
@@ -96,10 +97,13 @@ class Conv(Op):
         return grouped.repeat_interleave(len(self.weight) // self.groups, 0)
 
     def then_affine(self, scale: Tensor, offset: Tensor | float = 0.0) -> Self:
-        return replace(self, weight=self.weight * scale.reshape(-1, 1, 1, 1), bias=self.bias * scale + offset)
+        weight = self.weight * scale.reshape(-1, 1, 1, 1)
+        steps = None if self.coarse_steps is None else self.coarse_steps * scale.abs()
+        return replace(self, weight=weight, bias=self.bias * scale + offset, coarse_steps=steps)
 
     def after_scale(self, scale: Tensor) -> Self:
-        return replace(self, weight=self.weight * self.per_input(scale))
+        steps = None if self.coarse_steps is None or scale.numel() > 1 else self.coarse_steps * abs(scale.item())
+        return replace(self, weight=self.weight * self.per_input(scale), coarse_steps=steps)
 
     def after_offset(self, offset: Tensor) -> Self | None:
         if self.reads_padding:
@@ -130,8 +134,8 @@ class Conv(Op):
         return middle - reach, middle + reach
 
     def outputs(self, channels: slice | Tensor) -> Self:
-        scales = None if self.scales is None else self.scales[channels]
-        return replace(self, weight=self.weight[channels], bias=self.bias[channels], scales=scales)
+        scales, steps = (None if each is None else each[channels] for each in (self.scales, self.coarse_steps))
+        return replace(self, weight=self.weight[channels], bias=self.bias[channels], scales=scales, coarse_steps=steps)
 
 
 @dataclass(frozen=True, eq=False)

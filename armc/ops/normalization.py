@@ -1,5 +1,6 @@
 """Softmax and the norms. Their statistics are small and sensitive, so they get 16 bits."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -36,9 +37,12 @@ class Softmax(OnAxis):
             .on(x, ReduceMinMax((self.axis,), largest=True).on(x))
             .hinted(min_bits=bits, bounds=(-REACH_IN_16_BITS, 0))
         )
-        powers = Table(torch.exp, "exp").on(below).hinted(min_bits=bits, bounds=(0, 1))
+        powers = Table(torch.exp, "exp", (-math.inf, 0)).on(below).hinted(min_bits=bits, bounds=(0, 1))
         total = Sum((self.axis,)).on(powers).hinted(min_bits=16, bounds=(1, x.shape[self.axis]))
-        return powers, Table(torch.reciprocal, "reciprocal").on(total).hinted(min_bits=16, bounds=(0, 1))
+        # The largest power is 1, less what rounding takes.
+        return powers, Table(torch.reciprocal, "reciprocal", (0.9, math.inf)).on(total).hinted(
+            min_bits=16, bounds=(0, 1)
+        )
 
     def expand(self, node: Node) -> Node:
         return Mul().on(*self.parts(node.inputs[0], 16))

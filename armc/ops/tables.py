@@ -1,6 +1,7 @@
 """Functions of one value. However many operators spell one out, it is a single lookup in a table."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from torch._ops import OpOverload
 from armc.core.errors import Refusal
 from armc.core.qparams import INT16, INT32, QParams
 from armc.ir.graph import Lowering, Node, Op, Traced
+from armc.ir.planned import Range
 from armc.ops.registry import CONVERSIONS, declare
 from armc.tosa import build
 from armc.tosa.dialect import Value
@@ -27,6 +29,7 @@ ZOOM = 32
 class Table(Op):
     function: Callable[[Tensor], Tensor]
     name: str | None = None  # of the ATen operator, unless it stands for several
+    domain: Range | None = None  # what its operand cannot leave, whatever the input
     pointwise = True
 
     def evaluate(self, x: Tensor) -> Tensor:
@@ -42,7 +45,7 @@ class Table(Op):
 
     def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
         if not x.qparams.is_float:
-            return tabulate(ctx, x, self.function, node.qparams, node.inputs[0])
+            return tabulate(ctx, x, self.function, node.qparams, node.inputs[0], self.domain)
         if not self.name or self.name not in _FLOAT_OPERATORS:
             raise Refusal(f"TOSA has no float operator for {self.name}")
         return build.unary(self.name.upper(), x, x.qparams)
@@ -61,7 +64,14 @@ def table_entries(function: Callable[[Tensor], Tensor], x: QParams, out: QParams
     return out.encode(sample(function, x.decode(np.arange(-128, 128))))
 
 
-def tabulate(ctx: Lowering, x: Value, function: Callable[[Tensor], Tensor], out: QParams, source: Node) -> Value:
+def tabulate(
+    ctx: Lowering,
+    x: Value,
+    function: Callable[[Tensor], Tensor],
+    out: QParams,
+    source: Node,
+    domain: Range | None = None,
+) -> Value:
     if x.dtype == out.dtype == "int8":
         return build.lookup(x, table_entries(function, x.qparams, out), out)
     fine = out if out.dtype == "int16" else QParams.covering(*out.bounds, "int16")
@@ -83,13 +93,19 @@ def tabulate(ctx: Lowering, x: Value, function: Callable[[Tensor], Tensor], out:
         tolerance = np.maximum(np.abs(exact(near)) / 256, 2 * out.scale / fine.scale)
         if np.any(np.abs(missed[reached]) > tolerance[reached]):
             tables[zoom] = _limit_slopes(INT16.encode(missed).astype(np.int64))
-    lookup = build.lookup if ctx.target.has_int16 else _gathered
-    parts = [
-        lookup(build.requantize(x, QParams("int16", grid.scale / zoom)), table, fine) for zoom, table in tables.items()
-    ]
+    parts = []
+    for zoom, table in tables.items():
+        codes = build.requantize(x, QParams("int16", grid.scale / zoom))
+        reads = domain and _entries_read(domain, codes.qparams)
+        parts.append(build.lookup(codes, table, fine, reads) if ctx.target.has_int16 else _gathered(codes, table, fine))
     return build.requantize(
         functools.reduce(lambda total, part: build.elementwise("ADD", [total, part], fine), parts), out
     )
+
+
+def _entries_read(domain: Range, x: QParams) -> range:
+    low, high = (x.encode(domain) - _KNOTS[0]) / 128
+    return range(math.floor(low), math.ceil(high) + 1)
 
 
 def _plausible_range(node: Node) -> tuple[float, float]:

@@ -43,7 +43,8 @@ def find_links(draft: Draft) -> list[Link]:
         while steps[-1].is_private and (user := steps[-1].users[0]).op.commutes_with_channel_scales(user):
             steps.append(user)
         is_plain = not any(draft.has_hints(step) or step.tie or step.exits for step in steps)
-        if is_plain and all(reader.op.has_free_weights for reader in steps[-1].users):
+        readers = [reader.op for reader in steps[-1].users]
+        if is_plain and all(reader.has_free_weights and reader.coarse_steps is None for reader in readers):
             links.append(Link(steps))
     return links
 

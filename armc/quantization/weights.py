@@ -46,6 +46,8 @@ def applications(nodes: list[Node]) -> list[list[Node]]:
 
 def finest_steps(layer: Conv, x: QParams, *, prefer_one_scale: bool) -> torch.Tensor:
     steps = torch.from_numpy(weight_scales(layer.weight.numpy(), layer.bias.numpy(), x)).float()
+    if layer.coarse_steps is not None:
+        return torch.maximum(steps, layer.coarse_steps)
     if prefer_one_scale and isinstance(layer, Linear) and steps.max() <= _MAX_SPREAD_FOR_ONE_SCALE * steps.min():
         return steps.max().expand(len(steps))
     return steps

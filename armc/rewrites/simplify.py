@@ -7,6 +7,7 @@ from armc.ir.graph import Node
 from armc.ir.module import Method
 from armc.ops.normalization import normalize_after_product
 from armc.rewrites import folding, movement, tables
+from armc.rewrites.coarse_weights import note_coarse_weights
 from armc.rewrites.layout import settle_layout
 from armc.targets import Target
 
@@ -19,6 +20,7 @@ _REPORTED: dict[Rule[Node], str] = {
     folding.transpose_into_the_weights: "transpose into the weights",
     folding.packed_layer_split: "packed layer split",
     folding.weighted_sum_as_a_layer: "weighted sum as a layer",
+    note_coarse_weights: "rounded or clustered weights kept",
     movement.skip_broadcast_copy: "skip broadcast copy",
     normalize_after_product: "normalize after product",
     tables.one_table_for_a_chain: "one table for a chain",
@@ -29,6 +31,7 @@ def simplify(method: Method, target: Target, *, quantized: bool) -> None:
     graph = method.graph
     rules: list[Rule[Node]] = [*movement.RULES, *folding.RULES]
     merge_duplicates(graph)
+    graph.rewrite([note_coarse_weights] if quantized else [])
     settle_layout(graph)
     graph.rewrite(rules)
     if quantized:

@@ -261,9 +261,9 @@ def reduce(op: str, x: Value, axis: int, qparams: QParams) -> Value:
     return reshape(Value(op, [source], qparams, axis=at), with_size(x.shape, axis, 1))
 
 
-def lookup(x: Value, codes: npt.ArrayLike, qparams: QParams) -> Value:
+def lookup(x: Value, codes: npt.ArrayLike, qparams: QParams, reads: range | None = None) -> Value:
     """A TABLE: 256 entries for int8; for int16, 513 that are interpolated."""
     table = raw_constant(codes, QParams(x.dtype))
     if x.dtype == "int8":
         return unary("TABLE", x, qparams, table)
-    return rescale(unary("TABLE", x, QParams("int32", qparams.scale / 128), table), 2**-7, qparams)
+    return rescale(unary("TABLE", x, QParams("int32", qparams.scale / 128), table, reads=reads), 2**-7, qparams)

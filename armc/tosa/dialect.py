@@ -122,7 +122,8 @@ def fixed_points(rescale: Value) -> tuple[list[int], list[int]]:
 
 
 @operators(TABLE="int8 int16>int32")
-def _table(x: Shape, table: Shape) -> Shape:
+def _table(x: Shape, table: Shape, *, reads: range | None = None) -> Shape:
+    """`reads` are the entries that its operand can reach, where that is known."""
     require(table in ((256,), (513,)), f"TABLE has {table} entries, not 256 or 513")
     return x
 

@@ -1,9 +1,13 @@
 """Rewrites of a legal graph that change none of its codes, and only what Vela makes of it."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Sequence
 
+import numpy as np
+
 from armc.core.dag import Graph
+from armc.core.qparams import INT16
 from armc.tosa import build
 from armc.tosa.autotuner import Autotuner, Form, Site
 from armc.tosa.dialect import Value
@@ -15,6 +19,7 @@ _WORTHWHILE_SIZE = 1024
 _ACTIVATIONS = ("RESCALE", "CLAMP", "TABLE")
 _PER_CHANNEL = ("DEPTHWISE_CONV2D", "MAX_POOL2D", "AVG_POOL2D")
 _CHANNEL_BLOCK = 16
+_MIDDLE_ENTRY = 256  # of a 16-bit table: the one for zero
 BRANCH_FIRST, SHORTCUT_FIRST = "branches before shortcuts", "shortcuts before branches"
 
 
@@ -26,6 +31,7 @@ def tune(graph: Graph[Value], choose: Autotuner, region: str) -> None:
     """`region` is the name of its first node."""
     _order_operands(graph, choose, order_site(region))
     choose.next_site = Site(f"region of {region}", 0)
+    _pair_tables(graph)
     graph.rewrite([rescale_before_resize])
     if choose.optimize:
         _slice_widest_layers(graph, choose)
@@ -51,6 +57,22 @@ def _order_operands(graph: Graph[Value], choose: Autotuner, site: Site) -> None:
     if others and (name := choose.untried(site, ["operands as written", *others])) in orders:
         for node in sums:
             node.inputs = tuple(sorted(node.inputs, key=depths.__getitem__, reverse=orders[name]))
+
+
+def _pair_tables(graph: Graph[Value]) -> None:
+    """A 16-bit table takes 2 KiB. One that is read below zero alone can share it with one that is read above."""
+    tables = [node for node in graph.nodes() if node.op == "TABLE" and node.attrs.get("reads")]
+    kinds = defaultdict[tuple[range, bytes], list[Value]](list)
+    for node in tables:
+        kinds[node.attrs["reads"], node.inputs[1].attrs["values"].tobytes()].append(node)
+    lower = [nodes for (reads, _), nodes in kinds.items() if reads[-1] <= _MIDDLE_ENTRY]
+    upper = [nodes for (reads, _), nodes in kinds.items() if reads[0] > _MIDDLE_ENTRY]
+    for first, second in zip(lower, upper, strict=False):
+        below, above = (nodes[0].inputs[1].attrs["values"] for nodes in (first, second))
+        joined = np.concatenate([below[: _MIDDLE_ENTRY + 1], above[_MIDDLE_ENTRY + 1 :]])
+        if np.abs(np.diff(joined.astype(np.int32))).max() < 2**15:
+            for node in (*first, *second):
+                graph.replace(node, Value("TABLE", [node.inputs[0], build.raw_constant(joined, INT16)], node.qparams))
 
 
 def rescale_before_resize(node: Value) -> Value | None:
