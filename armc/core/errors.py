@@ -31,6 +31,10 @@ class InternalError(ArmcError):
         super().__init__(f"internal error in the {stage} stage: {fault}\nThis is a fault in armc; -v shows where.")
 
 
+class AtTheEdge(Refusal):
+    """Of a conversion between the firmware's form of a tensor and the program's. It is none of the model's work."""
+
+
 def at_most(what: str, found: int, limit: int, advice: str = "") -> None:
     if found > limit:
         raise Refusal(f"{what} is {found:,}, over the limit of {limit:,}", advice)

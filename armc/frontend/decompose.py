@@ -13,6 +13,7 @@ from armc.core.dag import Graph, Origin, ordered
 from armc.core.errors import ArmcError, Refusal, Untraceable, UsageError, did_you_mean, first_line
 from armc.core.sources import frames_of, user_line
 from armc.core.torch_private import HigherOrderOperator, OpOverload, pytree, schema
+from armc.frontend import strides
 from armc.frontend.export import MAX_TENSOR_ELEMENTS, Entry, Exported
 from armc.ir.graph import Input, Node, Traced, node_of
 from armc.ir.module import Method, Module, Port, State
@@ -85,6 +86,9 @@ def _method(
         for spec, result in given
         if _own_path(spec.target) in states and spec.kind != OutputKind.USER_INPUT_MUTATION
     }
+    for name, node in (*outputs.items(), *updates.items()):
+        if node.dtype.is_complex:
+            raise ArmcError(f"{name} is complex, and a .pte has real tensors alone: use torch.view_as_real on it")
     if not outputs and not updates:
         raise ArmcError(f"{'the model' if method == 'forward' else method} returns no tensor, and changes no buffer")
     read = set(ordered([*outputs.values(), *updates.values()]))
@@ -143,9 +147,9 @@ class _Interpreter:
             elif node.target is operator.getitem:
                 values[node] = operator.getitem(*args)
             elif node.op == "call_function" and node.users:
-                values[node] = self.call(node, args, kwargs)
+                values[node] = self.call(node, args, kwargs, values)
 
-    def call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+    def call(self, node: fx.Node, args: Any, kwargs: Any, values: dict[fx.Node, Any]) -> Any:
         origin, func = self.origin(node), node.target
         assert callable(func)
         pattern = origin.matching(self.cpu_layers)
@@ -157,6 +161,8 @@ class _Interpreter:
                 )
             if _is_random(func, origin):
                 raise Untraceable("it draws random numbers, so no result can be checked: pass them in as an input")
+            if strides.reads_storage(node):
+                args, kwargs = strides.on_storage(node, values), {}
             if isinstance(func, OpOverload) and schema(func).is_mutable and (plain := functional_form(func)):
                 result = plain(*args, **kwargs).to(args[0].dtype)
             else:

@@ -53,6 +53,7 @@ class Op:
     is_lookup: ClassVar[bool] = False  # its first operand is a table, such as an embedding
     needs_extremes: ClassVar[bool] = False  # the largest values are the ones that count, so none may be clipped
     ignores_lowest: ClassVar[bool] = False  # values far below the others have no effect on it
+    divides_whole: ClassVar[bool] = False  # it gives a rounded quotient of floats, or what that leaves over
 
     @property
     def is_view(self) -> bool:
@@ -71,6 +72,11 @@ class Op:
     @property
     def keeps_whole_numbers(self) -> bool:
         return self.scaling in (Scaling.PICK, Scaling.JOIN)
+
+    @property
+    def rounds(self) -> bool:
+        """Whether it gives whole numbers whatever its operands are."""
+        return False
 
     @property
     def tells_neighbours_apart(self) -> bool:

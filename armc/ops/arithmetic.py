@@ -22,6 +22,7 @@ from armc.tosa import build
 from armc.tosa.autotuner import Form
 from armc.tosa.build import largest_factor
 from armc.tosa.dialect import Value
+from armc.tosa.integers import apply, wrapped
 
 Operand = Tensor | float
 NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16)
@@ -39,7 +40,7 @@ class Binary(Op):
 
     def lower(self, ctx: Lowering, node: Node, x: Value, y: Value) -> Value:
         if node.dtype in NARROW_INTEGERS and self.scaling is Scaling.OWN:
-            raise Refusal(f"{node.dtype} arithmetic wraps around, and the NPU saturates", "convert to float or int32")
+            return wrapped(apply(self.tosa, *(build.requantize(each, INT32) for each in (x, y))), node.qparams)
         return _with_constant(ctx, self.tosa, [x, y], node.qparams)
 
 
@@ -67,6 +68,11 @@ class _Additive(Binary):
 
     def resolution(self, *steps: float) -> float:
         return max(steps) / 256
+
+    def lower(self, ctx: Lowering, node: Node, x: Value, y: Value) -> Value:
+        if node.is_float and node.qparams.dtype == "int32":  # on the terms' own scale, the sum might overflow
+            x, y = (build.requantize(each, node.qparams) for each in (x, y))
+        return super().lower(ctx, node, x, y)
 
 
 class Add(_Additive):
@@ -111,6 +117,10 @@ class Mul(Binary):
 
     def lower(self, ctx: Lowering, node: Node, x: Value, y: Value) -> Value:
         return super().lower(ctx, node, build.scaled(x, self.factor), y)
+
+
+def is_square(node: Node) -> bool:
+    return isinstance(node.op, Mul) and node.inputs[0] is node.inputs[1]
 
 
 class Div(Binary):
@@ -233,6 +243,16 @@ class Affine(Op):
         return build.elementwise("ADD", [x, operand(self.offset, x)], out) if has_offset else build.requantize(x, out)
 
 
+@dataclass(frozen=True, eq=False)
+class Divided(Affine):
+    """x / divisor. Its scale is only near the divisor's reciprocal, so tables and the CPU divide."""
+
+    divisor: Tensor
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        return x / (self.divisor.reshape(()) if self.axis is None else self.divisor)
+
+
 @dataclass(frozen=True)
 class Clamp(Op):
     """Its producer takes over its grid, so that saturation usually does the work."""
@@ -271,33 +291,6 @@ class Clamp(Op):
             raised = build.elementwise("MAXIMUM", [x, build.scalar(self.low, x)], x.qparams)
             return build.elementwise("MINIMUM", [raised, build.scalar(self.high, x)], x.qparams)
         return build.unary("CLAMP", x, x.qparams, low=low, high=high)
-
-
-@dataclass(frozen=True)
-class FloorDivide(Op):
-    """Of integers, by a positive constant."""
-
-    divisor: int
-    pointwise = True
-
-    def evaluate(self, x: Tensor) -> Tensor:
-        return torch.div(x, self.divisor, rounding_mode="floor")
-
-    def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
-        # floor(x / d) = round((2x - d + 1) / 2d), and that is never a tie.
-        x = build.requantize(x, INT32)
-        centred = Value("SUB", [Value("ADD", [x, x], INT32), build.scalar(self.divisor - 1, x)], INT32)
-        return build.requantize(build.rescale(centred, 0.5 / self.divisor, INT32), node.qparams)
-
-
-class TruncDivide(Binary):
-    tosa, function = "INTDIV", functools.partial(torch.div, rounding_mode="trunc")
-
-    def lower(self, ctx: Lowering, node: Node, x: Value, y: Value) -> Value:
-        if not ctx.target.has_gather:
-            raise Refusal(f"{ctx.target.name} divides integers only by a positive constant")
-        quotient = build.elementwise("INTDIV", [build.requantize(each, INT32) for each in (x, y)], INT32)
-        return build.requantize(quotient, node.qparams)
 
 
 def aligned(*operands: Operand, dtype: torch.dtype) -> list[Tensor]:
@@ -348,8 +341,8 @@ def affine(x: Tensor, scale: Operand = 1.0, offset: Operand = 0.0) -> Tensor | N
     return None if op.axis is None and abs(op.scale.item()) >= -MASKED else op(same_rank)
 
 
-def _fits(constant: Tensor, x: Tensor) -> bool:
-    return all(size in (1, whole) for size, whole in zip(constant.shape, x.shape, strict=True))
+def _fits(fixed: Tensor, x: Tensor) -> bool:
+    return all(size in (1, whole) for size, whole in zip(fixed.shape, x.shape, strict=True))
 
 
 def _first(*results: Callable[[], Tensor | None]) -> Tensor:
@@ -392,40 +385,6 @@ def mul(x: Tensor, other: Operand) -> Tensor:
     return _first(lambda: affine(x, y), lambda: affine(y, x), lambda: Mul()(x, y))
 
 
-@converts("div", lambda target: "" if target.has_gather else "integers only by a positive constant, rounding down")
-def div(x: Tensor, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
-    x, y = promoted(x, other)
-    if rounding_mode and not x.is_floating_point():
-        if rounding_mode == "floor" and not isinstance(y, Traced) and y.numel() == 1 and y.item() > 0:
-            return FloorDivide(int(y.item()))(x)
-        quotient = TruncDivide()(x, y)
-        return (
-            quotient
-            if rounding_mode == "trunc"
-            else quotient - ((x - quotient * y != 0) & ((x < 0) ^ (y < 0))).to(x.dtype)
-        )
-    quotient = Div()(x.float(), y.float()) if isinstance(y, Traced) else x.float() * y.float().reciprocal()
-    return {None: quotient.clone, "floor": quotient.floor, "trunc": quotient.trunc}[rounding_mode]()
-
-
-@converts("floor_divide")
-def floor_divide(x: Tensor, other: Operand) -> Tensor:
-    return div(x, other, rounding_mode="floor")
-
-
-def _register_remainder(name: str, rounding_mode: str) -> None:
-    @converts(name, "of integers, or of floats by a constant")
-    def remainder(x: Operand, other: Operand) -> Any:
-        x, y = promoted(x, other)
-        if x.is_floating_point() and active().quantized:
-            return NotImplemented
-        return x - div(x, y, rounding_mode=rounding_mode) * y
-
-
-_register_remainder("remainder", "floor")
-_register_remainder("fmod", "trunc")
-
-
 @converts("pow", "a computed exponent needs a base that is not negative")
 def power(base: Operand, exponent: Operand) -> Any:
     x, y = promoted(base, exponent)
@@ -458,7 +417,9 @@ def logaddexp(x: Tensor, y: Tensor) -> Tensor:
 
 @converts("abs")
 def absolute(x: Tensor) -> Any:
-    return NotImplemented if x.is_floating_point() else torch.maximum(x, -x)
+    if x.is_floating_point():
+        return NotImplemented
+    return torch.maximum(x, -x) if x.dtype.is_signed else x.clone()
 
 
 @converts("maximum fmax")

@@ -9,13 +9,15 @@ from torch import Tensor
 
 from armc.core.dag import ordered
 from armc.core.errors import Refusal
-from armc.core.qparams import INT8
+from armc.core.qparams import INT8, INT32
 from armc.ir.graph import Lowering, Node, Op, Traced
 from armc.ops.arithmetic import NARROW_INTEGERS
+from armc.ops.division import TrueDivide, redivided
 from armc.ops.registry import converts, declare
 from armc.ops.tracing import active
 from armc.tosa import build
 from armc.tosa.dialect import Value
+from armc.tosa.integers import wrapped
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Cast(Op):
         if source.is_float and not source.plan.is_whole:
             raise Refusal("it truncates floats to integers, and TOSA's CAST rounds them", "stay in float")
         if self.dtype in NARROW_INTEGERS and source.dtype != torch.bool and not _stays_within(source, self.dtype):
-            raise Refusal(f"a cast to {self.dtype} wraps around, and the NPU saturates", "cast to int32")
+            return wrapped(build.requantize(x, INT32), node.qparams)
         return build.requantize(x, node.qparams)
 
 
@@ -47,12 +49,16 @@ def to_copy(x: Tensor, *, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
     dtype = torch.float32 if dtype and dtype.is_floating_point else dtype
     if dtype in (None, x.dtype):
         return x.clone()
-    if dtype is None or dtype.is_complex:
-        raise Refusal("it makes complex numbers")
+    assert dtype
+    if dtype.is_complex:
+        return torch.complex(x.float(), torch.zeros(x.shape))
     if dtype == torch.bool:
         return x != 0
     is_quantized = isinstance(x, Traced) and x.is_floating_point() and active().quantized and not _is_raw(x.node)
-    return Cast(dtype)(x.trunc() if is_quantized else x)
+    if is_quantized:
+        return Cast(dtype)(x.trunc())
+    quotient = redivided(x, TrueDivide())
+    return Cast(dtype)(x if quotient is None else quotient)
 
 
 def _is_raw(node: Node) -> bool:

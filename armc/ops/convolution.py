@@ -22,6 +22,7 @@ from armc.targets import Target
 from armc.tosa import build
 from armc.tosa.autotuner import Form
 from armc.tosa.dialect import Value
+from armc.tosa.integers import LARGEST_POWER, apply, clamped
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,8 +72,24 @@ class Conv(Op):
         return node.size * self.weight[0].numel()
 
     def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
+        if x.dtype == "int32":
+            return self._on_power(ctx, x, node.qparams)
         x = multiplicand(x, node.inputs[0], self.reads_int16(ctx.target))
         return self.emit(ctx, x, self.kernel(x.qparams, node.qparams))
+
+    def _on_power(self, ctx: Lowering, x: Value, out: QParams) -> Value:
+        """From 32 bits to 32, with weights that are not negative: the high 15 bits and the low ones, one at a time."""
+        high = build.requantize(x, QParams("int16", x.qparams.scale * 2**15))
+        rest = build.relabel(apply("SUB", x, build.requantize(high, x.qparams)), x.qparams)
+        low, kernel = build.requantize(rest, QParams("int16", x.qparams.scale)), self.kernel(x.qparams, out)
+        # The NPU need not saturate at 32 bits, so the high half gets a scale on which it cannot overflow.
+        gain = float(self.weight.flatten(1).sum(1).max())
+        spare = 2 ** max(math.ceil(math.log2(gain * x.qparams.scale / out.scale + 1e-9)), 0)
+        coarse = replace(kernel, bias=0 * kernel.bias, out=replace(out, scale=out.scale * spare))
+        upper = self.emit(ctx, high, coarse)
+        if spare > 1:
+            upper = apply("MUL", apply("MINIMUM", upper, LARGEST_POWER // spare), spare)
+        return build.relabel(clamped(apply("ADD", upper, self.emit(ctx, low, kernel)), 0, LARGEST_POWER), out)
 
     def emit(self, ctx: Lowering, x: Value, kernel: ConvParams) -> Value:
         return convolution(ctx, x, kernel)

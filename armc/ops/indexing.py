@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from armc.core.errors import Refusal, Untraceable, at_most
 from armc.core.qparams import INT8, INT32, QParams
-from armc.ir.graph import Lowering, Node, Op, Scaling, Traced
+from armc.ir.graph import Lowering, Node, Op, Scaling, Traced, wide
 from armc.ops.convolution import along, dense
 from armc.ops.kernels import ConvParams
 from armc.ops.logic import compare, select
@@ -32,6 +33,7 @@ class Gather(Op):
     """Rows of values [batch, rows, depth] at indices [batch, count]."""
 
     scaling, moves_data = Scaling.BLEND, True  # not PICK: a row that calibration never read still has to fit
+    is_lookup = True
 
     def evaluate(self, values: Tensor, indices: Tensor) -> Tensor:
         if len(values) == 1:
@@ -158,12 +160,17 @@ def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
     return picked.reshape(-1, *rows.shape[1:]).movedim(0, dim)
 
 
+@converts("as_strided as_strided_copy", _read_limits)
+def as_strided(x: Tensor, size: Sequence[int], stride: Sequence[int], start: int | None = None) -> Tensor:
+    return index_select(x.flatten(), 0, torch.arange(x.numel()).as_strided(size, stride, start).flatten()).reshape(size)
+
+
 @converts("embedding", _read_limits)
 def embedding(table: Tensor, indices: Tensor, *_: Any, **__: Any) -> Tensor:
     return index_select(table, 0, indices.flatten()).reshape(*indices.shape, table.shape[1])
 
 
-@converts("embedding_bag", "bags of one size")
+@converts("embedding_bag", _read_limits)
 def embedding_bag(
     table: Tensor,
     indices: Tensor,
@@ -176,14 +183,21 @@ def embedding_bag(
     padding: int | None = None,
 ) -> Any:
     bags = len(offsets) - has_end
-    if (
-        isinstance(offsets, Traced)
-        or padding is not None
-        or not torch.equal(offsets * bags, torch.arange(len(offsets)) * len(indices))
-    ):
-        raise Refusal("its bags differ in size, or have a padding index")
     rows = embedding(table, indices) if weights is None else embedding(table, indices) * weights[:, None]
-    return (torch.sum, torch.mean, torch.amax)[mode](rows.unflatten(0, (bags, -1)), 1), *[offsets[:0]] * 3
+    if (
+        not isinstance(offsets, Traced)
+        and padding is None
+        and torch.equal(offsets * bags, torch.arange(len(offsets)) * len(indices))
+    ):
+        return (torch.sum, torch.mean, torch.amax)[mode](rows.unflatten(0, (bags, -1)), 1), *[offsets[:0]] * 3
+    places, ends = torch.arange(len(indices)), F.pad(offsets, (0, 1), value=len(indices))[1 : bags + 1]
+    inside = (places >= offsets[:bags, None]) & (places < ends[:, None])
+    inside = inside if padding is None else inside & (indices != padding % len(table))
+    if mode == 2:
+        pooled = torch.where(inside[..., None], rows, rows.amin(0)).amax(1) * inside.any(1, keepdim=True)
+    else:
+        pooled = inside.float() @ rows
+    return pooled / wide(inside.sum(1, keepdim=True).clamp(min=1).float()) if mode == 1 else pooled, *[places[:0]] * 3
 
 
 @converts("gather", _read_limits)
@@ -238,15 +252,12 @@ def index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     return index_select(x, first, linear.flatten()).reshape(*x.shape[:first], *linear.shape, *x.shape[first + 1 :])
 
 
-@converts("index_put _unsafe_index_put", "without accumulate; computed indices must not repeat")
+@converts("index_put _unsafe_index_put", "computed indices must not repeat, unless it accumulates")
 def index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Tensor:
-    if accumulate:
-        raise Refusal("it accumulates into repeated indices")
     if len(indices) == 1 and indices[0] is not None and indices[0].dtype == torch.bool and values.numel() == 1:
-        return x.masked_fill(
-            indices[0].reshape(*indices[0].shape, *[1] * (x.dim() - indices[0].dim())), values.reshape(())
-        )
-    axes, linear = _linear_index(x, indices, wrap_single=False)
+        mask = indices[0].reshape(*indices[0].shape, *[1] * (x.dim() - indices[0].dim()))
+        return torch.where(mask, x + values.reshape(()), x) if accumulate else x.masked_fill(mask, values.reshape(()))
+    axes, linear = _linear_index(x, indices, wrap_single=accumulate)
     first = axes[0] if _is_run(axes) else 0
     places = list(range(first, first + len(axes)))
     moved = x.movedim(axes, places)
@@ -258,13 +269,23 @@ def index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accum
     )
     rows = _rows(flat, first)
     updates = updates.reshape(len(rows), linear.numel(), -1)
-    if isinstance(linear, Traced):
+    if accumulate:
+        written = rows + _sums_by_row(updates, linear.flatten(), rows.shape[1])
+    elif isinstance(linear, Traced):
         written = Scatter()(rows, linear.reshape(1, -1), updates)
     else:
         sources = torch.arange(rows.shape[1])
         sources[linear.flatten()] = rows.shape[1] + torch.arange(linear.numel())
         written = index_select(torch.cat([rows, updates], 1), 1, sources)
     return written.reshape(moved.shape).movedim(places, axes)
+
+
+def _sums_by_row(updates: Tensor, indices: Tensor, rows: int) -> Tensor:
+    """Of updates [batch, count, depth]: for each row, the sum of those whose index it is."""
+    is_product = updates.is_floating_point()
+    at_most("the number of rows times that of updates", rows * (len(indices) if is_product else updates.numel()), 2**20)
+    hits = (torch.arange(rows)[:, None] == indices).to(updates.dtype)
+    return hits @ updates if is_product else (hits[..., None] * updates[:, None]).sum(2).to(updates.dtype)
 
 
 @converts("index_copy", "computed indices must not repeat")
@@ -281,5 +302,6 @@ def one_hot(x: Tensor, num_classes: int = -1) -> Tensor:
     return (x.unsqueeze(-1) == torch.arange(num_classes)).long()
 
 
+declare("index_add", __name__)
 declare("take_along_dim", __name__, _read_limits)
 declare("repeat_interleave", __name__, "by a constant count")

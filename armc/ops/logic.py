@@ -17,6 +17,7 @@ from armc.ops.registry import converts
 from armc.targets import Target
 from armc.tosa import build
 from armc.tosa.dialect import Value
+from armc.tosa.integers import apply, wrapped
 
 _INT8_VALUES = np.arange(-128, 128)
 _RELATIONS: dict[str, Any] = {"GREATER": torch.gt, "GREATER_EQUAL": torch.ge, "EQUAL": torch.eq}
@@ -40,15 +41,16 @@ class Compare(Op):
             if fixed.is_constant and other.qparams.is_narrow:
                 # Against a constant, codes compare exactly: no rounding of the threshold may flip an answer.
                 codes = build.requantize(build.relabel(other, QParams(other.dtype)), INT32)
-                threshold = build.raw_constant(self._threshold(fixed, other.qparams, side), INT32)
+                is_whole = node.inputs[1 - side].plan.is_whole
+                threshold = build.raw_constant(self._threshold(fixed, other.qparams, side, is_whole=is_whole), INT32)
                 x, y = (codes, threshold) if side else (threshold, codes)
         return compare(ctx, self.relation, x, y)
 
-    def _threshold(self, fixed: Node, qparams: QParams, side: int) -> np.ndarray:
+    def _threshold(self, fixed: Node, qparams: QParams, side: int, *, is_whole: bool) -> np.ndarray:
         exact = np.clip(fixed.example.double().numpy() / qparams.scale + qparams.zero_point, -(2**16), 2**16)
         exact = np.where(np.abs(exact - np.rint(exact)) < 1e-3, np.rint(exact), exact)
-        if self.relation == "EQUAL":
-            return np.rint(exact)
+        if self.relation == "EQUAL":  # a whole number equals no fraction, though a float may have been rounded to one
+            return np.where(is_whole & (exact != np.rint(exact)), 2**16, np.rint(exact))
         return np.asarray(np.floor(exact) if (self.relation == "GREATER") == bool(side) else np.ceil(exact))
 
 
@@ -79,22 +81,36 @@ class Logic(Op):
             ones = operands[0] if self.name == "not" else build.elementwise("ADD", operands, INT8)
             counts = {"not": [0], "and": [2], "or": [1, 2], "xor": [1]}[self.name]
             return build.lookup(ones, np.isin(_INT8_VALUES, counts), INT8)
-        shifts = {"left_shift": "LOGICAL_LEFT_SHIFT", "right_shift": "ARITHMETIC_RIGHT_SHIFT"}
         wide = [build.requantize(x, INT32) for x in operands]
-        if node.dtype in NARROW_INTEGERS and (
-            self.name == "left_shift" or (self.name, node.dtype) == ("not", torch.uint8)
-        ):
-            raise Refusal(f"{node.dtype} arithmetic wraps around, and the NPU saturates", "convert to int32")
-        if self.name in shifts:
+        if self.name == "not":
+            result = apply("SUB", 255 if node.dtype == torch.uint8 else -1, *wide)
+        elif ctx.target.has_bool:
+            result = apply(f"BITWISE_{self.name.upper()}", *wide)
+        else:
+            raise Refusal(f"{ctx.target.name} has no bitwise operators for integers", "use booleans, or an Ethos-U85")
+        return build.requantize(result, node.qparams)
+
+
+@dataclass(frozen=True)
+class Shift(Op):
+    is_left: bool
+    pointwise = True
+
+    def evaluate(self, x: Tensor, bits: Tensor) -> Tensor:
+        return (torch.bitwise_left_shift if self.is_left else torch.bitwise_right_shift)(x, bits)
+
+    def lower(self, ctx: Lowering, node: Node, x: Value, bits: Value) -> Value:
+        x, bits = (build.requantize(each, INT32) for each in (x, bits))
+        op = "LOGICAL_LEFT_SHIFT" if self.is_left else "ARITHMETIC_RIGHT_SHIFT"
+        if node.dtype not in NARROW_INTEGERS:
             low, high = node.inputs[1].plan.seen or (0, 0)
             if low < 0 or high > 31:
                 raise Refusal(f"it shifts by {low:g} to {high:g} bits, and TOSA allows 0 to 31")
-        elif self.name == "not":
-            return build.requantize(build.elementwise("SUB", [build.scalar(-1, wide[0]), *wide], INT32), node.qparams)
-        elif not ctx.target.has_bool:
-            raise Refusal(f"{ctx.target.name} has no bitwise operators for integers", "use booleans, or an Ethos-U85")
-        result = build.elementwise(shifts.get(self.name, f"BITWISE_{self.name.upper()}"), wide, INT32)
-        return build.requantize(result, node.qparams)
+            return apply(op, x, bits)
+        # To PyTorch, a shift by a negative amount is one by the whole width.
+        width = 8 * node.dtype.itemsize
+        result = apply(op, x, apply("MINIMUM", apply("MAXIMUM", bits, apply("MUL", bits, -width)), width))
+        return wrapped(result, node.qparams) if self.is_left else build.requantize(result, node.qparams)
 
 
 @dataclass(frozen=True)
@@ -180,14 +196,14 @@ for _name in ("and", "or", "xor", "not"):
     _register_logic(_name)
 
 
-@converts("bitwise_left_shift __lshift__", "by 0 to 31 bits")
+@converts("bitwise_left_shift __lshift__", "int32 and int64 by 0 to 31 bits")
 def left_shift(x: Operand, other: Operand) -> Tensor:
-    return _bitwise("left_shift", x, other)
+    return Shift(is_left=True)(*promoted(x, other))
 
 
-@converts("bitwise_right_shift __rshift__", "by 0 to 31 bits")
+@converts("bitwise_right_shift __rshift__", "int32 and int64 by 0 to 31 bits")
 def right_shift(x: Operand, other: Operand) -> Tensor:
-    return _bitwise("right_shift", x, other)
+    return Shift(is_left=False)(*promoted(x, other))
 
 
 @converts("where")

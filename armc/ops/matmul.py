@@ -94,11 +94,11 @@ def matmul(x: Tensor, y: Tensor) -> Any:
         return torch.zeros(shape)
     if x.shape[-1] == 1:
         return x * y
+    if math.prod(x.shape[:-2]) == 1 and not isinstance(x, Traced) and isinstance(y, Traced):
+        return matmul(y.mT, x.mT).mT
     if math.prod(y.shape[:-2]) == 1:
         y = y.reshape(y.shape[-2:])
         return (MatMul()(x.flatten(0, -2), y) if isinstance(y, Traced) else F.linear(x, y.T)).reshape(shape)
-    if math.prod(x.shape[:-2]) == 1 and not isinstance(x, Traced):
-        return matmul(y.mT, x.mT).mT
     return MatMul()(x.expand(*batch, -1, -1), y.expand(*batch, -1, -1))
 
 

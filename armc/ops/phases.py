@@ -14,7 +14,7 @@ from torch import Tensor
 from armc.core.errors import Refusal
 from armc.core.qparams import INT16, INT32
 from armc.ir.graph import Lowering, Node, Op, Shape, node_of, tensor_of
-from armc.ops.arithmetic import Affine, Mul
+from armc.ops.arithmetic import Affine, Div, Mul
 from armc.ops.casts import Cast
 from armc.ops.movement import Concat, Expand
 from armc.ops.registry import converts
@@ -58,7 +58,8 @@ def _as_product(angle: Node) -> tuple[Node, Tensor] | None:
     op, operands = angle.op, [x for x in dict.fromkeys(angle.inputs) if not x.is_constant]
     if isinstance(op, Cast) and angle.inputs[0].dtype in (torch.int64, torch.int32):
         return angle.inputs[0], torch.ones([1] * angle.rank)
-    if len(operands) != 1 or not angle.is_float or not isinstance(op, (Affine, Mul, Permute, Reshape, Concat, Expand)):
+    is_linear = isinstance(op, (Affine, Mul, Div, Permute, Reshape, Concat, Expand))
+    if len(operands) != 1 or not angle.is_float or not is_linear:
         return None
     if not (found := _as_product(operands[0])):
         return None
@@ -67,6 +68,8 @@ def _as_product(angle: Node) -> tuple[Node, Tensor] | None:
         return positions, frequencies * op.scale
     if isinstance(op, Mul) and (constants := [x.example for x in angle.inputs if x.is_constant]):
         return positions, frequencies * constants[0] * op.factor
+    if isinstance(op, Div) and angle.inputs[1].is_constant:
+        return positions, frequencies / angle.inputs[1].example
     if isinstance(op, Permute):
         return permuted(positions, op.perm), frequencies.permute(op.perm)
     if isinstance(op, Expand):

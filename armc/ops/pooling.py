@@ -16,14 +16,16 @@ from armc.ops.convolution import Conv, along
 from armc.ops.convolution_forms import MAX_STRIDE
 from armc.ops.kernels import Window
 from armc.ops.movement import slice_, take
-from armc.ops.portable import portable
+from armc.ops.portable import kernel_for, portable
 from armc.ops.registry import converts, declare
+from armc.ops.tracing import on_cpu
 from armc.tosa import build
 from armc.tosa.autotuner import Form
 from armc.tosa.build import largest_factor
 from armc.tosa.dialect import Value
 
 aten = torch.ops.aten
+_NO_INDICES = Refusal("TOSA's pools give no indices", "set return_indices=False")
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ class Pool(Op):
 
 class MaxPool(Pool):
     tosa, scaling = "MAX_POOL2D", Scaling.PICK
+    is_maximum = True
 
     def evaluate(self, x: Tensor) -> Tensor:
         return F.max_pool2d(self.padded(x, -math.inf), self.taps, self.window.stride).permute(0, 2, 3, 1)
@@ -110,6 +113,19 @@ class Axis:
     def tiles(self) -> bool:
         """Whether the windows lie side by side, wholly inside."""
         return self.dilation == 1 and not self.pad and not self.after and (self.count == 1 or self.taps == self.stride)
+
+    @property
+    def reads(self) -> list[range]:
+        starts = (n * self.stride - self.pad for n in range(self.count))
+        return [range(start, start + self.reach, self.dilation) for start in starts]
+
+    @property
+    def windows(self) -> list[list[int]]:
+        """The reads that miss the padding."""
+        inside = [[at for at in reads if 0 <= at < self.size] for reads in self.reads]
+        if not all(inside):
+            raise Refusal("one of its windows lies wholly in the padding")
+        return inside
 
     def without_idle_taps(self) -> "Axis":
         """A lone window needs no padding, and no taps that would read it."""
@@ -157,15 +173,10 @@ def _max_pool(
         return _pooled(x, axes, lambda x, taps, window: MaxPool(taps, window)(x), torch.amax)
     for dim, axis in enumerate(axes, start=x.dim() - rank):
         # A tap in the padding reads another tap of its window again, which changes no maximum.
-        windows = [
-            [n * axis.stride - axis.pad + tap * axis.dilation for tap in range(axis.taps)] for n in range(axis.count)
-        ]
-        inside = [[at for at in window if 0 <= at < axis.size] for window in windows]
-        if not all(inside):
-            raise Refusal("one of its windows lies wholly in the padding")
+        inside = axis.windows
         reads = (
             [at if at in valid else valid[0] for at, valid in zip(column, inside, strict=True)]
-            for column in zip(*windows, strict=True)
+            for column in zip(*axis.reads, strict=True)
         )
         x = functools.reduce(torch.maximum, (take(x, dim, indices) for indices in reads))
     return x
@@ -210,6 +221,10 @@ def _avg_pool(
     return x / divisor_override if divisor_override else x
 
 
+def _spans(whole: int, size: int) -> list[tuple[int, int]]:
+    return [(n * whole // size, -(-(n + 1) * whole // size)) for n in range(size)]
+
+
 def _adaptive(x: Tensor, sizes: Sequence[int], *, largest: bool) -> Tensor:
     rank, wholes = len(sizes), x.shape[-len(sizes) :]
     if all(whole % size == 0 for whole, size in zip(wholes, sizes, strict=True)):
@@ -219,7 +234,7 @@ def _adaptive(x: Tensor, sizes: Sequence[int], *, largest: bool) -> Tensor:
         result: Tensor = (_max_pool if largest else _avg_pool)(rank, x, taps)
         return result
     for dim, whole, size in zip(range(-rank, 0), wholes, sizes, strict=True):
-        spans = [(n * whole // size, -(-(n + 1) * whole // size)) for n in range(size)]
+        spans = _spans(whole, size)
         if largest:
             offsets = range(max(stop - start for start, stop in spans))
             x = functools.reduce(torch.maximum, (take(x, dim, [min(a + n, b - 1) for a, b in spans]) for n in offsets))
@@ -228,12 +243,23 @@ def _adaptive(x: Tensor, sizes: Sequence[int], *, largest: bool) -> Tensor:
     return x
 
 
-def _indices(func: Any, *args: Any) -> Tensor:
-    """Nearly always unused, and then dropped."""
-    result: Tensor = portable(
-        func.default, args, {}, Refusal("TOSA's pools give no indices", "set return_indices=False")
-    )[1]
-    return result
+def _indices(x: Tensor, windows: Sequence[Sequence[Sequence[int]]]) -> Tensor:
+    """Where each maximum lies, from each axis's list of windows. Nearly always unused, and then dropped."""
+    rank, places = len(windows), torch.zeros(1, 1, dtype=torch.int64)
+    for size, own in zip(x.shape[-rank:], windows, strict=True):
+        longest = max(map(len, own))  # reading a window's last place again changes nothing
+        reads = torch.tensor([[*window, *[window[-1]] * (longest - len(window))] for window in own])
+        places = (places[:, None, :, None] * size + reads[:, None]).flatten(2).flatten(0, 1)
+    with on_cpu(_NO_INDICES):
+        taps = x.flatten(-rank).index_select(-1, places.flatten()).unflatten(-1, places.shape).argmax(-1)
+        found = places.flatten().index_select(0, (taps + torch.arange(0, places.numel(), places.shape[1])).flatten())
+        return found.reshape(*x.shape[:-rank], *map(len, windows))
+
+
+def _max_pool_indices(
+    rank: int, x: Tensor, taps: Shape, stride: Shape = (), pad: Any = 0, dilation: Any = 1, ceil_mode: bool = False
+) -> Tensor:
+    return _indices(x, [axis.windows for axis in _axes(x, rank, ceil_mode, taps, stride, pad, dilation)])
 
 
 def _register_pools(rank: int) -> None:
@@ -250,21 +276,21 @@ def _register_pools(rank: int) -> None:
         return _adaptive(x, sizes, largest=False)
 
     if rank == 1:
-        declare("adaptive_max_pool1d max_pool1d_with_indices", __name__, "without indices")
+        declare("adaptive_max_pool1d max_pool1d_with_indices", __name__, "the indices on the CPU")
         return
 
-    @converts(f"adaptive_max_pool{rank}d", "without indices")
+    @converts(f"adaptive_max_pool{rank}d", "the indices on the CPU")
     def adaptive_max_pool(x: Tensor, sizes: Sequence[int]) -> tuple[Tensor, Tensor]:
-        return _adaptive(x, sizes, largest=True), _indices(getattr(aten, f"adaptive_max_pool{rank}d"), x, sizes)
+        windows = [[range(*span) for span in _spans(*each)] for each in zip(x.shape[-rank:], sizes, strict=True)]
+        return _adaptive(x, sizes, largest=True), _indices(x, windows)
 
-    @converts(f"max_pool{rank}d_with_indices", "without indices")
+    @converts(f"max_pool{rank}d_with_indices", "the indices on the CPU")
     def max_pool_with_indices(*args: Any) -> Any:
-        values = _max_pool(rank, *args)
-        return (
-            values
-            if values is NotImplemented
-            else (values, _indices(getattr(aten, f"max_pool{rank}d_with_indices"), *args))
-        )
+        if (values := _max_pool(rank, *args)) is NotImplemented:
+            return values
+        if kernel_for(func := getattr(aten, f"max_pool{rank}d_with_indices").default):
+            return values, portable(func, args, {}, _NO_INDICES)[1]
+        return values, _max_pool_indices(rank, *args)
 
 
 for _rank in (1, 2, 3):

@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils import _pytree as pytree
 
 from armc.core.errors import Refusal
+from armc.core.torch_private import OpOverload, pytree, schema
 from armc.ir.graph import Node, Op, Traced, node_of
 
 # An out variant takes these from its `out` tensor.
@@ -35,7 +34,7 @@ def kernel_for(func: OpOverload) -> OpOverload | None:
     name = func.overloadpacket.__name__ + "_copy" * func.is_view
 
     def signature(overload: OpOverload) -> list[tuple[str, str]]:
-        formals = overload._schema.arguments
+        formals = schema(overload).arguments
         return [(a.name, str(a.type)) for a in formals if not a.is_out and a.name not in TENSOR_OPTIONS]
 
     names = _kernel_names().get(name, []) if func.namespace == "aten" else []

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from armc.core.errors import Untraceable
+from armc.core.errors import AtTheEdge, Refusal, Untraceable
 from armc.core.qparams import QParams
 from armc.ir.graph import Lowering, Node, Op, Scaling, Traced, node_of, tensor_of
 from armc.ops.arithmetic import Clamp
@@ -74,11 +74,27 @@ class Dequantize(Op):
         return build.requantize(build.relabel(codes, signed(self.qparams)), node.qparams)
 
 
+@dataclass(frozen=True, eq=False)
+class Restore(Op):
+    """The last step of dequantizing an output whose parts have scales and offsets of their own."""
+
+    scale: Tensor
+    offset: Tensor
+    needs_extremes = True
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        x = x if bool((self.scale == 1).all()) else x * self.scale
+        return x + self.offset if bool(self.offset.any()) else x
+
+    def refusal(self) -> Refusal:
+        return AtTheEdge("it converts an output to float")
+
+
 def signed(qparams: QParams) -> QParams:
     return QParams("int8", qparams.scale, qparams.zero_point - 128) if qparams.dtype == "uint8" else qparams
 
 
-@converts("quantize_per_tensor", "from PT2E or QAT; the scales are kept")
+@converts("quantize_per_tensor", "from PT2E or QAT; the scales are kept", is_direct=True)
 def quantize(x: Tensor, scale: Any, zero_point: Any, low: int, high: int, dtype: torch.dtype) -> Tensor:
     if isinstance(scale, Traced):
         raise Untraceable("it is quantized dynamically, and the NPU needs fixed scales: export the float model")
@@ -90,7 +106,7 @@ def quantize(x: Tensor, scale: Any, zero_point: Any, low: int, high: int, dtype:
     return Quantize(qparams)(Requantize(signed(qparams))(x))
 
 
-@converts("dequantize_per_tensor", "from PT2E or QAT; the scales are kept")
+@converts("dequantize_per_tensor", "from PT2E or QAT; the scales are kept", is_direct=True)
 def dequantize(codes: Tensor, scale: Any, zero_point: Any, *_: Any, **__: Any) -> Tensor:
     node, grid = node_of(codes), (float(scale), int(zero_point))
     if isinstance(node.op, Quantize) and (node.op.qparams.scale, node.op.qparams.zero_point) == grid:
@@ -101,7 +117,7 @@ def dequantize(codes: Tensor, scale: Any, zero_point: Any, *_: Any, **__: Any) -
     return real
 
 
-@converts("dequantize_per_channel", "of weights; the scales are kept")
+@converts("dequantize_per_channel", "of weights; the scales are kept", is_direct=True)
 def dequantize_channels(
     codes: Tensor, scales: Tensor, zero_points: Tensor | None, axis: int, *_: Any, **__: Any
 ) -> Tensor:

@@ -70,7 +70,10 @@ class Sum(Reduction):
         return low * gain, high * gain
 
     def reduce(self, ctx: Lowering, x: Value, out: QParams) -> Value:
-        return _sum(ctx, build.scaled(x, self.factor), out)
+        x = build.scaled(x, self.factor)
+        # A power's sum might overflow on its terms' scale.
+        is_power = x.dtype == out.dtype == "int32" and x.qparams.scale < out.scale
+        return _sum(ctx, build.requantize(x, out) if is_power else x, out)
 
     @property
     def keeps_whole_numbers(self) -> bool:

@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from armc.core.errors import Refusal
 from armc.core.qparams import INT16, INT32, QParams
+from armc.core.torch_private import OpOverload
 from armc.ir.graph import Lowering, Node, Op, Traced
 from armc.ir.planned import Range
 from armc.ops.registry import CONVERSIONS, declare
 from armc.tosa import build
 from armc.tosa.dialect import Value
+from armc.tosa.integers import as_small_float, small_float_values
 
 # What TOSA computes in float. On a float target, every other function is written with these.
 _FLOAT_OPERATORS = ("exp", "log", "tanh", "sigmoid", "erf", "sin", "cos", "rsqrt", "reciprocal", "floor", "ceil", "abs")
@@ -75,10 +76,13 @@ def tabulate(
     if x.dtype == out.dtype == "int8":
         return build.lookup(x, table_entries(function, x.qparams, out), out)
     fine = out if out.dtype == "int16" else QParams.covering(*out.bounds, "int16")
+    if x.dtype == "int32":  # a power, whose table is as fine at 1 as at 2**30
+        table = fine.encode(sample(function, x.qparams.decode(small_float_values(_KNOTS)))).astype(np.int64)
+        lookup = build.lookup if ctx.target.has_int16 else _gathered
+        return build.requantize(lookup(as_small_float(x), _limit_slopes(table), fine), out)
+    zooms = [ZOOM] * (x.dtype == "int16")
     x = build.as_int16(x)  # each code lands on a knot
-    # An int32 operand has as many more bits as the zoomed tables can use.
-    zooms = {"int8": (), "int16": (ZOOM,), "int32": (ZOOM, ZOOM**2)}[source.qparams.dtype]
-    grid = x.qparams if x.dtype == "int16" else QParams("int16", x.qparams.scale * ZOOM**2)
+    grid = x.qparams
 
     def exact(codes: np.ndarray) -> np.ndarray:
         return fine.encode(sample(function, grid.decode(codes))).astype(np.int64)
@@ -142,7 +146,7 @@ def as_table(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], *,
     name = func.overloadpacket.__name__
     tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
     traced = [each for each in tensors if isinstance(each, Traced)]
-    listed = name in CONVERSIONS and CONVERSIONS[name].family == "tables"
+    listed = name in CONVERSIONS and CONVERSIONS[name].is_table
     if not (listed or torch.Tag.pointwise in func.tags) or torch.Tag.nondeterministic_seeded in func.tags:
         return None
     if len(traced) != 1 or not any(each is traced[0] for each in args):
@@ -193,7 +197,8 @@ _IN_FLOAT: dict[str, Callable[..., Tensor]] = {
 declare(
     "sigmoid tanh gelu silu mish elu selu celu leaky_relu hardsigmoid hardswish softplus log_sigmoid logit hardshrink "
     "softshrink threshold exp exp2 expm1 log log2 log10 log1p sqrt rsqrt reciprocal erf erfc tan sinh cosh "
-    "asinh acosh atanh floor ceil round trunc frac sign",
+    "asinh acosh atanh round frac sign",
     __name__,
+    is_table=True,
 )
-declare("asin acos atan erfinv", __name__, lambda target: "quantized only" * target.has_float)
+declare("asin acos atan erfinv", __name__, lambda target: "quantized only" * target.has_float, is_table=True)

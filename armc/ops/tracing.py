@@ -1,20 +1,18 @@
 """Runs torch code on `Traced` tensors, and turns each ATen call into primitives or portable kernels."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves
 
 from armc.core.dag import ordered
 from armc.core.errors import Refusal, Untraceable
+from armc.core.torch_private import OpOverload, decompositions, is_composite, pytree, schema
 from armc.ir.graph import TRACER, Traced, node_of
 from armc.ops.portable import Portable, kernel_for, portable
-from armc.ops.registry import CONVERSIONS
+from armc.ops.registry import CONVERSIONS, ON_PAIRS
 from armc.ops.tables import as_table
 from armc.targets import Target
 
@@ -24,6 +22,11 @@ def active() -> "Tracer":
     return tracer
 
 
+def on_cpu(refusal: Refusal) -> contextlib.AbstractContextManager[None]:
+    """What is traced inside becomes portable kernels, for this reason."""
+    return Tracer(active().target, quantized=False, refusal=refusal).tracing()
+
+
 def functional_form(func: OpOverload) -> OpOverload | None:
     """`add` for `add_`."""
     name = func.overloadpacket.__name__
@@ -31,9 +34,9 @@ def functional_form(func: OpOverload) -> OpOverload | None:
     packet = getattr(torch.ops.aten, plain, None) if plain != name and func.namespace == "aten" else None
     if packet is None or torch.Tag.inplace_view in func.tags:
         return None
-    types = [str(argument.type) for argument in func._schema.arguments]
+    types = [str(argument.type) for argument in schema(func).arguments]
     overloads = (getattr(packet, overload) for overload in packet.overloads())
-    return next((op for op in overloads if [str(argument.type) for argument in op._schema.arguments] == types), None)
+    return next((op for op in overloads if [str(argument.type) for argument in schema(op).arguments] == types), None)
 
 
 class Tracer:
@@ -54,12 +57,12 @@ class Tracer:
             TRACER.reset(token)
 
     def dispatch(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if func._schema.is_mutable:
+        if schema(func).is_mutable:
             return self._write(func, args, kwargs)
         result = self._convert(func, args, kwargs)
         if func.is_view and isinstance(base := args[0], Traced):
             base.aliases = base.aliases or [base]
-            for view in tree_leaves(result):
+            for view in pytree.tree_leaves(result):
                 if isinstance(view, Traced) and view is not base:
                     view.aliases = base.aliases
                     base.aliases.append(view)
@@ -78,10 +81,10 @@ class Tracer:
 
     def _convert(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name, refusal = func.overloadpacket.__name__, self.refusal
-        if any(isinstance(x, Traced) and x.is_complex() for x in args):
-            refusal = Refusal("it works on complex numbers")
+        if any(x.is_complex() if isinstance(x, Tensor) else isinstance(x, complex) for x in pytree.tree_leaves(args)):
+            return self._on_pairs(func, args, kwargs)
         conversion = CONVERSIONS.get(name) if func.namespace in ("aten", "quantized_decomposed") else None
-        if conversion and conversion.function and (not refusal or conversion.family in _NO_KERNEL_NEEDED):
+        if conversion and conversion.function and (not refusal or conversion.is_direct):
             try:
                 if (result := conversion.function(*args, **kwargs)) is not NotImplemented:
                     return result
@@ -106,20 +109,31 @@ class Tracer:
             raise Untraceable(why or f"neither {self.target.name} nor ExecuTorch's CPU kernels can run {func}")
         return result
 
+    def _on_pairs(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """No target and no CPU kernel takes complex numbers, so each operator on them becomes real ones."""
+        function = ON_PAIRS.get(func.overloadpacket.__name__)
+        result = function(func, *args, **kwargs) if function else NotImplemented
+        if result is NotImplemented and (result := self._decompose(func, args, kwargs)) is NotImplemented:
+            raise Untraceable("armc has no form of it for complex numbers: apply it to their .real and .imag")
+        return result
+
     def _decompose(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = (func, str([(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in tree_leaves((args, kwargs))]))
+        call = (
+            func,
+            str([(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in pytree.tree_leaves((args, kwargs))]),
+        )
         if call in self._open:
             return NotImplemented
         self._open.append(call)
         try:
-            for decomposition in _decompositions(func):
+            for decomposition in decompositions(func):
                 try:
                     if (result := decomposition(*args, **kwargs)) is not NotImplemented:
                         return result
                 except NotImplementedError:
                     continue
                 except Untraceable:
-                    if not kernel_for(func) and _is_composite(func):
+                    if not kernel_for(func) and is_composite(func):
                         raise
         finally:
             self._open.pop()
@@ -127,20 +141,6 @@ class Tracer:
 
 
 _ADVICE = "rewrite it with operators from `armc ops`, or move it to the firmware"
-_NO_KERNEL_NEEDED = ("views", "prequantized")
-
-
-def _is_composite(func: OpOverload) -> bool:
-    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"))
-
-
-def _decompositions(func: OpOverload) -> Iterator[Callable[..., Any]]:
-    from torch._decomp import decomposition_table
-
-    if _is_composite(func):
-        yield functools.partial(func._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
-    if func in decomposition_table:
-        yield decomposition_table[func]
 
 
 def _has_fixed_shape(name: str, args: tuple[Any, ...]) -> bool:
@@ -148,6 +148,6 @@ def _has_fixed_shape(name: str, args: tuple[Any, ...]) -> bool:
 
 
 def _uses_cpu(result: Any, arguments: Any) -> bool:
-    known = {leaf.node for leaf in tree_leaves(arguments) if isinstance(leaf, Traced)}
-    made = ordered((leaf.node for leaf in tree_leaves(result) if isinstance(leaf, Traced)), known)
+    known = {leaf.node for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, Traced)}
+    made = ordered((leaf.node for leaf in pytree.tree_leaves(result) if isinstance(leaf, Traced)), known)
     return any(isinstance(node.op, Portable) for node in made)

@@ -45,37 +45,42 @@ def blank(x: Tensor) -> Tensor:
     return torch.zeros((), dtype=x.dtype).expand(x.shape)
 
 
-@converts("clone alias detach contiguous lift_fresh_copy alias_copy detach_copy resolve_conj resolve_neg positive")
+@converts(
+    "clone alias detach contiguous lift_fresh_copy alias_copy detach_copy resolve_conj resolve_neg positive",
+    is_direct=True,
+)
 def identity(x: Tensor, *_: Any, **__: Any) -> Tensor:
     return tensor_of(node_of(x))
 
 
-@converts("dropout feature_dropout alpha_dropout feature_alpha_dropout", "in eval mode, where it does nothing")
+@converts(
+    "dropout feature_dropout alpha_dropout feature_alpha_dropout", "in eval mode, where it does nothing", is_direct=True
+)
 def dropout(x: Tensor, p: float, train: bool) -> Tensor:
     if train and p:
         raise Untraceable("dropout is active, so the model is random: pass training=self.training, and use eval()")
     return identity(x)
 
 
-@converts("view reshape _unsafe_view view_copy")
+@converts("view reshape _unsafe_view view_copy", is_direct=True)
 def reshape(x: Tensor, shape: Sequence[int]) -> Any:
     if isinstance(shape, torch.dtype):
         return NotImplemented
     return tensor_of(reshaped(node_of(x), blank(x).reshape(shape).shape))
 
 
-@converts("squeeze squeeze_copy")
+@converts("squeeze squeeze_copy", is_direct=True)
 def squeeze(x: Tensor, *dims: Any) -> Tensor:
     return x.reshape(blank(x).squeeze(*dims).shape)
 
 
-@converts("unsqueeze unsqueeze_copy")
+@converts("unsqueeze unsqueeze_copy", is_direct=True)
 def unsqueeze(x: Tensor, dim: int) -> Tensor:
     return x.reshape(blank(x).unsqueeze(dim).shape)
 
 
 def _register_factory(name: str, stand_in: str) -> None:
-    @converts(name)
+    @converts(name, is_direct=True)
     def factory(x: Tensor, *args: Any, **kwargs: Any) -> Any:
         return getattr(aten, stand_in)(blank(x), *args, **kwargs)
 

@@ -7,6 +7,7 @@ from armc.backends.emitter import dtype_name
 from armc.backends.lower import Region
 from armc.backends.place import Placement
 from armc.core.dag import EDGE, Origin
+from armc.core.errors import AtTheEdge
 from armc.ir import module as ir
 from armc.ir.graph import Node
 from armc.ops.views import Reshape
@@ -20,7 +21,8 @@ def describe(method: ir.Method, placement: Placement, options: Options) -> Facts
     undelegated: dict[Origin, Undelegated] = {}
     for node, unit in units.items():
         is_wanted = unit in ("npu", "delegate") or (options.resolved_target.core and unit == "cmsis-nn")
-        if (refusal := placement.refusals.get(node)) and not is_wanted and not node.op.is_view:
+        refusal = placement.refusals.get(node)
+        if refusal and not (is_wanted or node.op.is_view or isinstance(refusal, AtTheEdge)):
             origin = next(iter(node.origins), EDGE)
             place = origin.operator, origin.module, origin.source
             undelegated.setdefault(origin, Undelegated(*place, refusal.reason, refusal.advice, unit))

@@ -4,12 +4,18 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from armc.data.samples import Sample
+from armc.ir.graph import Node
 from armc.ir.module import Module
 from armc.options import Options
 from armc.quantization import equalize, widths
+from armc.quantization.divisors import split_steep_gain
 from armc.quantization.draft import Draft, Overrides
+from armc.quantization.loudness import level_frames
 from armc.quantization.observers import Observations, observe
+from armc.quantization.outputs import balance_outputs
 from armc.quantization.sharing import find_shared, root
+
+_RULES = {"division in two steps": split_steep_gain, "frames brought to full scale": level_frames}
 
 
 @dataclass(frozen=True)
@@ -20,15 +26,39 @@ class Calibration:
 
 
 def calibrate(module: Module, samples: Iterable[Sample], options: Options) -> Calibration:
+    seen, ranged, links = _survey(module, samples, options)
+    if conditioned := _conditioned(module, seen, samples, options):
+        module = conditioned
+        seen, ranged, links = _survey(module, samples, options)
+    equalized, coarsened_by = equalize.equalized(module, links, seen)
+    if equalized is not module:
+        names = {node.name for node in ranged}
+        seen = observe(equalized, samples, {node for node in equalized.nodes() if node.name in names})
+    return Calibration(equalized, seen, coarsened_by)
+
+
+def _survey(
+    module: Module, samples: Iterable[Sample], options: Options
+) -> tuple[Observations, set[Node], list[equalize.Link]]:
+    """Also gives the nodes whose ranges will be chosen, and the layers that may be equalized."""
     draft = Draft(module, {}, options, Overrides())
     widths.widen_statistics(draft)
     draft.preferred_wide |= draft.asked_wide
     ranged = {node for shared in find_shared(draft).values() for node in shared.observed}
     ranged |= {root(write.inputs[0]) for uses in module.state_nodes.values() for _, write in uses if write.is_float}
     links = equalize.find_links(draft)
-    seen = observe(module, samples, ranged, {equalize.measured_step(link) for link in links})
-    equalized, coarsened_by = equalize.equalized(module, links, seen)
-    if equalized is not module:
-        names = {node.name for node in ranged}
-        seen = observe(equalized, samples, {node for node in equalized.nodes() if node.name in names})
-    return Calibration(equalized, seen, coarsened_by)
+    return observe(module, samples, ranged, {equalize.measured_step(link) for link in links}), ranged, links
+
+
+def _conditioned(module: Module, seen: Observations, samples: Iterable[Sample], options: Options) -> Module | None:
+    """The same function in other terms, if the samples show tensors that no one scale can hold."""
+    twin, by_name = module.copy(), {node.name: observer for node, observer in seen.items()}
+    changed = balance_outputs(module, twin, seen, samples, options.resolved_target)
+    for method in twin.methods if options.resolved_target.has_int16 else ():
+        for node in method.graph.nodes():
+            for name, rule in _RULES.items():
+                if node.is_live and (new := rule(node, by_name)):
+                    method.graph.replace(node, new)
+                    method.rewrites.append(name)
+                    changed = True
+    return twin.freeze() if changed else None

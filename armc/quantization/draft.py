@@ -48,6 +48,8 @@ class Draft:
             {node: why for node in self.nodes if (why := node.op.refusal() or overrides.on_cpu.get(node.name))},
         )
         self.preferred_wide = {node for node in self.nodes if node.min_bits > 8}
+        self.powers: set[Node] = set()  # sums of squares, whose quiet values matter as much as their loud ones
+        self.features: set[Node] = set()  # from the logarithm of a power to an output
         self.asked_narrow = {node for node in self.nodes if overrides.bits.get(node.name) == 8}
         self.asked_wide = {node for node in self.nodes if options.int16 or overrides.bits.get(node.name) == 16}
         for node in self.nodes:

@@ -5,7 +5,6 @@ import numpy as np
 from armc.core.errors import Refusal
 from armc.ir.graph import Node
 from armc.ops.arithmetic import MASKED, Mul, Sub
-from armc.ops.pooling import MaxPool
 from armc.ops.tables import Table, sample
 from armc.quantization.draft import Draft
 
@@ -17,17 +16,13 @@ def _depth(largest_real_value: float) -> float:
     return 2 * largest_real_value + _MARGIN
 
 
-def _is_maximum(node: Node) -> bool:
-    return node.op.is_maximum or isinstance(node.op, MaxPool)
-
-
 def is_softmax_shift(node: Node) -> bool:
-    return isinstance(node.op, Sub) and _is_maximum(node.inputs[1]) and node.inputs[1].inputs[0] is node.inputs[0]
+    return isinstance(node.op, Sub) and node.inputs[1].op.is_maximum and node.inputs[1].inputs[0] is node.inputs[0]
 
 
 def _absorbs(draft: Draft, user: Node) -> bool:
     """Whether a reader gives the same result if masked values saturate."""
-    if _is_maximum(user):
+    if user.op.is_maximum:
         return draft.seen[user].low > MASKED / 2 or (not user.exits and all(map(is_softmax_shift, user.users)))
     seen = draft.seen[user.inputs[0]]
     if user.op.limits:
@@ -65,7 +60,7 @@ def saturate_masks(draft: Draft) -> set[Node]:
     draft.hard.masks.update(depths)
     draft.hard.wide.update(depths)
     draft.hard.bounds.update({node: (-depth, depth) for node, depth in depths.items()})
-    inner = {user for node in depths for user in node.users if _is_maximum(user) or is_softmax_shift(user)}
+    inner = {user for node in depths for user in node.users if user.op.is_maximum or is_softmax_shift(user)}
     for node in nodes:
         if node.is_float and node.inputs and node not in depths and node not in inner:
             _refuse_if_swamped(draft, node)

@@ -52,6 +52,7 @@ class Observer:
     def __init__(self, *, histogram: bool = False, channels: Channels | None = None) -> None:
         self.low, self.high = math.inf, -math.inf
         self.has_nan = False
+        self.is_whole = True  # only inputs are watched for fractions
         self.unmasked = 0.0  # the largest magnitude among values that are no mask
         self.is_gapped = True  # whether every value that is far below zero is about the same, as a mask's are
         self.counts = np.zeros(BINS) if histogram else None
@@ -136,6 +137,8 @@ def observe(
 
     def watch(node: Node, result: Tensor, _: list[Tensor]) -> Tensor:
         observers[node].observe(result)
+        if not node.inputs and node.is_float:
+            observers[node].is_whole &= torch.equal(result, result.round())
         return result
 
     with running("calibration"):

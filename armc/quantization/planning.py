@@ -8,7 +8,7 @@ import torch
 from armc.core.errors import Refusal
 from armc.core.qparams import QParams
 from armc.data.samples import Sample
-from armc.ir.graph import Node
+from armc.ir.graph import Node, Scaling
 from armc.ir.module import Module
 from armc.ir.planned import TensorPlan
 from armc.ops.convolution import Conv
@@ -78,8 +78,12 @@ def _refuse_what_no_integer_holds(draft: Draft, nodes: Iterable[Node]) -> None:
             refusal = Refusal(f"it meets {kind} in calibration, which no integer can hold", "clamp its operands")
         elif not node.is_float and (peak := max(map(abs, seen.range))) > MAX_INTEGER:
             refusal = Refusal(f"it meets integers up to {peak:.3g}, and int32 arithmetic is safe up to {MAX_INTEGER:,}")
-        elif node.dtype.is_complex:
-            refusal = Refusal("it works on complex numbers")
+            if node.dtype == torch.int32 or (
+                node.is_constant and all(x.op.scaling is Scaling.JOIN for x in node.users)
+            ):
+                # What only picks or moves them, as a clamp does, needs no room to spare.
+                draft.hard.refuse((x for x in (node, *node.users) if x.inputs and x.op.scaling is Scaling.OWN), refusal)
+                continue
         else:
             continue
         draft.hard.refuse((node, *node.users), refusal)

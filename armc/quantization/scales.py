@@ -14,6 +14,7 @@ from armc.ops.matmul import MatMul
 from armc.ops.reductions import Sum
 from armc.ops.tables import ZOOM, Table, sample
 from armc.quantization.draft import Draft
+from armc.quantization.powers import power_qparams
 from armc.quantization.ranges import Response, best_range, observed_range, sloping_part
 from armc.quantization.sharing import SharedQParams, find_shared, root
 from armc.quantization.whole_numbers import whole_number_qparams
@@ -21,6 +22,7 @@ from armc.quantization.widths import is_summed_square
 
 # One of sixteen bits buys room for samples that are louder than calibration's.
 _INT16_HEADROOM, _TABLE_HEADROOM = 2.0, 1.5
+_QUIET_HEADROOM = 8.0  # of decibels, which quieter sound takes far below calibration's
 
 
 def integer_qparams(dtype: torch.dtype, truth: QParams = BOOL) -> QParams:
@@ -55,11 +57,11 @@ def choose_qparams(draft: Draft) -> dict[Node, QParams]:
     qparams: dict[Node, QParams] = {}
     for node in draft.nodes:
         qparams[node] = own = qparams_of(node)
-        if own.dtype == "int16" and node.inputs:
+        if own.dtype == "int16" and node.inputs and node not in draft.powers:
             qparams[node] = (
                 _finer_squares(draft, node, own, qparams[node.inputs[0]]) or _finer_sum(draft, node, own) or own
             )
-    return qparams
+    return qparams | power_qparams(draft, qparams)
 
 
 def _finer_sum(draft: Draft, node: Node, own: QParams) -> QParams | None:
@@ -125,6 +127,8 @@ def _calibrated(draft: Draft, shared: SharedQParams, dtype: str) -> QParams:
         return whole_number_qparams(low, high, dtype) or QParams.covering(low, high, dtype)
     limits = _limits(draft, nodes, low, high)
     if dtype == "int16":
+        if draft.features.issuperset(nodes):
+            return QParams.covering(low * _QUIET_HEADROOM, high * _QUIET_HEADROOM, dtype)
         if response := _response(nodes):  # the table's 512 pieces are the limit here, and not the bits
             return QParams.covering(*sloping_part(response, low, high, _TABLE_HEADROOM), dtype)
         return QParams.covering(max(low * _INT16_HEADROOM, limits[0]), min(high * _INT16_HEADROOM, limits[1]), dtype)

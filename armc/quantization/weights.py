@@ -24,6 +24,8 @@ def rounded_layers(
     layers = {}
     for alike in applications([node for node in draft.nodes if isinstance(node.op, Conv)]):
         mean_input = _mean_input([draft.seen[node.inputs[0]] for node in alike])
+        if not draft.powers.isdisjoint(alike):  # a loud frame's error would swamp a quiet frame
+            mean_input = None
         for node in alike:
             if node.op.scales is not None:
                 layers[node] = node.op

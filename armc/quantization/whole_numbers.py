@@ -20,6 +20,10 @@ def mark_whole_numbers(draft: Draft) -> None:
     for node in draft.nodes:
         if node.is_float and draft.seen[node].is_finite and _gives_whole_numbers(draft, node):
             hard.whole.add(node)
+            # An input keeps room for the fractions that calibration did not show.
+            is_long = node.op.divides_whole and not whole_number_qparams(*draft.seen[node].range, "int8")
+            if not (node.inputs or node.is_constant) or (is_long and hard.whole.issuperset(node.inputs)):
+                hard.wide.add(node)
     read_exactly: set[Node] = set()
     for node in (node for node in reversed(draft.nodes) if node in hard.whole and not node.is_constant):
         low, high = draft.seen[node].range
@@ -58,10 +62,18 @@ def _gives_whole_numbers(draft: Draft, node: Node) -> bool:
     op = node.op
     if node.is_constant:
         return are_whole(node.example)
+    if not node.inputs:
+        return draft.seen[node].is_whole and draft.seen[node].high > draft.seen[node].low + 1 and _is_divided(node)
     if isinstance(op, Table):
         return are_whole(sample(op.function, _probes(draft, node.inputs[0])))
     operands = op.carried(node) or node.inputs
-    return all(x in draft.hard.whole for x in operands if x.is_float) and op.keeps_whole_numbers
+    return op.rounds or (all(x in draft.hard.whole for x in operands if x.is_float) and op.keeps_whole_numbers)
+
+
+def _is_divided(node: Node, depth: int = 4) -> bool:
+    """Whether a rounded quotient or a remainder follows from it element by element."""
+    steps = [user for user in node.users if user.op.pointwise or user.op.moves_data]
+    return any(step.op.divides_whole or (depth and _is_divided(step, depth - 1)) for step in steps)
 
 
 def _probes(draft: Draft, source: Node) -> np.ndarray:

@@ -3,14 +3,16 @@
 import math
 
 from armc.ir.graph import Input, Node, Scaling
-from armc.ops.arithmetic import Add, Affine, Clamp, Mul, Sub
-from armc.ops.indexing import Gather
+from armc.ops.arithmetic import Add, Affine, Clamp, Mul, Sub, is_square
+from armc.ops.convolution import Conv
 from armc.ops.normalization import REACH_IN_8_BITS
 from armc.ops.reductions import Sum
 from armc.ops.tables import Table, sample
 from armc.ops.views import Reshape
 from armc.quantization.draft import Draft
 from armc.quantization.masks import is_softmax_shift
+from armc.quantization.outputs import widen_outputs
+from armc.quantization.powers import widen_features, widen_powers
 from armc.quantization.sharing import root
 
 # Noise, relative to a normalised row, past which 16 bits are used. Adding them up costs no cycles; a layer that
@@ -21,8 +23,14 @@ _SCORE_NOISE, _GAIN_NOISE = 10 ** (-30 / 20), 10 ** (-36 / 20)
 
 def choose_widths(draft: Draft) -> None:
     widen_statistics(draft)
+    widen_powers(draft)
+    for layer in (root(node.inputs[0]) for node in draft.powers if is_square(node)):
+        if isinstance(layer.op, Conv) and layer.inputs[0].shape[-1] == 1:  # a Fourier transform as a convolution
+            _widen_stream(draft, layer.inputs[0], noise=math.inf)
+    widen_features(draft)
+    widen_outputs(draft)
     _widen_residual_streams(draft)
-    _widen_powers(draft)
+    _widen_steep_tables(draft)
     shifts = [node for node in draft.nodes if is_softmax_shift(node) and node.bounds]
     # An error in a softmax's operand is a relative error of its result, whatever the range.
     for scores in (node.inputs[0] for node in shifts):
@@ -36,8 +44,7 @@ def choose_widths(draft: Draft) -> None:
 
 
 def is_summed_square(node: Node) -> bool:
-    is_square = isinstance(node.op, Mul) and node.inputs[0] is node.inputs[1]
-    return is_square and node.is_float and node.is_private and isinstance(node.users[0].op, Sum)
+    return is_square(node) and node.is_float and node.is_private and isinstance(node.users[0].op, Sum)
 
 
 def widen_statistics(draft: Draft) -> None:
@@ -45,14 +52,14 @@ def widen_statistics(draft: Draft) -> None:
     for node in draft.nodes:
         if not isinstance(node.op, Sum) or not node.is_float:
             continue
-        if is_square := is_summed_square(node.inputs[0]):
+        if is_of_squares := is_summed_square(node.inputs[0]):
             draft.preferred_wide.add(node.inputs[0])
         steps = [node]
         while steps[-1].is_private and isinstance(steps[-1].users[0].op, (Affine, Clamp, Reshape, Table)):
             steps.append(steps[-1].users[0])
         if tables := [at for at, step in enumerate(steps) if isinstance(step.op, Table)]:
             is_factor = all(isinstance(user.op, Mul) for user in steps[-1].users)
-            draft.preferred_wide.update(steps if is_factor and is_square else steps[: tables[0]])
+            draft.preferred_wide.update(steps if is_factor and is_of_squares else steps[: tables[0]])
 
 
 def _match_operands(draft: Draft) -> None:
@@ -70,7 +77,7 @@ def _match_operands(draft: Draft) -> None:
 
 def _is_looked_up(node: Node) -> bool:
     """An embedding table in 16 bits would double the flash."""
-    return isinstance(node.op, Gather) or (node.op.scaling is Scaling.PICK and _is_looked_up(node.inputs[0]))
+    return node.op.is_lookup or (node.op.scaling is Scaling.PICK and _is_looked_up(node.inputs[0]))
 
 
 def _widen_residual_streams(draft: Draft) -> None:
@@ -105,7 +112,7 @@ def _widen_stream(draft: Draft, source: Node, noise: float) -> None:
             stack += node.inputs if isinstance(node.op, (Add, Sub)) else node.op.carried(node)
 
 
-def _widen_powers(draft: Draft) -> None:
+def _widen_steep_tables(draft: Draft) -> None:
     """A logarithm or a reciprocal does most of its work on the first few steps of a power."""
     hard = draft.hard
     for node in (node for node in draft.nodes if isinstance(node.op, Table)):

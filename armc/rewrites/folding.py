@@ -3,8 +3,8 @@
 import math
 from dataclasses import replace
 
-from armc.ir.graph import Input, Node
-from armc.ops.arithmetic import Affine, Clamp, Mul
+from armc.ir.graph import Input, Node, constant
+from armc.ops.arithmetic import Affine, Clamp, Div, Divided, Mul, is_square
 from armc.ops.convolution import Conv, ConvTranspose, Linear
 from armc.ops.matmul import MatMul
 from armc.ops.movement import Pad, Slice
@@ -22,6 +22,16 @@ def _positive_factor(node: Node) -> float | None:
     return op.scale.item() if is_factor else None
 
 
+def _may_be_rounded(node: Node) -> bool:
+    """Whether its last bit may decide something. Such steps mostly end as one table, so keeping them is free."""
+    return any(
+        isinstance(user.op, Table)
+        or not user.is_float
+        or (isinstance(user.op, (Affine, Clamp)) and _may_be_rounded(user))
+        for user in node.users
+    )
+
+
 def merge_scales_and_offsets(node: Node) -> Node | None:
     """(x * a + b) * c + d   becomes   x * (a * c) + (b * c + d)"""
     if not isinstance(op := node.op, Affine):
@@ -31,11 +41,27 @@ def merge_scales_and_offsets(node: Node) -> Node | None:
         return inner
     if not isinstance(inner.op, Affine) or not inner.is_private:
         return None
+    if any(isinstance(each, Divided) and each.axis is None for each in (inner.op, op)) and _may_be_rounded(node):
+        return None
     first, second = (
         [x.reshape(()) if each.axis is None else x for x in (each.scale, each.offset)] for each in (inner.op, op)
     )
     merged = Affine.of(first[0] * second[0], first[1] * second[0] + second[1])
     return merged.on(*inner.inputs) if merged else None
+
+
+def constant_divisor_as_a_factor(node: Node) -> Node | None:
+    """x / c   becomes   x * (1 / c)"""
+    if not isinstance(node.op, Div) or not node.inputs[1].is_constant:
+        return None
+    return Mul().on(node.inputs[0], constant(node.inputs[1].example.reciprocal()))
+
+
+def square_of_a_root(node: Node) -> Node | None:
+    """sqrt(x) ** 2   becomes   x, as for the power of a complex number"""
+    if not is_square(node) or node.op.factor != 1 or not isinstance((root := node.inputs[0]).op, Table):
+        return None
+    return root.inputs[0] if root.op.name == "sqrt" else None
 
 
 def merge_clamps(node: Node) -> Node | None:
@@ -163,6 +189,8 @@ def weighted_sum_as_a_layer(node: Node) -> Node | None:
 RULES = (
     merge_scales_and_offsets,
     merge_clamps,
+    constant_divisor_as_a_factor,
+    square_of_a_root,
     scale_and_offset_into_the_layer_before,
     scale_and_offset_into_the_layer_after,
     factor_into_the_scales,

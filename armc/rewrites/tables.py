@@ -3,14 +3,25 @@
 from torch import Tensor
 
 from armc.ir.graph import Node, Op
-from armc.ops.arithmetic import MASKED, Affine, Mul
+from armc.ops.arithmetic import MASKED, Add, Affine, is_square
 from armc.ops.reductions import Sum
 from armc.ops.tables import Table
+
+
+def _is_added_square(node: Node) -> bool:
+    """A sum of squares wants them in 16 or 32 bits, which a product gives more cheaply than a table."""
+
+    def adds_squares(total: Node) -> bool:
+        return isinstance(total.op, Add) and all(is_square(x) or adds_squares(x) for x in total.inputs)
+
+    return is_square(node) and any(isinstance(user.op, Sum) or adds_squares(user) for user in node.users)
 
 
 def _sources(node: Node) -> set[Node] | None:
     """What a node reads besides scalars, if it treats every element alike."""
     if not node.op.pointwise or node.op.moves_data or (isinstance(node.op, Affine) and node.op.axis is not None):
+        return None
+    if node.op.divides_whole or _is_added_square(node):
         return None
     # A mask's stand-in for minus infinity has to stay in sight.
     if any(x.is_constant and (x.size > 1 or (x.is_float and abs(x.example.item()) >= -MASKED)) for x in node.inputs):
@@ -20,10 +31,8 @@ def _sources(node: Node) -> set[Node] | None:
 
 def one_table_for_a_chain(node: Node) -> Node | None:
     """x * sigmoid(1.7 * x)   becomes   table(x), which is one pass and rounds once"""
-    if not node.is_float or not (operands := _sources(node)):
+    if not node.is_float or not _sources(node):
         return None
-    if isinstance(node.op, Mul) and len(operands) == 1 and any(isinstance(user.op, Sum) for user in node.users):
-        return None  # a sum of squares wants them in 16 bits, which a product gives more cheaply
     # The deepest root that serves, though a shallower one may be the only one that all the operands share.
     for depth in (3, 2, 1, 0):
         steps, roots = _steps(node, depth)

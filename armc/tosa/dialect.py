@@ -90,7 +90,7 @@ def _const(*, values: np.ndarray) -> Shape:
     **dict.fromkeys(("EQUAL", "GREATER", "GREATER_EQUAL"), "int32>bool float32>bool"),
     **dict.fromkeys(("LOGICAL_AND", "LOGICAL_OR", "LOGICAL_XOR", "LOGICAL_NOT"), "bool"),
     **dict.fromkeys(("BITWISE_AND", "BITWISE_OR", "BITWISE_XOR", "BITWISE_NOT"), "int8 int16 int32"),
-    **dict.fromkeys(("LOGICAL_LEFT_SHIFT", "ARITHMETIC_RIGHT_SHIFT", "INTDIV"), "int32"),
+    **dict.fromkeys(("LOGICAL_LEFT_SHIFT", "ARITHMETIC_RIGHT_SHIFT", "INTDIV", "CLZ"), "int32"),
     **dict.fromkeys(("EXP", "LOG", "TANH", "SIGMOID", "ERF", "SIN", "COS", "RSQRT", "RECIPROCAL"), "float32"),
     **dict.fromkeys(("FLOOR", "CEIL", "POW"), "float32"),
     CLAMP="int8 int16 float32",

@@ -156,6 +156,7 @@ _RULES: dict[str, Callable[..., Values]] = {
     },
     "LOGICAL_LEFT_SHIFT": _plain(lambda x, bits: (x << _places(bits)).astype(np.int32)),
     "ARITHMETIC_RIGHT_SHIFT": _shifted_right,
+    "CLZ": _plain(lambda x: 32 - np.frexp(x & 0xFFFFFFFF)[1]),
     "SELECT": _plain(np.where),
     "IDENTITY": _plain(np.copy),
     "CLAMP": lambda node, x: np.clip(x, node.attrs["low"], node.attrs["high"]),

@@ -12,7 +12,7 @@ CPU, NPU, REFUSED = "on the CPU", "delegated", "refused"
 NOT_DELEGATED = {
     "index_put-float32": [REFUSED, REFUSED],
     "F.max_pool1d-float32": [CPU, CPU],
-    "F.adaptive_max_pool2d-float32": [REFUSED, REFUSED],
+    "F.adaptive_max_pool2d-float32": [CPU, CPU],
     "F.scaled_dot_product_attention-float32": [REFUSED, REFUSED],
     "addcdiv-float32": [REFUSED, REFUSED],
     "div-int64": [CPU, NPU],
@@ -23,7 +23,6 @@ NOT_DELEGATED = {
     "bitwise_or-int64": [CPU, NPU],
     "bitwise_xor-int64": [CPU, NPU],
     "gather-int64": [CPU, NPU],
-    "index_put-int64": [CPU, CPU],
 }
 
 

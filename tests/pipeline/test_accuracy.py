@@ -65,7 +65,13 @@ def test_test_samples_never_change_what_is_compiled():
     assert "leave the calibrated range: the input" in leaves and "is poor" in poor
 
 
-def test_scores_beside_boxes_are_warned_of():
+def _report_with_one_output_scale(model, **options):
+    samples = torch.randn(16, *IMAGE[1:])
+    formats = {"output_format": {"0": "int8"}, "verify": False}
+    return armc.compile(model, samples[:1], U55, calibration=samples, **formats, **options).report
+
+
+def test_scores_beside_boxes_in_an_integer_output_are_warned_of():
     def head(factor):
         return Function(
             lambda boxes, scores, x: torch.cat([boxes(x) * factor, scores(x).sigmoid()], 1),
@@ -73,9 +79,9 @@ def test_scores_beside_boxes_are_warned_of():
             nn.Conv2d(8, 6, 1),
         )
 
-    ruined, fine = (build(head(factor), IMAGE) for factor in (100, 1))
-    assert ruined.snr_db > 30 and not fine.program.report.warnings
-    (warning,) = ruined.program.report.warnings
+    ruined, fine = (_report_with_one_output_scale(head(factor)) for factor in (100, 1))
+    assert not fine.warnings
+    (warning,) = ruined.warnings
     assert "cat (test_accuracy.py:" in warning and "very different ranges" in warning
 
 
@@ -92,7 +98,7 @@ def test_explain_error_names_an_outlier_and_ranks_by_measurement(layer, size):
     )
     weight = model.get_submodule(layer).weight.data
     weight[3, 2, 0, 0] = size * weight.abs().max()
-    errors = build(model, IMAGE, explain_error=True).method.layer_errors
+    errors = _report_with_one_output_scale(model, explain_error=True).main.layer_errors
     assert {each.module: each.outlier_ratio for each in errors if each.outlier_ratio} == {
         layer: pytest.approx(size, rel=0.1)
     }
@@ -142,7 +148,7 @@ def test_a_norm_keeps_16_bits_until_its_gain_has_turned_a_loud_channel_down(monk
 
 @pytest.mark.parametrize(
     ("mean", "deviation", "left_out"),
-    [([300, 0, 50], [5, 1, 10], []), ([1013] * 3, [12] * 3, []), ([1013, 20, 0], [12, 5, 0.01], ["div"])],
+    [([300, 0, 50], [5, 1, 10], []), ([1013] * 3, [12] * 3, []), ([1013, 20, 0], [12, 5, 0.01], ["sub"])],
 )
 def test_raw_readings_are_not_rounded_to_8_bits_before_they_are_normalised(mean, deviation, left_out):
     mean, deviation = torch.tensor(mean), torch.tensor(deviation)

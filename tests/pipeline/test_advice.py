@@ -37,7 +37,9 @@ def test_advice_gives_what_it_says(target):
     report = compiled(target=target, explain_error=True)
     best, *others = report.main.advice
     assert best.helps and best.snr_db > 20 > report.main.accuracy.snr_db
-    assert f"{best.flags} gives {best.snr_db:.1f} dB, for " in report.warnings[0] and best.flags in html_page(report, "m")
+    assert f"{best.flags} gives {best.snr_db:.1f} dB, for " in report.warnings[0] and best.flags in html_page(
+        report, "m"
+    )
     for advice in (best, others[-1]):
         method = compiled(target=target, **following(advice.flags)).main
         found = method.accuracy.snr_db, method.npu_cycles, method.cpu_instructions, method.memory.sram_bytes

@@ -125,7 +125,7 @@ def test_a_vela_that_always_crashes_is_an_error(monkeypatch):
         (lambda x: x if x.sum() > 0 else -x, "depends on a tensor's data"),
         (lambda x: x[x > 0], "depend"),
         (lambda x: x * x.max().item(), r"\.item\(\)"),
-        (lambda x: x.sort().values, "sort"),
+        (lambda x: x.mode().values, "mode"),
         (lambda x: x + torch.randn(4, 4), "random"),
         (lambda x: x.slice_scatter(x, 0, 1), "slice"),
         (lambda x: x.slice_scatter(x, 0, step=0), "step"),
@@ -136,6 +136,6 @@ def test_what_cannot_be_compiled_names_the_cause_and_the_line(function, cause):
         build(function, (4, 4))
 
 
-def test_complex_numbers_are_refused_by_name():
-    with pytest.raises(armc.ArmcError, match=r"fft_rfft \(test_placement.py:\d+\) gives torch.complex64"):
-        build(lambda x: torch.fft.rfft(x).abs(), (4, 64))
+def test_a_complex_output_is_refused_with_its_remedy():
+    with pytest.raises(armc.ArmcError, match=r"output_0 is complex.*view_as_real"):
+        build(lambda x: torch.fft.rfft(x), (4, 64))

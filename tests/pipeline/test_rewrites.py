@@ -28,6 +28,8 @@ def conv(**options):
 RULES = {
     "merge_scales_and_offsets": (lambda: Function(lambda x: (x * ROW + 1) * 3 - ROW), "Affine"),
     "merge_clamps": (lambda: Function(lambda x: x.relu().clamp(-1, 2)), "Clamp"),
+    "constant_divisor_as_a_factor": (lambda: Function(lambda x: x / (ROW + COLUMN + 1)), "Mul"),
+    "square_of_a_root": (lambda: Function(lambda x: x.exp().sqrt() ** 2), "Table"),
     "scale_and_offset_into_the_layer_before": (with_layer(lambda m, x: m(x) * ROW - 2), "Linear"),
     "scale_and_offset_into_the_layer_after": (with_layer(lambda m, x: m(x * ROW - 2)), "Linear"),
     "factor_into_the_scales": (lambda: Function(lambda x: (x * 0.5) @ x.mT * 3), "Permute MatMul"),

@@ -14,7 +14,9 @@ X = 2 + torch.randn(32, 8)
 
 def warnings_of(model, samples=X, target=U55, **options):
     example = samples[:1] if isinstance(samples, torch.Tensor) else samples[0]
-    report = armc.compile(model, example, target, calibration=samples, **{"verify": False, "strict": True, **options}).report
+    report = armc.compile(
+        model, example, target, calibration=samples, **{"verify": False, "strict": True, **options}
+    ).report
     assert report.gates[0].passed == (not report.warnings)
     return report.warnings
 
@@ -63,7 +65,12 @@ def _warm_up(self, x):
 
 @pytest.mark.parametrize(
     ("step", "name", "initial"),
-    [(_running_mean, "mean", torch.zeros(8)), (_history, "frames", []), (_first_frame, "first", None), (_warm_up, "calls", 0)],
+    [
+        (_running_mean, "mean", torch.zeros(8)),
+        (_history, "frames", []),
+        (_first_frame, "first", None),
+        (_warm_up, "calls", 0),
+    ],
 )
 def test_state_outside_a_buffer_is_refused_even_on_one_sample(step, name, initial):
     with pytest.raises(armc.ArmcError, match=f"keeps state in self.0.{name},"):
@@ -129,7 +136,9 @@ def test_a_tensor_past_the_limit_is_refused_before_it_is_allocated():
 
 
 def test_an_infinite_result_with_no_kernel_gets_a_whole_sentence():
-    with pytest.raises(armc.ArmcError, match=r"no integer can hold, and ExecuTorch has no CPU kernel for it\.\n.*clamp"):
+    with pytest.raises(
+        armc.ArmcError, match=r"no integer can hold, and ExecuTorch has no CPU kernel for it\.\n.*clamp"
+    ):
         armc.compile(Function(torch.erfinv), torch.tensor([-1.0, 0.5]), U55)
 
 

@@ -31,7 +31,7 @@ ROWS = {
     "code of digits": (digits, thirds(0.02), True),
     "to uint8": (lambda x: (x * 3).round().clamp(0, 255).to(torch.uint8), thirds(0.02), True),
     "quotient": (lambda x: (x / 7).long(), ids(0, 100), True),
-    "large remainder": (lambda x: x.float() % 7, ids(0, 1000), False),
+    "large remainder": (lambda x: x.float() % 7, ids(0, 1000), True),
     "truncated input": (lambda x: (x[:, 1:] * 3).long(), thirds(0), False),
     "more than 8 bits": (lambda x: (x.float() * 2 + 1).long(), ids(0, 3000), True),
     "more than 16 bits": (lambda x: (x.float() * 2 + 1).long(), ids(0, 300_000), False),

@@ -10,7 +10,7 @@ from armc.runtime.ethos_u.memory import Memory
 from armc.runtime.ethos_u.output import Scale, plain_scale
 from armc.runtime.ethos_u.stream import Operation, StreamFault, signed
 
-_UNARY = ("ABS", "NOT")
+_UNARY = ("ABS", "NOT", "CLZ")
 
 
 def _comparison(relation: np.ufunc) -> Callable[..., np.ndarray]:
@@ -37,6 +37,7 @@ _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "MIN": np.minimum,
     "MAX": np.maximum,
     "ABS": np.abs,
+    "CLZ": lambda a: 32 - np.frexp(a & 0xFFFFFFFF)[1].astype(np.int64),
     "SHL": lambda a, b: (a << _places(b)).astype(np.int32).astype(np.int64),
     "LSR": lambda a, b: (a & 0xFFFFFFFF) >> _places(b),
     "EQ": _comparison(np.equal),

@@ -1,0 +1,195 @@
+"""Float outputs whose parts differ in range, or lie far from zero. One scale for the whole would ruin some of them.
+
+Where 16 bits mend that, they are used. Otherwise the parts are made alike, and the CPU restores them as it dequantizes.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from armc.data.samples import Sample
+from armc.ir.graph import Node, Scaling
+from armc.ir.module import Method, Module
+from armc.ops.arithmetic import Affine, Clamp
+from armc.ops.convolution import Conv
+from armc.ops.movement import Concat, Pad
+from armc.ops.prequantized import Requantize, Restore
+from armc.ops.tables import Table
+from armc.quantization.draft import Draft
+from armc.quantization.observers import Observations, running
+from armc.targets import Target
+
+# How many times coarser the output's step is than what a part's operands resolve.
+_NEEDS_16_BITS, _NEEDS_OWN_SCALE, _NEEDS_OWN_SCALE_IN_8_BITS = 8, 64, 24
+_DEAD = 2**24  # past this, a part is float32's own noise
+_PART_MARGIN, _CHANNEL_MARGIN = 2, 4  # calibration shows a channel's range only roughly
+_FEWEST_SAMPLES = 8  # that can show an offset, or a channel's range
+
+
+def _is_plumbing(node: Node) -> bool:
+    moves = node.op.moves_data and node.op.scaling is Scaling.PICK and not isinstance(node.op, Pad)
+    return moves or isinstance(node.op, Concat)
+
+
+def _parts(output: Node) -> list[Node]:
+    """The tensors whose values an output holds."""
+    return list(dict.fromkeys(part for x in output.inputs for part in _parts(x))) if _is_plumbing(output) else [output]
+
+
+def _span(seen: Observations, node: Node) -> float:
+    low, high = seen[node].range
+    return max(high, 0) - min(low, 0)
+
+
+def _channel_gains(part: Node) -> tuple[Node, Tensor] | None:
+    """For a part that can take a scale for each channel: its operand, and how much of that each channel passes on."""
+    op = part.op
+    if op == Clamp(low=0):
+        return _channel_gains(part.inputs[0])
+    if isinstance(op, Conv) and op.scales is None:
+        return part.inputs[0], op.weight.flatten(1).norm(dim=1).reshape(*[1] * (part.rank - 1), -1)
+    if isinstance(op, Affine):
+        return part.inputs[0], op.scale.abs() if op.axis is not None else op.scale.abs().reshape([1] * part.rank)
+    return None
+
+
+def _resolved_span(seen: Observations, part: Node) -> float:
+    """The range whose 255 steps are as fine as the operands make the part's finest channel."""
+    if found := _channel_gains(part):
+        source, gains = found
+        return _span(seen, source) * float(gains[gains > 0].min()) if gains.any() else 0
+    low, high = seen[part].range
+    if isinstance(part.op, Table) and (operand := seen[part.inputs[0]]).high > operand.low:
+        return (high - low) * _span(seen, part.inputs[0]) / (operand.high - operand.low)
+    return _span(seen, part)
+
+
+def _coarse_outputs(module: Module, seen: Observations, limit: float) -> Iterator[tuple[Method, int, Node]]:
+    for method in module.methods:
+        for index, (port, output) in enumerate(zip(method.outputs, method.graph.outputs, strict=False)):
+            parts = _parts(output)
+            if port.format.dtype or not output.is_float or not all(seen[part].is_finite for part in parts):
+                continue
+            if not any(isinstance(part.op, Requantize) or part.op.refusal() for part in parts):
+                spans = [_resolved_span(seen, part) for part in parts if not part.is_constant]
+                if any(span * limit < _span(seen, output) < span * _DEAD for span in spans):
+                    yield method, index, output
+
+
+def widen_outputs(draft: Draft) -> None:
+    draft.preferred_wide.update(output for *_, output in _coarse_outputs(draft.module, draft.seen, _NEEDS_16_BITS))
+
+
+@dataclass
+class _Extent:
+    """Of a part, in the shape of what it can take a scale for."""
+
+    low: Tensor
+    high: Tensor
+    takes_offset: bool = False
+
+
+def balance_outputs(
+    module: Module, twin: Module, seen: Observations, samples: Iterable[Sample], target: Target
+) -> bool:
+    """Rewrites `twin`, a copy of the module. Whether it changed."""
+    limit = _NEEDS_OWN_SCALE if target.has_int16 else _NEEDS_OWN_SCALE_IN_8_BITS
+    found = list(_coarse_outputs(module, seen, limit))
+    extents = (
+        _extents(module, seen, samples, {part for *_, output in found for part in _parts(output)}) if found else {}
+    )
+    changed = False
+    for method, index, _ in found:
+        own = twin.methods[module.methods.index(method)]
+        output = own.graph.outputs[index]
+        if (balanced := _balanced(output, {part: extents[part.name] for part in _parts(output)})) is not None:
+            own.graph.outputs[index], changed = balanced, True
+            own.graph.link()
+            own.rewrites.append("a scale for each part of an output")
+    return changed
+
+
+def _extents(module: Module, seen: Observations, samples: Iterable[Sample], parts: set[Node]) -> dict[str, _Extent]:
+    extents = {
+        part.name: _Extent(torch.tensor(seen[part].range[0]), torch.tensor(seen[part].range[1])) for part in parts
+    }
+    shapes = {}
+    for part in (part for part in parts if seen[part].samples >= _FEWEST_SAMPLES):
+        if found := _channel_gains(part):
+            shapes[part] = found[1].shape
+            low, high = (torch.full(found[1].shape, end) for end in (torch.inf, -torch.inf))
+            extents[part.name] = _Extent(low, high, takes_offset=not isinstance(part.op, Clamp))
+        extents[part.name].takes_offset |= isinstance(part.op, Table)
+
+    def watch(node: Node, result: Tensor, _: list[Tensor]) -> Tensor:
+        if node in shapes:
+            extent, others = extents[node.name], [1 + axis for axis, size in enumerate(shapes[node]) if size == 1]
+            extent.low = torch.minimum(extent.low, result[None].amin([0, *others], keepdim=True)[0])
+            extent.high = torch.maximum(extent.high, result[None].amax([0, *others], keepdim=True)[0])
+        return result
+
+    with running("calibration"):
+        for _ in module.run(samples, watch) if shapes else ():
+            pass
+    return extents
+
+
+def _balanced(output: Node, extents: Mapping[Node, _Extent]) -> Node | None:
+    offsets, reaches = {}, {}
+    for part, extent in extents.items():
+        peak = torch.maximum(extent.low.abs(), extent.high.abs())
+        around_middle = (extent.high - extent.low) / 2 * _CHANNEL_MARGIN
+        is_centred = (around_middle * 2 < peak) & extent.takes_offset
+        offsets[part] = torch.where(is_centred, (extent.low + extent.high) / 2, 0)
+        margin = _CHANNEL_MARGIN if peak.numel() > 1 else _PART_MARGIN
+        reaches[part] = peak * ~is_centred, torch.where(is_centred, around_middle, peak * margin), is_centred
+    # The loudest part stays as it is, and the others are brought up to it.
+    loudest = max(float(torch.where(is_centred, reach, peak).max()) for peak, reach, is_centred in reaches.values())
+    scales = {part: (reach / loudest).clamp(max=1).where(reach > 0, 1) for part, (_, reach, _) in reaches.items()}
+    if not loudest or not any(bool((scales[part] < 1).any() or offsets[part].any()) for part in extents):
+        return None
+
+    def rebuilt(node: Node) -> tuple[Node, Tensor, Tensor]:
+        """The node from the balanced parts, and the scale and offset that restore each of its elements."""
+        if node in extents:
+            new = _then_affine(node, 1 / scales[node], -offsets[node] / scales[node])
+            return new, scales[node].expand(node.shape), offsets[node].expand(node.shape)
+        inputs, *constants = zip(*map(rebuilt, node.inputs), strict=True)
+        scale, offset = (node.op.evaluate(*each) for each in constants)
+        return _in_place_of(node, node.op.on(*inputs)), scale, offset
+
+    balanced, scale, offset = rebuilt(output)
+    if offset.any():
+        balanced.hinted(min_bits=16, bounds=(-loudest, loudest))
+    return Restore(_without_repeats(scale), _without_repeats(offset)).on(balanced)
+
+
+def _in_place_of(old: Node, new: Node) -> Node:
+    new.origins = old.origins if new.inputs else ()
+    return new.hinted(min_bits=old.min_bits)
+
+
+def _then_affine(part: Node, scale: Tensor, offset: Tensor) -> Node:
+    op = part.op
+    if bool((scale == 1).all()) and not offset.any():
+        return part
+    if op == Clamp(low=0):
+        new = op.on(_then_affine(part.inputs[0], scale, offset))
+    elif isinstance(op, Conv) and op.scales is None:
+        new = op.then_affine(scale.flatten(), offset.flatten()).on(*part.inputs)
+    elif isinstance(op, Affine):
+        new = Affine(op.scale * scale, op.offset * scale + offset).on(*part.inputs)
+    elif isinstance(op, Table):
+        new = Table(lambda x: op.function(x) * float(scale) + float(offset)).on(*part.inputs)
+    else:
+        new = Affine(scale.reshape([1] * part.rank), offset.reshape([1] * part.rank)).on(part)
+    return _in_place_of(part, new)
+
+
+def _without_repeats(values: Tensor) -> Tensor:
+    for axis in range(values.dim()):
+        if bool((values == (first := values.narrow(axis, 0, 1))).all()):
+            values = first
+    return values.contiguous()

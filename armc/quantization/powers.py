@@ -1,0 +1,123 @@
+"""Sums of squares, such as a power spectrum. They span twice the bits of what was squared, so they get 32."""
+
+from collections.abc import Mapping
+
+from armc.core.errors import Refusal
+from armc.core.qparams import QParams
+from armc.ir.graph import Node, Scaling
+from armc.ops.arithmetic import Add, Affine, Clamp, Sub, is_square
+from armc.ops.convolution import Conv, ConvTranspose, Linear
+from armc.ops.reductions import Sum
+from armc.ops.tables import Table
+from armc.quantization.draft import Draft
+from armc.quantization.sharing import root
+from armc.tosa.integers import LARGEST_POWER
+
+_HEADROOM = 4  # which is twice the amplitude
+
+
+def _only_moves(node: Node) -> bool:
+    return node.op.moves_data and node.op.scaling is Scaling.PICK
+
+
+def _is_filter_bank(node: Node) -> bool:
+    layer = node.op
+    is_layer = isinstance(layer, Conv) and not isinstance(layer, ConvTranspose) and layer.scales is None
+    return is_layer and float(layer.weight.min()) >= 0 and float(layer.bias.min()) >= 0
+
+
+def _flows(draft: Draft) -> list[Node]:
+    """Squares that are added up, and whatever keeps their sums from being negative."""
+    found: dict[Node, None] = {}
+    for node in (node for node in draft.nodes if node.is_float and draft.seen[node].is_finite):
+        if is_square(node):
+            is_power = any(
+                isinstance(user.op, Add) or (isinstance(user.op, Sum) and _is_filtered(user)) for user in node.users
+            )
+        elif node.inputs and all(x in found for x in node.inputs):
+            is_root = isinstance(node.op, Table) and draft.seen[node].low >= 0
+            is_power = is_root or isinstance(node.op, (Add, Sum)) or _only_moves(node) or _is_filter_bank(node)
+        else:
+            continue
+        if is_power and node not in draft.hard.whole:
+            found[node] = None
+    return [node for node in found if not is_square(node) or any(user in found for user in node.users)]
+
+
+def _is_filtered(node: Node) -> bool:
+    """If not, a sum over an axis is a norm's statistic, which has cheaper rules of its own."""
+    return any(_is_filter_bank(user) or (_only_moves(user) and _is_filtered(user)) for user in node.users)
+
+
+def widen_powers(draft: Draft) -> None:
+    """Before a root or a logarithm; and before an output, if what was squared has 16 bits anyway."""
+    flows, is_fine = _flows(draft), dict[Node, bool]()
+    for node in flows:
+        sources = [root(node.inputs[0])] if is_square(node) else node.inputs
+        is_fine[node] = all(x.min_bits > 8 if is_square(node) else is_fine[x] for x in sources)
+    for node in reversed(flows):
+        if (node.exits and is_fine[node]) or any(isinstance(x.op, Table) or x in draft.powers for x in node.users):
+            draft.powers.add(node)
+    if not draft.target.has_int16:
+        kept = [node for node in draft.powers if is_fine[node]]
+        tables = [user for node in kept for user in node.users if isinstance(user.op, Table)]
+        draft.hard.refuse([*kept, *tables], Refusal(f"a spectrum needs more than {draft.target.name}'s 8 bits"))
+    draft.preferred_wide |= draft.powers | {node.inputs[0] for node in draft.powers if is_square(node)}
+
+
+def widen_features(draft: Draft) -> None:
+    """A model that is only a front end gives 16 bits, whose headroom holds sound much quieter than calibration's."""
+    features = set[Node]()
+    for node in (node for node in draft.nodes if node.is_float and node.inputs and node not in draft.powers):
+        if isinstance(node.op, Table):
+            is_feature = node.inputs[0] in draft.powers or (node.inputs[0] in features and node.inputs[0].bounds)
+        else:
+            is_linear = node.op.scaling is not Scaling.OWN or isinstance(node.op, (Add, Sub, Affine, Linear))
+            is_feature = is_linear and not isinstance(node.op, Clamp) and not features.isdisjoint(node.inputs)
+        if is_feature:
+            features.add(node)
+    for node in (node for node in reversed(draft.nodes) if node in features):
+        if node.exits or not draft.features.isdisjoint(node.users):
+            draft.features.add(node)
+    draft.preferred_wide |= draft.features
+
+
+def _in_32_bits(draft: Draft, qparams: Mapping[Node, QParams]) -> list[Node]:
+    """Those that come from squares and end in tables by way of each other alone."""
+    hard = draft.hard
+    kept = {
+        node
+        for node in draft.powers
+        if qparams[node].dtype != "int8" and not (node.exits or isinstance(node.op, Table))
+        if node not in hard.refusals and node not in hard.bounds and not node.tie
+        if draft.target.has_int16 or not isinstance(node.op, Conv)
+    }
+
+    def fits(node: Node) -> bool:
+        is_read = all(x in kept or (isinstance(x.op, Table) and x not in hard.refusals) for x in node.users)
+        return is_read and (node.inputs[0] not in kept if is_square(node) else kept.issuperset(node.inputs))
+
+    while misfits := {node for node in kept if not fits(node)}:
+        kept -= misfits
+    return [node for node in draft.nodes if node in kept]
+
+
+def power_qparams(draft: Draft, qparams: Mapping[Node, QParams]) -> dict[Node, QParams]:
+    """No input can take a sum past LARGEST_POWER. A layer saturates there."""
+    reach: dict[Node, float] = {}
+    for node in _in_32_bits(draft, qparams):
+        op, x = node.op, node.inputs[0]
+        if is_square(node):
+            reach[node] = max(map(abs, qparams[x].bounds)) ** 2 * op.factor
+        elif isinstance(op, Conv):
+            gain, tone = float(op.weight.flatten(1).sum(1).max()), float(op.weight.max()) / 2
+            reach[node] = max(_HEADROOM * draft.seen[node].high, reach[x] * tone, reach[x] * gain * 2**-13, 1e-30)
+        elif isinstance(op, Sum):
+            reach[node] = reach[x] * op.factor * x.size / node.size
+        else:
+            reach[node] = sum(reach[x] for x in node.inputs)
+    # A term that is made on its sum's scale needs no rescale of its own.
+    for node in (node for node in reversed(reach) if isinstance(node.op, (Add, Sum))):
+        for term in (x for x in node.inputs if x.is_private and (is_square(x) or isinstance(x.op, Add))):
+            reach[term] = reach[node] / getattr(node.op, "factor", 1)
+    return {node: QParams("int32", value / LARGEST_POWER) for node, value in reach.items()}
