@@ -22,6 +22,7 @@ from armc.core.torch_private import (
     recording_frames,
     schema,
 )
+from armc.frontend.assignments import assignments_by_value
 from armc.frontend.export_errors import explained
 from armc.frontend.model import Example, Model, user_code, working_copy
 from armc.frontend.sizes import SizeGuard
@@ -181,6 +182,7 @@ def _trace(module: nn.Module, method: str, model: Model) -> ExportedProgram:
         warnings.catch_warnings(action="ignore"),
         recording_frames(_model_frames),
         plain_transformers(),
+        assignments_by_value(module),
     ):
         program = torch.export.export(module, args, kwargs, strict=False)
         # Only a strict export sees that a StaticCache's tensors are the module's buffers.

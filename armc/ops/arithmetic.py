@@ -405,6 +405,11 @@ def power(base: Operand, exponent: Operand) -> Any:
     return torch.exp(wide(y * wide(torch.log(x.clamp(min=1e-6)))))
 
 
+@converts("square")
+def square(x: Tensor) -> Tensor:
+    return x.pow(2)
+
+
 @converts("hypot")
 def hypot(x: Tensor, y: Tensor) -> Tensor:
     return (x * x + y * y).sqrt()
@@ -467,4 +472,4 @@ def prelu(x: Tensor, slope: Tensor) -> Tensor:
     return torch.maximum(x, slope * x)
 
 
-declare("relu6 clip square prelu glu lerp addcmul addcdiv true_divide", __name__)
+declare("relu6 clip prelu glu lerp addcmul addcdiv true_divide", __name__)

@@ -90,6 +90,15 @@ def test_a_short_axis_is_sorted_on_the_npu(count):
     assert_exact(built)
 
 
+def test_as_strided_reads_the_storage_and_not_the_view():
+    def function(x):
+        return x.t().as_strided((2, 2), (1, 4)), x[1:, 2:].as_strided((2, 3), (5, 1)), (x.t() + 1).as_strided([9], [2])
+
+    built = build(function, lambda: (integers(-99, 99, shape=(4, 6)),))
+    assert built.is_whole
+    assert_exact(built)
+
+
 def test_indices_and_long_axes_are_sorted_on_the_cpu_with_ties_in_order():
     def function(x):
         return *x.sort(stable=True), x.argsort(dim=0, descending=True, stable=True), x.median(), x.kthvalue(9).values

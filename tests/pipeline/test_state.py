@@ -41,6 +41,24 @@ class Explicit(nn.Module):
         return 2 * h, h
 
 
+class Previous(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("last", torch.zeros(1, 8))
+        self.register_buffer("before", torch.zeros(1, 8))
+
+    def forward(self, x):
+        change, oldest = x - self.last, self.before
+        self.before, self.last = self.last, x
+        return change, oldest[:, :4]
+
+
+@pytest.mark.parametrize("target", NPUS)
+def test_an_input_or_a_buffer_may_be_assigned_to_a_buffer(target):
+    built = build(Previous(), (1, 8), target, calibrations=32, tests=6)
+    assert built.is_whole and built.snr_db > 30 and len(built.method.state) == 2
+
+
 def write(slot=None):
     return torch.rand(1, 1, 16), torch.randint(8, (1,)) if slot is None else torch.tensor([slot])
 
