@@ -93,7 +93,7 @@ def build(module, sample, target=U55, *, calibrations=16, tests=2, **options):
     tests = [sample() for _ in range(tests)] if isinstance(tests, int) else tests
     program = armc.compile(module, calibration[0], target, calibration=calibration, **{"verify": False, **options})
     run, reference = executor_of(program), copy.deepcopy(module)
-    with torch.no_grad():
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):  # or torch.cond compiles its branches
         expected = [[x.clone() for x in tree_leaves(reference(*copy.deepcopy(inputs)))] for inputs in tests]
     actual = [run(inputs) for inputs in tests]
     if target.startswith("ethos"):  # which holds the interpreter and the quick evaluator to Arm's own model

@@ -31,8 +31,13 @@ class Emitter:
         return result
 
     def copy(self, x: Tensor, dtype: str) -> Tensor:
-        kernel = "_clone_dim_order" if dtype == x.dtype else "_to_dim_order_copy"
-        return self.call(f"dim_order_ops::{kernel}.out", [x, False, list(range(len(x.shape)))], dtype, x.shape)
+        return self.copy_into(x, Tensor(dtype, x.shape))
+
+    def copy_into(self, x: Tensor, result: Tensor) -> Tensor:
+        kernel = "_clone_dim_order" if result.dtype == x.dtype else "_to_dim_order_copy"
+        args = [x, False, list(range(len(x.shape))), result, result]
+        self.method.instructions.append(Instruction(f"dim_order_ops::{kernel}.out", args))
+        return result
 
     def portable(
         self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], results: Sequence[Tensor]

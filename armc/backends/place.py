@@ -2,8 +2,9 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from armc.backends import cortex_m, delegates
 from armc.backends.emitter import Emitter
@@ -11,6 +12,7 @@ from armc.backends.lower import Refused, Region
 from armc.backends.repair import build_region
 from armc.core.dag import Graph
 from armc.core.errors import ArmcError, Refusal
+from armc.ir.flow import Arm, Block, Enter, Flow, made_by, structure
 from armc.ir.graph import Lowering, Node
 from armc.ops.movement import Pad
 from armc.ops.portable import Portable, kernel_for
@@ -23,8 +25,17 @@ from armc.tosa.autotuner import Autotuner, Choices, Costs
 
 
 @dataclass(frozen=True)
+class Boundary:
+    """Where an arm of a branch or a loop begins or ends."""
+
+    flow: Flow
+    arm: Arm
+    opens: bool
+
+
+@dataclass(frozen=True)
 class Placement:
-    steps: list[Region | Node]  # in the order in which they run
+    steps: list[Region | Node | Boundary]  # in the order in which they run
     refusals: dict[Node, Refusal]  # why each of these is not where the user would want it
     on_cmsis: set[Node] = field(default_factory=set)
     on_quantized: set[Node] = field(default_factory=set)  # portable kernels that move int8 values about
@@ -58,10 +69,11 @@ def place(
     for node, refusal in refusals.items():
         if isinstance(node.op, Portable) and not kernel_for(node.op.call.func):
             raise ArmcError(f"{node.origins[0]} cannot be compiled: {refusal}, and ExecuTorch has no CPU kernel for it")
-    steps: list[Region | Node] = [node for node in graph.nodes() if node.inputs]
+    whole = structure(graph)
+    steps = list(_flattened(whole, lambda block: block.steps))
     while target.backend:
         try:
-            parts = _partition(graph, refusals)
+            parts = list(_flattened(whole, functools.partial(_partition, refused=refusals)))
             steps = [build_region(ctx, options.vela, part) if isinstance(part, list) else part for part in parts]
             break
         except Refused as refused:
@@ -69,6 +81,16 @@ def place(
     placement = Placement(steps, refusals)
     _choose_cpu_kernels(placement, options.core)
     return placement
+
+
+def _flattened(block: Block, parts_of: Callable[[Block], Sequence[Any]]) -> Iterator[Any]:
+    """The parts of a block, with those of each arm between its boundaries."""
+    for part in parts_of(block):
+        if not isinstance(part, Flow):
+            yield part
+            continue
+        for arm, inner in part.arms.items():
+            yield from (Boundary(part, arm, True), *_flattened(inner, parts_of), Boundary(part, arm, False))
 
 
 def _choose_cpu_kernels(placement: Placement, core: Core | None) -> None:
@@ -90,18 +112,21 @@ def _choose_cpu_kernels(placement: Placement, core: Core | None) -> None:
             refusals.setdefault(node, misfits[node])
 
 
-def _partition(graph: Graph[Node], refused: Container[Node]) -> list[list[Node] | Node]:
+def _partition(block: Block, refused: Container[Node]) -> list[list[Node] | Node | Flow]:
     """Rounds of CPU work and then one region. A node joins the earliest that it can, so none depends on a later one."""
     rounds: dict[Node, int] = {}
-    on_cpu: dict[Node, bool] = {}
-    for node in graph.nodes():
-        sources = [x for x in node.inputs if not x.is_constant]
-        on_cpu[node] = not sources or node in refused or (node.op.is_view and on_cpu[sources[0]])
-        rounds[node] = max((rounds[x] + (on_cpu[node] and not on_cpu[x]) for x in sources), default=0)
-    groups = defaultdict[tuple[int, bool], list[Node]](list)
-    for node in (node for node in graph.nodes() if node.inputs):
-        groups[rounds[node], not on_cpu[node]].append(node)
-    steps: list[list[Node] | Node] = []
+    delegated: set[Node] = set()
+    groups = defaultdict[tuple[int, bool], list[Any]](list)
+    for step in block.steps:
+        sources = [x for x in step.inputs if not x.is_constant]
+        on_cpu = isinstance(step, Flow) or not sources or step in refused
+        if isinstance(step, Node) and step.op.is_view and not on_cpu:
+            on_cpu = sources[0] not in delegated and not _rescales_past_gate(step, refused)
+        number = max((rounds.get(x, 0) + (on_cpu and x in delegated) for x in sources), default=0)
+        rounds |= dict.fromkeys(made_by(step), number)
+        delegated.update(() if on_cpu else made_by(step))
+        groups[number, not on_cpu].append(step)
+    steps: list[list[Node] | Node | Flow] = []
     for (_, is_region), nodes in sorted(groups.items()):
         beside_cpu = is_region and any(each in refused for node in nodes for each in (*node.inputs, *node.users))
         if beside_cpu and all(node.op.moves_data for node in nodes):
@@ -109,6 +134,15 @@ def _partition(graph: Graph[Node], refused: Container[Node]) -> list[list[Node] 
             raise Refused(dict.fromkeys(nodes, refusal))
         steps += [nodes] if is_region else nodes
     return steps
+
+
+def _rescales_past_gate(node: Node, refused: Container[Node]) -> bool:
+    """Whether quantized values change their scale, which the CPU could do only by way of floats."""
+    origin = source = node.inputs[0]
+    while isinstance(origin.op, Enter):
+        (origin,) = origin.inputs
+    is_quantized = origin not in refused and bool(origin.inputs or origin.op.is_gate)
+    return source.op.is_gate and is_quantized and node.op == Requantize() and node.qparams != source.qparams
 
 
 def _cmsis_refusal(node: Node, core: Core) -> Refusal | None:

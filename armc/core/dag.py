@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import operator
 from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Self, TypeVar
@@ -71,13 +72,15 @@ class Vertex:
         """Take over whatever must outlive the node that this one replaces."""
 
 
+T = TypeVar("T")
 V = TypeVar("V", bound=Vertex)
 Rule = Callable[[V], V | None]
+_INPUTS = operator.attrgetter("inputs")
 
 
-def ordered(roots: Iterable[V], known: Container[V] = ()) -> list[V]:
+def ordered(roots: Iterable[T], known: Container[T] = (), inputs_of: Callable[[T], Sequence[T]] = _INPUTS) -> list[T]:
     """The roots and their ancestors, inputs first, stopping at `known` nodes."""
-    done: dict[V, None] = {}
+    done: dict[T, None] = {}
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
         node, expanded = stack.pop()
@@ -85,7 +88,7 @@ def ordered(roots: Iterable[V], known: Container[V] = ()) -> list[V]:
             done[node] = None
         elif node not in done and node not in known:
             stack.append((node, True))
-            stack.extend((each, False) for each in reversed(node.inputs))
+            stack.extend((each, False) for each in reversed(inputs_of(node)))
     return list(done)
 
 

@@ -36,13 +36,16 @@ def frames_of(stack_trace: str) -> list[tuple[str, int]]:
     return [(file, int(line)) for file, line in re.findall(r'File "([^"]+)", line (\d+)', stack_trace)]
 
 
+def user_frame(frames: Iterable[tuple[str, int]], folder: Path | None) -> tuple[str, int] | None:
+    """The innermost frame of the user's own code, or else of a library other than torch."""
+    named = [(found[0], frame) for frame in frames if (found := _describe(frame[0], folder))]
+    return ([each for each in named if each[0]] or named)[-1][1] if named else None
+
+
 def user_line(frames: Iterable[tuple[str, int]], folder: Path | None) -> str:
-    """The innermost frame of the user's own code, or else of a library other than torch. Never an absolute path."""
-    named = [(*found, line) for file, line in frames if (found := _describe(file, folder))]
-    if not named:
-        return ""
-    _, name, line = ([each for each in named if each[0]] or named)[-1]
-    return f"{name}:{line}"
+    """That frame as file:line, and never with an absolute path."""
+    file, line = user_frame(frames, folder) or ("<none>", 0)
+    return f"{found[1]}:{line}" if (found := _describe(file, folder)) else ""
 
 
 @functools.cache

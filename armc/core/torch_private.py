@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import re
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["HigherOrderOperator", "OpOverload", "TorchDispatchMode", "pytree"]
 
+TRACED_ROOT = re.compile(r"^(L\['self'\]\.?)?(_export_root\.?)?")  # what a strict export puts before a module's path
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 wrapper_subclass = torch.Tensor._make_wrapper_subclass
 

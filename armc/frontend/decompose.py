@@ -12,8 +12,9 @@ from torch.export.graph_signature import InputKind, OutputKind
 from armc.core.dag import Graph, Origin, ordered
 from armc.core.errors import ArmcError, Refusal, Untraceable, UsageError, did_you_mean, first_line
 from armc.core.sources import frames_of, user_line
-from armc.core.torch_private import HigherOrderOperator, OpOverload, pytree, schema
+from armc.core.torch_private import TRACED_ROOT, HigherOrderOperator, OpOverload, pytree, schema
 from armc.frontend import strides
+from armc.frontend.control import Control, row_at_counter
 from armc.frontend.export import MAX_TENSOR_ELEMENTS, Entry, Exported
 from armc.ir.graph import Input, Node, Traced, node_of
 from armc.ir.module import Method, Module, Port, State
@@ -132,6 +133,7 @@ class _Interpreter:
         self.origins: list[Origin] = []
         self.modules = {path for path, _ in exported.module.named_modules(remove_duplicate=False)}
         self.placed: set[Node] = set()
+        self.control = Control(self.run, self.placed)
 
     def run(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Any:
         values: dict[fx.Node, Any] = {}
@@ -155,15 +157,17 @@ class _Interpreter:
         pattern = origin.matching(self.cpu_layers)
         self.tracer.refusal = KeptOnCpu(pattern) if pattern else None
         try:
-            if isinstance(func, HigherOrderOperator):
-                raise Untraceable(
-                    "it is control flow, and a .pte for these targets has one fixed path: use torch.where"
-                )
             if _is_random(func, origin):
                 raise Untraceable("it draws random numbers, so no result can be checked: pass them in as an input")
             if strides.reads_storage(node):
                 args, kwargs = strides.on_storage(node, values), {}
-            if isinstance(func, OpOverload) and schema(func).is_mutable and (plain := functional_form(func)):
+            if isinstance(func, HigherOrderOperator):
+                result = self.control.trace(origin, args)
+            elif func is torch.ops.aten.detach_.default:
+                result = args[0]
+            elif func is torch.ops.aten.select.int and isinstance(args[2], Tensor):
+                result = row_at_counter(*args)
+            elif isinstance(func, OpOverload) and schema(func).is_mutable and (plain := functional_form(func)):
                 result = plain(*args, **kwargs).to(args[0].dtype)
             else:
                 result = func(*args, **kwargs)
@@ -183,7 +187,7 @@ class _Interpreter:
 
     def origin(self, node: fx.Node) -> Origin:
         paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-        module = _own_path(paths[-1].removeprefix("L['self']").removeprefix(".")) if paths else ""
+        module = _own_path(TRACED_ROOT.sub("", paths[-1])) if paths else ""
         name = getattr(getattr(node.target, "overloadpacket", node.target), "__name__", "").strip("_")
         source = user_line(frames_of(node.meta.get("stack_trace") or ""), self.folder)
         aliases = tuple(each for each in (name, source) if each and each not in self.modules)

@@ -1,5 +1,6 @@
 """Export: the model as a functional ATen graph with static shapes."""
 
+import contextlib
 import dataclasses
 import itertools
 import os
@@ -10,12 +11,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from armc.core.errors import ArmcError
 from armc.core.torch_private import (
-    HigherOrderOperator,
     OpOverload,
     plain_transformers,
     pytree,
@@ -24,9 +24,9 @@ from armc.core.torch_private import (
 )
 from armc.frontend.assignments import assignments_by_value
 from armc.frontend.export_errors import explained
+from armc.frontend.functional import functionalized, is_flow
 from armc.frontend.model import Example, Model, user_code, working_copy
 from armc.frontend.sizes import SizeGuard
-from armc.ops.tracing import functional_form
 
 MAX_WEIGHTS = 2**29
 MAX_TENSOR_ELEMENTS = 2**28
@@ -73,13 +73,18 @@ class Reference:
         supply, example = (tensor.clone() for tensor in tensors), self.model.examples[method]
         args, kwargs = pytree.tree_map_only(Tensor, lambda _: next(supply), (example.args, example.kwargs))
         doing = f"{_subject(method)} failed on its inputs"
-        with user_code(doing, self.model.folder), torch.no_grad(), plain_transformers():
+        with user_code(doing, self.model.folder), torch.no_grad(), plain_transformers(), _eager_control_flow():
             result = _method(self.module, method)(*args, **kwargs)
         _register_containers(result)
         leaves = (
             torch.as_tensor(leaf) for leaf in pytree.tree_leaves(result) if isinstance(leaf, (Tensor, int, float))
         )
         return [(leaf.float() if leaf.is_floating_point() else leaf).clone() for leaf in leaves]
+
+
+def _eager_control_flow() -> contextlib.AbstractContextManager[None]:
+    """Outside a trace, torch.cond compiles its branches anew for each copy of a module."""
+    return torch.compiler.set_stance("force_eager")
 
 
 def _subject(method: str) -> str:
@@ -114,9 +119,8 @@ def export(model: Model) -> Exported:
     else:
         programs = {name: _trace(working_copy(module), name, model) for name in model.examples}
     for name, program in programs.items():
-        if _needs_functionalizing(program):
-            with user_code("the model's in-place operations could not be traced", model.folder), torch.no_grad():
-                programs[name] = program.run_decompositions({})
+        with explained(f"the in-place operations of {_subject(name)}", model.folder), torch.no_grad():
+            programs[name] = functionalized(program, model.folder)
     return Exported(programs, module, model)
 
 
@@ -185,36 +189,12 @@ def _trace(module: nn.Module, method: str, model: Model) -> ExportedProgram:
         assignments_by_value(module),
     ):
         program = torch.export.export(module, args, kwargs, strict=False)
-        # Only a strict export sees that a StaticCache's tensors are the module's buffers.
+        # Only a strict export sees that a StaticCache's tensors are the module's buffers, and names a branch's layers.
         buffers = {buffer.data_ptr() for buffer in module.buffers()}
         lifted = (value for name, value in program.constants.items() if "lifted_tensor" in name)
         if any(isinstance(value, Tensor) and value.data_ptr() in buffers for value in lifted):
-            program = torch.export.export(module, args, kwargs, strict=True)
+            return torch.export.export(module, args, kwargs, strict=True)
+        if any(map(is_flow, program.graph.nodes)):
+            with contextlib.suppress(Exception):  # it takes less of Python
+                return torch.export.export(module, args, kwargs, strict=True)
         return program
-
-
-def _needs_functionalizing(program: ExportedProgram) -> bool:
-    """Retracing is slow, and needless if every in-place step only overwrites a fresh result that nothing views."""
-    order = {node: index for index, node in enumerate(program.graph.nodes)}
-
-    def aliases(node: fx.Node) -> bool:
-        known = schema(node.target) if isinstance(node.target, OpOverload) else None
-        return known is None or any(each.alias_info for each in known.returns) or "dropout" in known.name
-
-    def writes(node: fx.Node) -> bool:
-        return isinstance(node.target, OpOverload) and schema(node.target).is_mutable
-
-    for node in order:
-        if isinstance(node.target, HigherOrderOperator):
-            return True
-        if not writes(node):
-            continue
-        written = node.args[0]
-        if not isinstance(written, fx.Node) or not functional_form(node.target):
-            return True
-        is_fresh = not aliases(written) or writes(written)
-        if not is_fresh or any(
-            order[user] > order[node] or aliases(user) for user in written.users if user is not node
-        ):
-            return True
-    return False

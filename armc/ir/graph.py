@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from armc.core.dag import Graph, Vertex
+from armc.core.dag import Vertex
 from armc.core.errors import Refusal
 from armc.core.qparams import BOOL, INT8, QParams
 from armc.ir.planned import Range, TensorPlan
@@ -50,6 +50,7 @@ class Op:
     scaling: ClassVar[Scaling] = Scaling.OWN
     pointwise: ClassVar[bool] = False
     moves_data: ClassVar[bool] = False
+    is_gate: ClassVar[bool] = False  # it marks off a branch or a loop, and no unit computes it
     is_lookup: ClassVar[bool] = False  # its first operand is a table, such as an embedding
     needs_extremes: ClassVar[bool] = False  # the largest values are the ones that count, so none may be clipped
     ignores_lowest: ClassVar[bool] = False  # values far below the others have no effect on it
@@ -316,26 +317,3 @@ def tied(tensor: Tensor, tie: Hashable) -> Tensor:
 
 Visitor = Callable[[Node, Tensor, list[Tensor]], Tensor]
 Step = Callable[[Node, list[Tensor]], Tensor]
-
-
-def walk(graph: Graph[Node], inputs: Sequence[Tensor], step: Step) -> list[Tensor]:
-    """`step` gives a node's value from its operands', or an input's from the one given. Constants are as they are."""
-    values = dict(zip(graph.inputs, inputs, strict=True))
-    nodes = graph.nodes()
-    last_reader = {source: node for node in nodes for source in node.inputs}
-    for node in nodes:
-        values[node] = node.example if node.is_constant else step(node, [values[x] for x in node.inputs or [node]])
-        for source in set(node.inputs):
-            if last_reader[source] is node and not source.exits:
-                del values[source]
-    return [values[node] for node in graph.outputs]
-
-
-def evaluate(graph: Graph[Node], inputs: Sequence[Tensor], visit: Visitor | None = None) -> list[Tensor]:
-    """Run the graph in float. `visit` sees each result, and may return another in its place."""
-
-    def step(node: Node, operands: list[Tensor]) -> Tensor:
-        result = node.op.evaluate(*operands) if node.inputs else operands[0]
-        return visit(node, result, operands) if visit else result
-
-    return walk(graph, inputs, step)

@@ -11,7 +11,8 @@ from armc.core.dag import Graph, Origin
 from armc.core.errors import Refusal
 from armc.core.qparams import QParams
 from armc.data.samples import Sample, Slot, method_of
-from armc.ir.graph import Node, Visitor, evaluate
+from armc.ir.graph import Node, Visitor
+from armc.ir.walk import evaluate
 from armc.options import Format
 
 

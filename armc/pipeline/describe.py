@@ -5,14 +5,14 @@ from collections import Counter
 
 from armc.backends.emitter import dtype_name
 from armc.backends.lower import Region
-from armc.backends.place import Placement
+from armc.backends.place import Boundary, Placement
 from armc.core.dag import EDGE, Origin
 from armc.core.errors import AtTheEdge
 from armc.ir import module as ir
 from armc.ir.graph import Node
 from armc.ops.views import Reshape
 from armc.options import Options
-from armc.report.model import Delegate, Facts, Layer, Port, Undelegated
+from armc.report.model import Branch, Delegate, Facts, Layer, Port, Undelegated
 
 
 def describe(method: ir.Method, placement: Placement, options: Options) -> Facts:
@@ -40,6 +40,7 @@ def describe(method: ir.Method, placement: Placement, options: Options) -> Facts
         [_port(port, node) for port, node in zip(method.outputs, graph.outputs[: edges[1]], strict=True)],
         [_port(state, read) for state, (read, _) in zip(method.states, method.state_nodes, strict=True)],
         dict(Counter([*method.rewrites, *forms]).most_common()),
+        branches=[_branch(step) for step in placement.steps if isinstance(step, Boundary) and step.opens],
     )
 
 
@@ -48,10 +49,16 @@ def _units(placement: Placement, options: Options) -> dict[Node, str]:
     for step in placement.steps:
         if isinstance(step, Region):
             units.update(dict.fromkeys(step.nodes, "npu" if options.vela else "delegate"))
-        else:
+        elif isinstance(step, Node):
             as_planned = options.resolved_target.core and (step in placement.on_quantized or step.op.is_view)
             units[step] = "cmsis-nn" if step in placement.on_cmsis or as_planned else "portable"
     return units
+
+
+def _branch(at: Boundary) -> Branch:
+    fork = at.flow.fork
+    trips = at.flow.trip.plan.seen if fork.is_loop else None
+    return Branch(at.arm.name, fork.origin.module, fork.origin.source, int(trips[1]) if trips else None)
 
 
 def _delegate(region: Region) -> Delegate:

@@ -17,6 +17,7 @@ VALUE_KINDS = (
 )  # fmt: skip
 ALIGNMENT = 16
 SHARED_ARENA = 2  # where ExecuTorch keeps the state of a program with several methods
+MAX_TRIPS = 10_000  # of the loops in one call, after which the host takes them for endless
 MAX_FILE_BYTES = 2**31 - 1  # what a flatbuffer can address
 
 

@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from armc.core.errors import ArmcError
 from armc.data.samples import Sample
+from armc.ir.flow import structure
 from armc.ir.graph import Node
 from armc.ir.module import Module
 from armc.options import Options
@@ -47,7 +49,9 @@ def _survey(
     ranged = {node for shared in find_shared(draft).values() for node in shared.observed}
     ranged |= {root(write.inputs[0]) for uses in module.state_nodes.values() for _, write in uses if write.is_float}
     links = equalize.find_links(draft)
-    return observe(module, samples, ranged, {equalize.measured_step(link) for link in links}), ranged, links
+    seen = observe(module, samples, ranged, {equalize.measured_step(link) for link in links})
+    _require_every_arm(module, seen)
+    return seen, ranged, links
 
 
 def _conditioned(module: Module, seen: Observations, samples: Iterable[Sample], options: Options) -> Module | None:
@@ -62,3 +66,13 @@ def _conditioned(module: Module, seen: Observations, samples: Iterable[Sample], 
                     method.rewrites.append(name)
                     changed = True
     return twin.freeze() if changed else None
+
+
+def _require_every_arm(module: Module, seen: Observations) -> None:
+    for flow in (flow for method in module.methods for flow in structure(method.graph).flows()):
+        for arm in (arm for arm in flow.arms if arm.when not in seen[flow.condition].range):
+            part = "the body" if flow.fork.is_loop else f"the {arm.name} branch"
+            raise ArmcError(
+                f"no calibration sample takes {part} of {flow.fork.origin}, so its ranges are unknown: "
+                "add samples that do"
+            )

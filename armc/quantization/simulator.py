@@ -14,8 +14,9 @@ from torch import Tensor
 
 from armc.core.qparams import QParams
 from armc.data.samples import Sample
-from armc.ir.graph import Node, Op, Scaling, Step, walk
+from armc.ir.graph import Node, Op, Scaling, Step
 from armc.ir.module import Method, Module
+from armc.ir.walk import walk
 from armc.ops.prequantized import fake_quantize
 from armc.quantization.planning import Plan
 from armc.targets import Target
@@ -62,7 +63,7 @@ class Batches:
             results = [
                 result.expand(len(batch.calls), *node.shape) if node.is_constant else result
                 for node, result in zip(
-                    method.graph.outputs, walk(method.graph, [*batch.inputs, *old], step), strict=True
+                    method.graph.outputs, walk(method.graph, [*batch.inputs, *old], step, len(batch.calls)), strict=True
                 )
             ]
             for values, new in zip(kept, results[len(method.outputs) :], strict=True):

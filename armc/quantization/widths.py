@@ -2,6 +2,7 @@
 
 import math
 
+from armc.ir.flow import structure
 from armc.ir.graph import Input, Node, Scaling
 from armc.ops.arithmetic import Add, Affine, Clamp, Mul, Sub, is_square
 from armc.ops.convolution import Conv
@@ -31,6 +32,7 @@ def choose_widths(draft: Draft) -> None:
     widen_outputs(draft)
     _widen_residual_streams(draft)
     _widen_steep_tables(draft)
+    _widen_iterations(draft)
     shifts = [node for node in draft.nodes if is_softmax_shift(node) and node.bounds]
     # An error in a softmax's operand is a relative error of its result, whatever the range.
     for scores in (node.inputs[0] for node in shifts):
@@ -110,6 +112,17 @@ def _widen_stream(draft: Draft, source: Node, noise: float) -> None:
         ):
             draft.preferred_wide.add(node)
             stack += node.inputs if isinstance(node.op, (Add, Sub)) else node.op.carried(node)
+
+
+def _widen_iterations(draft: Draft) -> None:
+    """A loop's errors add up from trip to trip, and one scale serves them all. With no layer in it, bits are cheap."""
+    flows = (flow for method in draft.module.methods for flow in structure(method.graph).flows())
+    for flow in (flow for flow in flows if flow.fork.is_loop):
+        (body,) = flow.arms.values()
+        if all(isinstance(step, Node) and not step.op.products(step) for step in body.steps):
+            draft.preferred_wide.update(x for x in (*flow.variables, *body.steps) if isinstance(x, Node) and x.is_float)
+            for first, _ in flow.variables.values():
+                _widen_stream(draft, first, noise=_COSTLY_NOISE)
 
 
 def _widen_steep_tables(draft: Draft) -> None:

@@ -54,6 +54,10 @@ class Gates:
         if self.max_cycles is not None and (calls := sum(sum(each.cpu_operators.values()) for each in counted)):
             left = words.plural(calls, "CPU operator")
             report.warnings.append(f"--max-cycles counts the NPU's cycles alone, and leaves out {left}")
+        for loop in (each for method in counted for each in method.branches if each.name == "loop"):
+            trips = words.plural(loop.most_trips or 1, "trip")
+            advice = f"--max-cycles counts {trips} of the loop at {loop.source}, the most that calibration saw"
+            report.notes += [advice] * (self.max_cycles is not None)
         if self.max_flash is not None and program.memory not in ("flash", None):
             where = words.MEMORIES.get(program.memory or "", program.memory)
             report.warnings.append(f"--max-flash counts nothing here: this memory mode runs the program from {where}")

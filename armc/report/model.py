@@ -154,6 +154,18 @@ class Delegate:
 
 
 @dataclass
+class Branch:
+    """An arm of a torch.cond, or the body of a torch.while_loop. Its costs are those of one pass, at the worst."""
+
+    name: str  # "true", "false" or "loop"
+    module: str
+    source: str
+    most_trips: int | None = None  # of a loop, in calibration
+    npu_cycles: int | None = None
+    cpu_instructions: int | None = None
+
+
+@dataclass
 class MemoryUse:
     name: str  # "program", "arena", "state", "scratch" or "fast_scratch"; in C, "constants" and "code" for the first
     bytes: int | None
@@ -186,6 +198,7 @@ class Facts:
     advice: list[Advice] = field(default_factory=list)
     weights_sha256: str | None = None  # of the constants and initial state that lie outside its delegates
     is_least_sram: bool = False  # --max-sram could not be met, and this is the smallest schedule
+    branches: list[Branch] = field(default_factory=list)  # each before those inside it
     repeated_weights: dict[str, int] = field(default_factory=dict)  # of each layer that an earlier delegate holds too
 
 
@@ -198,7 +211,8 @@ class MethodReport(Facts):
     memory: Memory
     arena_bytes: list[int]
     cpu_copy_bytes: int
-    npu_cycles: int | None
+    npu_cycles: int | None  # with branches, of the longest path, as are the other costs
+    least_npu_cycles: int | None
     npu_milliseconds: float | None
     cpu_instructions: int | None  # an estimate for a core of the program's family; they are not cycles
     unestimated_kernels: dict[str, int]  # the calls that cpu_instructions leaves out

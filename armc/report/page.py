@@ -126,6 +126,8 @@ def _details(method: MethodReport) -> Iterator[_Markup]:
         used = dict.fromkeys(layer.runs_on for layer in method.layers)
         legend = _tag("p", *(_tag("span", f"\u25a0 {_UNITS.get(unit, unit)} ", class_=unit) for unit in used))
         yield _section("Graph", legend, _tag("div", _graph(method.layers), class_="scroll"))
+    if method.branches:
+        yield _section("Branches", _tag("p", words.paths(method)), _table(("", "line", "cost"), words.branches(method)))
     counted_in, timed = words.layer_costs(method)
     if timed:
         most = max(cost for _, cost in timed)

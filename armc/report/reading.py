@@ -1,7 +1,6 @@
 """Makes the report from a .pte's bytes alone. The record, where there is one, adds what they do not show."""
 
 import hashlib
-import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import fields, replace
@@ -13,6 +12,7 @@ from armc.pte.program import SHARED_ARENA, Instruction, Method, Tensor, aligned
 from armc.report import record
 from armc.report.instructions import instructions_of
 from armc.report.model import SCHEMA_VERSION, Delegate, Facts, Memory, MemoryUse, MethodReport, Port, Report, System
+from armc.report.paths import Paths
 from armc.targets import find_target
 from armc.targets.vela import STOCK_CONFIG, Vela, configure
 
@@ -122,18 +122,22 @@ def _method(method: Method, facts: Facts, system: System | None, family: str | N
     for described, delegate in zip(facts.delegates, method.delegates, strict=True):
         if delegate.backend == "EthosUBackend":
             described.scratch_bytes = ethos_u.scratch_size(delegate.blob)
-    cycles = [each.npu_cycles for each in facts.delegates]
-    npu_cycles = sum(filter(None, cycles)) if system and None not in cycles else None
-    estimates = [(call, instructions_of(call, family)) for call in calls] if family else []
+    paths, cycles_of = (
+        Paths(method.instructions, facts.branches),
+        iter(each.npu_cycles or 0 for each in facts.delegates),
+    )
+    cycles = [next(cycles_of) if each.delegate else 0 for each in method.instructions]
+    has_cycles = system and all(each.npu_cycles is not None for each in facts.delegates)
+    npu_cycles = paths.most(cycles) if has_cycles else None
+    estimates = [instructions_of(each, family) if family and each.kernel else 0 for each in method.instructions]
+    counts = [count or 0 for count in estimates]
+    for branch, span in zip(facts.branches, paths.spans, strict=False):
+        branch.npu_cycles = paths.most(cycles, span) if has_cycles else None
+        branch.cpu_instructions = paths.most(counts, span) if family else None
     if facts.undelegated_operators is not None:
         whole = not facts.undelegated_operators
     else:
         whole = not work if method.delegates else bool(work) and all(map(_is_cmsis, work))
-    copied = (
-        each.tensors if each.delegate else each.tensors[-1:]
-        for each in method.instructions
-        if each.delegate or is_edge_kernel(each)
-    )
     return MethodReport(
         **vars(facts),
         fully_delegated=whole,
@@ -142,14 +146,21 @@ def _method(method: Method, facts: Facts, system: System | None, family: str | N
         kernels=sorted({each.kernel for each in calls if each.kernel}),
         memory=_memory([method], facts.delegates, system, size),
         arena_bytes=method.arenas[1:],
-        cpu_copy_bytes=sum(tensor.nbytes for tensor in itertools.chain(*copied)),
+        cpu_copy_bytes=paths.most(list(map(_copied_bytes, method.instructions))),
         npu_cycles=npu_cycles,
+        least_npu_cycles=paths.least(cycles) if has_cycles else None,
         npu_milliseconds=1000 * npu_cycles / system.clock_hz
         if system and system.clock_hz > 0 and npu_cycles is not None
         else None,
-        cpu_instructions=sum(count or 0 for _, count in estimates) if family else None,
-        unestimated_kernels=_count([call for call, count in estimates if count is None]),
+        cpu_instructions=paths.most(counts) if family else None,
+        unestimated_kernels=_count(
+            [call for call, count in zip(method.instructions, estimates, strict=True) if count is None]
+        ),
     )
+
+
+def _copied_bytes(call: Instruction) -> int:
+    return sum(x.nbytes for x in (call.tensors if call.delegate else call.tensors[-1:] * is_edge_kernel(call)))
 
 
 def _check_record(method: Method, facts: Facts) -> None:

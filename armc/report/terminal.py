@@ -198,6 +198,9 @@ def _speed(report: Report, method: MethodReport, bar: str) -> Lines:
             yield _line((f"Built for {system.system_config}, {system.memory_mode}.", "dim"))
     besides = ", and runs its own operators" * bool(method.cpu_operators and method.delegates)
     yield _line((f"The CPU copies {method.cpu_copy_bytes:,} B on each call{besides}.", "dim"))
+    if method.branches:
+        yield _line((words.paths(method), "dim"))
+        yield _table(words.branches(method))
     costs: Counter[tuple[str, str]] = Counter()
     for layer, cost in words.layer_costs(method)[1]:
         costs[layer.name, layer.operator] += cost

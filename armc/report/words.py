@@ -142,6 +142,23 @@ def layer_costs(method: MethodReport) -> tuple[str, list[tuple[Layer, int]]]:
     return "cycles" if method.delegates else "instructions", [(layer, cost) for layer, cost in costs if cost]
 
 
+def branches(method: MethodReport) -> list[tuple[str, str, str]]:
+    """Each one's kind, place and cost."""
+    rows = []
+    for each in method.branches:
+        count, what = (each.npu_cycles, "cycles") if method.delegates else (each.cpu_instructions, "instructions")
+        cost = "unknown" if count is None else f"{count:,} {what}"
+        if each.name == "loop":
+            cost += f" a trip; at most {plural(each.most_trips or 0, 'trip')} in calibration"
+        rows.append((each.name if each.name == "loop" else f"if {each.name}", each.source or each.module, cost))
+    return rows
+
+
+def paths(method: MethodReport) -> str:
+    least = "" if method.least_npu_cycles is None else f" The shortest takes {method.least_npu_cycles:,} cycles."
+    return f"The figures are those of the longest path.{least * bool(method.delegates)}"
+
+
 def repeated_weights(report: Report) -> Iterator[str]:
     for method in (method for method in report.methods if method.repeated_weights):
         names = list(method.repeated_weights)

@@ -12,12 +12,11 @@ import torch
 
 from armc.core.errors import ArmcError, first_line
 from armc.core.torch_private import TorchDispatchMode, call_explicit_kernel, schema
-from armc.pte.program import DTYPES, SHARED_ARENA, Delegate, Instruction, Method, Tensor
+from armc.pte.program import DTYPES, MAX_TRIPS, SHARED_ARENA, Delegate, Instruction, Method, Tensor
 from armc.runtime.cmsis_nn import EXACT_KERNELS
 from armc.runtime.delegates import Runner
 
 MAX_ARENA_BYTES = 2**32
-MAX_TRIPS = 10_000  # of a method's loops, in one call
 
 
 class Executor:
@@ -60,7 +59,10 @@ class Executor:
                 if not torch.as_tensor(self._value(instruction.args[0])).all():
                     at, trips = instruction.destination, trips + (instruction.destination < at)
                 if trips > MAX_TRIPS:
-                    raise ArmcError(f"a loop in {self.method.name} has not ended after {MAX_TRIPS:,} trips")
+                    raise ArmcError(
+                        f"a loop in {self.method.name} has not ended after {MAX_TRIPS:,} trips. "
+                        "Rounding can keep a condition true for ever: bound the loop with a counter too."
+                    )
             elif instruction.delegate:
                 self._call_delegate(self.runners[instruction.delegate], instruction.args)
             else:

@@ -8,7 +8,7 @@ from torch import nn
 from armc.frontend.decompose import decompose
 from armc.frontend.export import export
 from armc.frontend.model import Model
-from armc.ir.graph import evaluate
+from armc.ir.walk import evaluate
 from armc.options import Options
 from armc.rewrites import folding, movement, tables
 from armc.rewrites.simplify import simplify

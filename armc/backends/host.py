@@ -1,0 +1,182 @@
+"""What the CPU does in a method: kernel calls, calls to delegates, and a conversion wherever two units meet."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from armc.backends import cortex_m
+from armc.backends.emitter import Emitter, constant, dtype_name
+from armc.backends.lower import Region, port_dtype
+from armc.backends.place import Placement
+from armc.core.dag import ordered
+from armc.core.errors import ArmcError, Refusal, Untraceable
+from armc.core.qparams import QParams
+from armc.ir.flow import Enter
+from armc.ir.graph import Input, Node, Traced, node_of
+from armc.ops.portable import Call, Portable
+from armc.ops.prequantized import Dequantize, Quantize, Requantize
+from armc.ops.tracing import Tracer
+from armc.ops.views import Reshape
+from armc.options import Options
+from armc.pte.program import SCALAR_TYPES, Instruction, Tensor
+
+# A sixteenth of where Helium's quantize first wraps around, since samples may be louder than calibration's.
+_SAFE_STEPS = {"int8": 2**15 / 16, "int16": 3 * 2**22 / 16}
+
+
+def _clipping_qparams(node: Node, qparams: QParams) -> QParams | None:
+    """A scale to pass through first, if the tensor may lie so far off its own that `cortex_m::`'s kernel wraps around.
+
+    To int16 with no zero point, the kernel saturates all but one band of negative steps. A negative scale turns
+    that band away from masks.
+    """
+    low, high = node.plan.seen or (0.0, 0.0)
+    if not node.plan.is_mask and max(-low, high) < _SAFE_STEPS[qparams.dtype] * qparams.scale:
+        return None
+    step = qparams.scale / 128 if qparams.dtype == "int8" else qparams.scale  # the reach is then 256 steps of int8
+    return QParams("int16", -step if node.plan.is_mask or -low >= high else step)
+
+
+class Host(Emitter):
+    """A node has up to two forms: `real`, in the model's own type, and `stored`, as delegates and CMSIS-NN take it."""
+
+    def __init__(self, placement: Placement, options: Options) -> None:
+        super().__init__()
+        self.placement, self.options = placement, options
+        self.reals: dict[Node, Tensor] = {}
+        self.stores: dict[Node, Tensor] = {}
+        self.calls: dict[Call, list[Tensor]] = {}
+
+    def real(self, node: Node) -> Tensor:
+        if node not in self.reals:
+            self.reals[node] = self._make_real(node)
+        return self.reals[node]
+
+    def stored(self, node: Node) -> Tensor:
+        if node not in self.stores:
+            self.stores[node] = self._make_stored(node)
+        return self.stores[node]
+
+    def simultaneous(self, updates: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
+        """Those that change their buffer, in a form in which none reads a buffer that another has overwritten."""
+        changes = {buffer: new for buffer, new in updates.items() if new.storage is not buffer.storage}
+        written = {buffer.storage for buffer in changes}
+        return {buffer: self.copy(new, new.dtype) if new.storage in written else new for buffer, new in changes.items()}
+
+    def _make_real(self, node: Node) -> Tensor:
+        if node.is_constant:
+            return constant(node.example)
+        if node not in self.stores:
+            if isinstance(node.op, (Reshape, Enter)) or node.op == Requantize():
+                return self.real(node.inputs[0]).view(node.shape)
+            if isinstance(node.op, Quantize):
+                return self.with_qparams(node.inputs[0], node.op.qparams)
+        stored = self.stored(node)
+        if stored.dtype == dtype_name(node.dtype):
+            return stored
+        return (
+            self._convert("dequantize", stored, node.qparams)
+            if node.is_float
+            else self.copy(stored, dtype_name(node.dtype))
+        )
+
+    def _make_stored(self, node: Node) -> Tensor:
+        if node.is_constant:
+            return constant(node.qparams.encode(node.example.numpy()))
+        if node not in self.reals:
+            if isinstance(node.op, (Reshape, Enter)):
+                return self.stored(node.inputs[0]).view(node.shape)
+            if isinstance(node.op, Requantize):
+                return self.with_qparams(node.inputs[0], node.qparams)
+            if isinstance(node.op, Dequantize):
+                return self.real(node.inputs[0])
+        real = self.real(node)
+        if real.dtype == port_dtype(node):
+            return real
+        return self._quantize(node, node.qparams) if node.is_float else self.copy(real, port_dtype(node))
+
+    def with_qparams(self, node: Node, qparams: QParams) -> Tensor:
+        return self.stored(node) if node.qparams == qparams else self._quantize(node, qparams)
+
+    def _quantize(self, node: Node, qparams: QParams) -> Tensor:
+        real = self.real(node)
+        if self.options.has_cortex_m_edges and (clipping := _clipping_qparams(node, qparams)):
+            real = self._convert("dequantize", self._convert("quantize", real, clipping), clipping)
+        return self._convert("quantize", real, qparams)
+
+    def _convert(self, verb: str, x: Tensor, qparams: QParams) -> Tensor:
+        space = "cortex_m" if self.options.has_cortex_m_edges else "quantized_decomposed"
+        args: list[Any] = [x, qparams.scale, qparams.zero_point, *qparams.limits, SCALAR_TYPES[qparams.dtype][0]]
+        args += [None] * (verb == "dequantize" and space == "quantized_decomposed")
+        return self.call(
+            f"{space}::{verb}_per_tensor.out", args, qparams.dtype if verb == "quantize" else "float32", x.shape
+        )
+
+    def run_region(self, region: Region) -> None:
+        outputs = {value: Tensor(value.dtype, value.shape) for value in region.graph.outputs}
+        if region.compiled:
+            inputs = [
+                self.stored(node).view(port.shape)
+                for node, port in zip(region.inputs, region.graph.inputs, strict=True)
+            ]
+            self.method.instructions.append(Instruction(None, [*inputs, *outputs.values()], region.compiled.delegate))
+        for node, value in region.results.items():
+            self.stores[node] = (self.stored(region.passed[node]) if node in region.passed else outputs[value]).view(
+                node.shape
+            )
+
+    def run_node(self, node: Node) -> None:
+        if node in self.placement.on_cmsis:
+            assert self.options.core
+            operands = [self.stored(x) for x in node.inputs]
+            self.stores[node] = cortex_m.substitute(cortex_m.Kernels(self, self.options.core), node, operands)
+        elif node in self.placement.on_quantized:
+            carried = node.op.carried(node)
+            operands = [
+                self.real(x)
+                if x not in carried
+                else constant(node.qparams.encode(x.example.numpy()))
+                if x.is_constant
+                else self.stored(x)
+                for x in node.inputs
+            ]
+            self.stores[node] = self._trace(node, operands)
+        elif isinstance(node.op, Portable):
+            self.reals[node] = self._call(node, [self.real(x) for x in node.inputs])
+        elif not node.op.is_view:
+            self.reals[node] = self._trace(node, [self.real(x) for x in node.inputs])
+
+    def _call(self, node: Node, operands: Sequence[Tensor]) -> Tensor:
+        call = node.op.call
+        if call not in self.calls:
+            if unknown := [dtype for dtype, _ in call.results if dtype_name(dtype) not in SCALAR_TYPES]:
+                raise ArmcError(
+                    f"{', '.join(map(str, node.origins[:1]))} gives {unknown[0]}, which armc does not support"
+                )
+            self.calls[call] = [Tensor(dtype_name(dtype), shape) for dtype, shape in call.results]
+            args, kwargs = call.arguments(tuple(operands))
+            self.portable(call.func, args, kwargs, self.calls[call])
+        return self.calls[call][node.op.result]
+
+    def _trace(self, node: Node, operands: Sequence[Tensor]) -> Tensor:
+        """A primitive's float form is torch code, so tracing it gives its portable kernels."""
+        examples = [
+            x.example if dtype_name(x.dtype) == t.dtype else torch.zeros(t.shape, dtype=getattr(torch, t.dtype))
+            for x, t in zip(node.inputs, operands, strict=True)
+        ]
+        tensors = {Node(Input(""), (), example): tensor for example, tensor in zip(examples, operands, strict=True)}
+        try:
+            with Tracer(self.options.resolved_target, quantized=False, refusal=Refusal("")).tracing():
+                result = node_of(node.op.evaluate(*map(Traced, tensors)))
+        except Untraceable as error:
+            place, reason = ", ".join(map(str, node.origins[:1])), self.placement.refusals.get(node)
+            advice = f".\nTo mend it, {reason.advice}." if reason and reason.advice else ""
+            raise ArmcError(f"{place} cannot be compiled: {reason}, and {error}{advice}") from error
+        for step in ordered([result], set(tensors)):
+            inputs = [tensors[x] for x in step.inputs]
+            if isinstance(step.op, Portable):
+                tensors[step] = self._call(step, inputs)
+            else:
+                tensors[step] = inputs[0].view(step.shape) if inputs else constant(step.example)
+        return tensors[result]

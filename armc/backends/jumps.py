@@ -1,0 +1,114 @@
+"""Branches and loops as ExecuTorch's one jump, which is taken if its condition is false.
+
+    jump condition, A                flag = condition; variables = first values
+    the true arm                  A: jump flag, B
+    jump False, B                    the body; flag = again; variables = next values
+ A: the false arm                    jump False, A
+ B:                               B:
+
+So each arm lies between one forward jump and that jump's destination, which is how the report finds it.
+"""
+
+from dataclasses import dataclass
+
+from armc.backends.emitter import constant, dtype_name
+from armc.backends.host import Host
+from armc.backends.lower import port_dtype
+from armc.backends.place import Boundary
+from armc.ir.flow import Flow
+from armc.ir.graph import Node
+from armc.pte.program import Instruction, Tensor
+
+
+@dataclass
+class _OpenFlow:
+    buffers: dict[Node, Tensor]  # for each merge and variable
+    flag: Tensor
+    reals: dict[Node, Tensor]  # the forms that exist whichever arm runs
+    stores: dict[Node, Tensor]
+    jump: int = 0  # where the current arm's is
+
+
+class Jumps:
+    def __init__(self, host: Host) -> None:
+        self.host, self.instructions = host, host.method.instructions
+        self.flows: dict[Flow, _OpenFlow] = {}
+
+    def open(self, at: Boundary) -> None:
+        host, flow = self.host, at.flow
+        if at.arm.when:
+            flag, buffers = host.real(flow.condition), _buffers(flow)
+            if flow.fork.is_loop:
+                flag = host.copy(flag, flag.dtype)
+                self._assign({buffers[gate]: self._form(first, gate) for gate, (first, _) in _carried(flow).items()})
+            self.flows[flow] = _OpenFlow(buffers, flag, dict(host.reals), dict(host.stores))
+        known = self.flows[flow]
+        self.instructions.append(Instruction(None, [known.flag if at.arm.when else False]))
+        if not at.arm.when:
+            self.instructions[known.jump].destination = len(self.instructions)
+        known.jump = len(self.instructions) - 1
+        self._publish({gate: known.buffers[gate] for gate in (flow.variables if flow.fork.is_loop else ())})
+
+    def close(self, at: Boundary) -> None:
+        host, flow, known = self.host, at.flow, self.flows[at.flow]
+        if flow.fork.is_loop:
+            updates = {known.buffers[gate]: self._form(new, gate) for gate, (_, new) in _carried(flow).items()}
+            self._assign(host.simultaneous(updates | {known.flag: host.real(flow.again)}))
+            self.instructions.append(Instruction(None, [False], destination=known.jump))
+        else:
+            results = {known.buffers[gate]: self._form(gate.inputs[2 - at.arm.when], gate) for gate in flow.merges}
+            self._produce_in_place(results, known.jump)
+            self._assign({buffer: result for buffer, result in results.items() if result.storage is not buffer.storage})
+        self.instructions[known.jump].destination = len(self.instructions)
+        host.reals, host.stores = dict(known.reals), dict(known.stores)
+        if flow.fork.is_loop or not at.arm.when:
+            self._publish({gate: known.buffers[gate] for gate in flow.merges})
+
+    def _form(self, value: Node, gate: Node) -> Tensor:
+        """As the gate's buffer holds it."""
+        if _is_real(gate):
+            return self.host.real(value)
+        if value.is_constant:
+            return constant(gate.qparams.encode(value.example.numpy()).astype(port_dtype(gate)))
+        return self.host.with_qparams(value, gate.qparams)
+
+    def _publish(self, buffers: dict[Node, Tensor]) -> None:
+        for gate, buffer in buffers.items():
+            (self.host.reals if _is_real(gate) else self.host.stores)[gate] = buffer
+
+    def _produce_in_place(self, results: dict[Tensor, Tensor], start: int) -> None:
+        """A result that the arm itself computes needs no copy."""
+        method = self.host.method
+        before = (x for each in self.instructions[:start] for x in each.tensors)
+        taken = {x.storage for x in (*method.inputs, *method.state, *before, *results)}
+        inside = [x for each in self.instructions[start:] for x in each.tensors]
+        for buffer, result in results.items():
+            if (old := result.storage) not in taken and old.arena is not None:
+                for tensor in (x for x in (result, *inside) if x.storage is old):
+                    tensor.storage = buffer.storage
+
+    def _assign(self, values: dict[Tensor, Tensor]) -> None:
+        for buffer, value in values.items():
+            self.host.copy_into(value.view(buffer.shape), buffer)
+
+
+def _carried(flow: Flow) -> dict[Node, tuple[Node, Node]]:
+    """The first and next value of each variable of a loop, and of each result."""
+    return flow.variables | {gate: (gate.inputs[2], gate.inputs[1]) for gate in flow.merges}
+
+
+def _buffers(flow: Flow) -> dict[Node, Tensor]:
+    """A loop's result is its variable's buffer, if both are stored alike."""
+    sources = _carried(flow) if flow.fork.is_loop else {gate: gate for gate in flow.merges}
+    made: dict[object, Tensor] = {}
+    buffers = {}
+    for gate, source in sources.items():
+        dtype = dtype_name(gate.dtype) if _is_real(gate) else port_dtype(gate)
+        buffers[gate] = made.setdefault((source, dtype, gate.qparams), Tensor(dtype, gate.shape))
+    return buffers
+
+
+def _is_real(gate: Node) -> bool:
+    """Values that the CPU computes or reads in the model's own type gain nothing from being rounded on the way."""
+    makers = [x for value in gate.op.carried(gate) for x in (value, *value.inputs[: value.op.is_view])]
+    return any(node.plan.refusal for node in (gate, *makers, *(() if gate.inputs else gate.users)))

@@ -1,0 +1,92 @@
+"""Runs a graph in torch, one node after another, down the branches that its conditions choose."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from armc.core.dag import Graph
+from armc.core.errors import ArmcError
+from armc.ir.flow import Arm, Block, Flow, structure
+from armc.ir.graph import Node, Step, Visitor
+from armc.pte.program import MAX_TRIPS
+
+Values = dict[Node, Tensor]
+
+
+def walk(graph: Graph[Node], inputs: Sequence[Tensor], step: Step, rows: int | None = None) -> list[Tensor]:
+    """`step` gives a node's value from its operands', or an input's from the one given. Constants are as they are.
+
+    With `rows`, every other value is that many samples, stacked. An arm sees only the rows that take it.
+    """
+    values = {node: step(node, [value]) for node, value in zip(graph.inputs, inputs, strict=True)}
+    _run(structure(graph), values, step, rows)
+    return _operands(graph.outputs, values)
+
+
+def evaluate(graph: Graph[Node], inputs: Sequence[Tensor], visit: Visitor | None = None) -> list[Tensor]:
+    """Run the graph in float. `visit` sees each result, and may return another in its place."""
+
+    def step(node: Node, operands: list[Tensor]) -> Tensor:
+        result = node.op.evaluate(*operands) if node.inputs else operands[0]
+        return visit(node, result, operands) if visit else result
+
+    return walk(graph, inputs, step)
+
+
+def _operands(nodes: Sequence[Node], values: Values) -> list[Tensor]:
+    return [node.example if node.is_constant else values[node] for node in nodes]
+
+
+def _run(block: Block, values: Values, step: Step, rows: int | None) -> None:
+    last_reader, kept = {x: each for each in block.steps for x in each.inputs}, set(block.results)
+    for each in block.steps:
+        if isinstance(each, Node):
+            values[each] = step(each, _operands(each.inputs, values))
+        elif rows is not None:
+            values |= _run_flow(each, values, step, rows)
+        else:
+            stacked = {x: values[x][None] for x in each.inputs if not x.is_constant}
+            values |= {node: value[0] for node, value in _run_flow(each, stacked, _on_one_row(step), 1).items()}
+        for x in each.inputs:
+            if last_reader[x] is each and x not in kept:
+                values.pop(x, None)
+
+
+def _on_one_row(step: Step) -> Step:
+    def stacked(node: Node, operands: list[Tensor]) -> Tensor:
+        pairs = zip(node.inputs or [node], operands, strict=True)
+        return step(node, [value if x.is_constant else value[0] for x, value in pairs])[None]
+
+    return stacked
+
+
+def _run_flow(flow: Flow, outer: Values, step: Step, rows: int) -> Values:
+    """The values of its closing gates. An arm's result is zero in the rows that did not take it."""
+    results = [x for block in flow.arms.values() for x in block.results]
+    values = {x: outer[x] for x in flow.inputs if not x.is_constant}
+    values |= {x: torch.zeros(rows, *x.shape, dtype=x.dtype) for x in results}
+
+    def of(node: Node) -> Tensor:
+        return node.example.expand(rows, *node.shape) if node.is_constant else values[node]
+
+    def run_arm(arm: Arm, taken: Tensor, given: Values) -> None:
+        inner = {}
+        for node in (node for node in flow.openings if node.op.arm == arm):
+            inner[node] = step(node, [(of(node.inputs[0]) if node.inputs else given[node])[taken]])
+        _run(flow.arms[arm], inner, step, int(taken.sum()))
+        values.update({x: values[x].index_put((taken,), inner[x]) for x in flow.arms[arm].results})
+
+    taken, trip = of(flow.condition).reshape(rows), 0
+    for arm in flow.arms:
+        if not flow.fork.is_loop and (chosen := taken == arm.when).any():
+            run_arm(arm, chosen, {})
+        while flow.fork.is_loop and taken.any():
+            if (trip := trip + 1) > MAX_TRIPS:
+                raise ArmcError(f"{flow.fork.origin} has not ended after {MAX_TRIPS:,} trips")
+            given = {node: of(first if trip == 1 else new) for node, (first, new) in flow.variables.items()}
+            run_arm(arm, taken, given | {flow.trip: torch.full((rows,), trip, dtype=flow.trip.dtype)})
+            taken = taken & of(flow.again).reshape(rows)
+    for node in flow.closings:
+        values[node] = step(node, _operands(node.inputs, values))
+    return {node: values[node] for node in flow.closings}
