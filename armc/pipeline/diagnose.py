@@ -1,6 +1,5 @@
 """Warnings that come by default: ranges that do not suit the samples, and writes that collide."""
 
-import contextlib
 import itertools
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -25,7 +24,6 @@ from armc.report.words import plural
 
 _FEW_STEPS = 12  # a part of a tensor that spans fewer of its steps has lost most of its meaning
 _OVERSHOOT = 0.25  # of the calibrated range
-_ROUNDS, _GROWTH = 4, 1.08  # from each round to the next
 
 
 def where(node: Node, module: Module) -> Origin:
@@ -104,40 +102,6 @@ def _clipping_harms(module: Module, samples: Samples, limits: Mapping[Node, tupl
         for at, pair in enumerate(zip(*results, strict=True)):
             errors[module.method_for(sample).name, at].add(*pair)
     return any(error.snr_db < POOR_DB for error in errors.values())
-
-
-def growing_state(plan: Plan, seen: Observations, samples: Samples) -> Iterator[str]:
-    """Plays the longest sequence again and again. State that has settled stays where calibration saw it."""
-    writes = {
-        write: name
-        for name, uses in plan.module.state_nodes.items()
-        for _, write in uses
-        if write.is_float and plan.tensors[write].qparams.is_narrow and not plan.tensors[write].refusal
-    }
-    if not writes:
-        return
-    sequence = max(samples.sequences, key=len)
-    peaks = {write: [0.0] for write in writes}  # in each round
-
-    def watch(node: Node, result: Tensor, _: list[Tensor]) -> Tensor:
-        if node in peaks:
-            peaks[node][-1] = max(peaks[node][-1], float(result.abs().max()))
-        return result
-
-    # A model that counts its calls may run off the end of a cache, which says nothing of its ranges.
-    with contextlib.suppress(RuntimeError, IndexError):
-        for calls, _ in enumerate(plan.module.run((samples[at] for _ in range(_ROUNDS) for at in sequence), watch), 1):
-            if calls % len(sequence) == 0:
-                peaks = {x: [*p, 0.0] for x, p in peaks.items() if len(p) == 1 or p[-1] > _GROWTH * p[-2]}
-                if not peaks:
-                    return
-    for write, rounds in peaks.items():
-        if len(rounds) > _ROUNDS and rounds[-2] > (1 + _OVERSHOOT) * (reach := max(map(abs, seen[write].range))):
-            yield (
-                f"the state {writes[write]} is still growing when calibration ends: it reaches {reach:.3g} in "
-                f"{plural(len(sequence), 'call')}, and {rounds[-2]:.3g} in {_ROUNDS * len(sequence):,}. It will be "
-                "clipped: calibrate on a sequence that lasts until it settles, or until the firmware resets it."
-            )
 
 
 def repeated_indices(module: Module, sample_sets: Iterable[Samples]) -> Iterator[str]:

@@ -28,6 +28,7 @@ from armc.ir.module import Module
 from armc.options import Options
 from armc.pipeline import advice, checks, diagnose, explain, repeats, verify
 from armc.pipeline.describe import describe
+from armc.pipeline.growing_state import growing_state
 from armc.pipeline.hidden_state import refuse_hidden_state
 from armc.pte import reader, writer
 from armc.pte.bundle import TestVectors
@@ -137,7 +138,7 @@ class _Run:
             if not self.is_trial:
                 unseen = samples.tests if samples.source == "test" and options.verify else None
                 self.warnings += diagnose.range_warnings(planned, calibration.seen, unseen, self.sample_count)
-                self.warnings += diagnose.growing_state(planned, calibration.seen, samples.calibration)
+                self.warnings += growing_state(planned, calibration.seen, samples.calibration)
         if options.explain_error:
             with self.stage("explain"):
                 self.layer_errors = explain.layer_errors(

@@ -17,7 +17,7 @@ from armc.data.samples import Samples
 from armc.frontend.export import Exported, Reference
 from armc.ir.module import Module
 
-_DEPTH = 4
+_DEPTH, _MIN_CALLS = 4, 8
 _REMEDY = "Hold state in register_buffer and write it with copy_(), or pass it in and out and use --state."
 _MODULES_OWN = frozenset(vars(nn.Module()))
 Attribute = tuple[str, str]  # a module's path, and a name in it
@@ -31,12 +31,15 @@ def refuse_hidden_state(exported: Exported, module: Module, samples: Samples, ca
     if isinstance(exported.module, fx.GraphModule):
         return
     model = Reference(exported.module, exported.model)
-    stream = _calls(exported, module, samples)
+    first = list(
+        _calls(exported, module, samples.select(sorted(samples.numbers_of(x.name)[0] for x in module.methods)))
+    )
+    # Later rounds are quieter, since state may not show while one sample is repeated.
+    later = itertools.chain.from_iterable(_calls(exported, module, samples, x) for x in itertools.cycle((1, 0.5)))
     before = _fingerprints(model.module, module)
-    first = list(itertools.islice(stream, 2 * len(module.methods) - 1))
-    results = [model(*call) for call in first]
+    answers = [model(*call) for call in first]
     if not (suspects := _changed(before, _fingerprints(model.module, module))):
-        if not module.states and not all(map(_are_same, results[0], model(*first[0]))):
+        if not module.states and not all(map(_are_same, answers[0], model(*first[0]))):
             raise ArmcError(
                 "the model gives two results for one input: it is random, or keeps state that torch.export cannot "
                 f"see, such as a global.\n{_REMEDY}"
@@ -44,13 +47,19 @@ def refuse_hidden_state(exported: Exported, module: Module, samples: Samples, ca
         return
     model, twin = (Reference(exported.module, exported.model) for _ in range(2))
     initial = {key: _copy_of(key, twin.module) for key in suspects if key in before}
-    for number, call in enumerate(itertools.islice(itertools.chain(first, stream), calls)):
+    for number, call in enumerate(
+        itertools.islice(itertools.chain(first, itertools.islice(later, 1, None)), max(calls, _MIN_CALLS))
+    ):
         for path, name in suspects:
             attributes = vars(twin.module.get_submodule(path))
             attributes.pop(name, None)
             if (path, name) in initial:
                 attributes[name] = _copied(initial[path, name], twin.module)
-        if not all(map(_are_same, model(*call), twin(*call))):
+        try:
+            results = model(*call)
+        except ArmcError:  # it ran off the end of a cache
+            return
+        if not all(map(_are_same, results, twin(*call))):
             names = ", ".join(".".join(filter(None, ("self", *key))) for key in suspects[:3])
             raise ArmcError(
                 f"the model keeps state in {names}, which torch.export cannot see: the program would forget it.\n"
@@ -61,11 +70,9 @@ def refuse_hidden_state(exported: Exported, module: Module, samples: Samples, ca
             return
 
 
-def _calls(exported: Exported, module: Module, samples: Samples) -> Iterator[tuple[str, list[Tensor]]]:
-    """Without end. Later rounds are quieter, since state may not show while one sample is repeated."""
-    for gain, at in itertools.cycle(itertools.product((1, 0.5), range(len(samples)))):
-        method = module.method_for(samples[at])
-        supply = (x * gain if x.is_floating_point() else x for x in samples[at])
+def _calls(exported: Exported, module: Module, samples: Samples, gain: float = 1) -> Iterator[tuple[str, list[Tensor]]]:
+    for sample in samples:
+        method, supply = module.method_for(sample), (x * gain if x.is_floating_point() else x for x in sample)
         examples = enumerate(exported.model.examples[method.name].tensors)
         yield method.name, [x if index in method.loops.values() else next(supply) for index, x in examples]
 

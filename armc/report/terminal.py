@@ -219,7 +219,8 @@ def _accuracy(method: MethodReport, bar: str) -> Lines:
     else:
         answer = f"{words.decibels(snr).replace('exact', 'Exact')} against the float model"
         if accuracy.task:
-            answer = "{}; {}".format(*words.scores(accuracy.task))
+            program, float_model = words.scores(accuracy.task)
+            answer = f"{program} on {words.plural(accuracy.samples, 'sample')}; {float_model}"
         ruined = ", but a part is ruined" * any(output.ruined for output in accuracy.outputs)
         yield from _heading("Is it still right?", f"{answer[0].upper()}{answer[1:]}{ruined}.", accuracy.is_sound)
         for output in accuracy.outputs:

@@ -104,7 +104,7 @@ def outcome(advice: Advice, method: MethodReport) -> str:
         ("instructions", None if method.delegates else method.cpu_instructions, advice.cpu_instructions),
         ("SRAM", method.memory.sram_bytes, advice.sram_bytes),
     )
-    costs = [f"{new / old - 1:+.0%} {name}" for name, old, new in figures if old and new is not None]
+    costs = [f"{new / old - 1:+z.0%} {name}" for name, old, new in figures if old and new is not None]
     if (more := advice.undelegated_operators - len(method.undelegated_operators or [])) > 0:
         costs.append(f"{plural(more, 'more operator')} in float on the CPU")
     return f"{gain}, for {', '.join(costs)}" if costs else gain

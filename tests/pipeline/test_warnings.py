@@ -98,9 +98,9 @@ def test_an_attribute_that_caches_a_constant_or_keeps_a_result_is_no_state():
 
 
 class Mean(nn.Module):
-    def __init__(self, rate):
+    def __init__(self, rate, start=0.0):
         super().__init__()
-        self.rate, self.mean = rate, nn.Buffer(torch.zeros(1, 8))
+        self.rate, self.mean = rate, nn.Buffer(torch.full((1, 8), start))
 
     def forward(self, x):
         return x - self.mean.lerp_(x, self.rate)
@@ -109,8 +109,20 @@ class Mean(nn.Module):
 def test_state_that_is_still_growing_or_leaves_its_range():
     (warning,) = warnings_of(Mean(0.001))
     assert "the state mean is still growing" in warning
-    assert not warnings_of(Mean(0.2))
+    assert "still growing" in warnings_of(Mean(0.001, start=-1.0), -X)[0]
+    assert not warnings_of(Mean(0.2)) and not warnings_of(Mean(0.001, start=2.0))
     assert "leave the calibrated range" in warnings_of(Mean(0.2), test_inputs=X + 5, verify=True)[0]
+
+
+def test_a_cache_that_fills_up_is_neither_growing_nor_hidden():
+    def step(self, x):
+        self.last = self.rows.index_copy_(0, self.at, x).mean(0)
+        self.at += 1
+        return self.last
+
+    model = Keeps(step)
+    model.rows, model.at = nn.Buffer(torch.zeros(32, 8)), nn.Buffer(torch.zeros(1, dtype=torch.int64))
+    assert not warnings_of(model)
 
 
 def test_repeated_write_indices():
