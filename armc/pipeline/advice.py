@@ -7,7 +7,7 @@ from dataclasses import replace
 from armc.core.errors import ArmcError
 from armc.options import Options
 from armc.report import words
-from armc.report.model import POOR_DB, Advice, LayerError, MethodReport, Report
+from armc.report.model import Advice, LayerError, MethodReport, Report
 
 _NOISE_SHARE, _MAX_LAYERS = 0.9, 6  # of the noise, that the layers of one remedy should add between them
 _MIN_GAIN_DB = 1
@@ -75,7 +75,7 @@ def verification_warnings(report: Report, options: Options) -> Iterator[str]:
             continue
         for output in method.accuracy.outputs:
             name = f"{method.name}: " * (len(report.methods) > 1) + output.name
-            if output.snr_db < POOR_DB:
+            if output.is_poor:
                 yield f"{name} is poor: {output.snr_db:.1f} dB against the float model. {_remedy(method, options)}"
             elif output.ruined:
                 yield f"{name} reads {output.snr_db:.1f} dB, but has {output.ruined}. {_remedy(method, options)}"

@@ -197,6 +197,7 @@ class _Judge:
         found = OutputAccuracy(
             self.ports[index].name, parts.snr_db, parts.largest, parts.agreement, parts.centred_snr_db
         )
+        found.holds_integers = not parts.is_float
         if worst := parts.worst_sample:
             found.worst_sample_snr_db, found.worst_sample = worst[0], self.numbers[worst[1]]
         found.worst_channel_snr_db, found.worst_channel = parts.worst_channel or (None, None)

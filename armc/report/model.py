@@ -66,6 +66,13 @@ class OutputAccuracy:
     worst_channel: int | None = None
     rows_in_common: float | None = None  # of those that topk chose. The other figures are of these alone.
     ruined: str | None = None  # which part is, although the pooled figure is good
+    holds_integers: bool = False
+
+    @property
+    def is_poor(self) -> bool:
+        """A class or a flag that tips over is far off by any ratio, and a few do in a sound program."""
+        mostly_equal = self.holds_integers and (self.top1_agreement or 0) >= 0.9
+        return self.snr_db < (POOR_DB / 2 if mostly_equal else POOR_DB)
 
 
 @dataclass
@@ -96,7 +103,7 @@ class Accuracy:
 
     @property
     def is_sound(self) -> bool:
-        return all(output.snr_db >= POOR_DB and not output.ruined for output in self.outputs)
+        return not any(output.is_poor or output.ruined for output in self.outputs)
 
 
 @dataclass

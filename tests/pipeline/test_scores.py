@@ -116,6 +116,19 @@ def test_a_ruined_part_is_found_under_a_good_figure(make, ruin):
     assert parts.snr_db > 20 and (ruin in found if ruin else found is None)
 
 
+def test_a_few_classes_may_tip_over_but_rare_flags_may_not_be_lost():
+    def judged(function):
+        x = torch.randn(4, 64, 10)
+        x[:, :2, 0], x[:, :2, 9] = 4, 4.0001
+        report = armc.compile(Function(function), x[:1], U55, calibration=x).report
+        (output,) = report.main.accuracy.outputs
+        assert output.snr_db < 20 and output.top1_agreement > 0.9
+        return report
+
+    assert not judged(lambda x: x.argmax(-1)).warnings
+    assert "is poor" in judged(lambda x: (x[..., 9] > x[..., 0]) & (x[..., 0] > 3.5)).warnings[0]
+
+
 def test_the_figures_of_the_parts():
     parts, expected = Parts(), torch.tensor([[[11.0, 9]], [[9, 11]]])
     for wanted, error in zip(expected, torch.tensor([[[0.0, 0]], [[0, 0.1]]]), strict=True):
