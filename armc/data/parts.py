@@ -59,12 +59,11 @@ class Channels:
         """Those that vary, on a far smaller scale than another's. A logit that happens to lie near zero is none."""
         spread, level = self.variance.sqrt(), (self.squares / self.count).sqrt()
         varies = (spread > _FLOAT_NOISE * level) & (self.zeros < self.count / 2) & (self.count >= _MIN_VALUES)
-        is_faint = spread * _DROWNED < spread.max()
-        if len(level) <= _FEW_CHANNELS:  # each is likely a quantity of its own
-            return varies & (
-                is_faint | (level.min() * _DROWNED**2 / 4 < level.max()) | (level.median() * _DROWNED < level.max())
-            )
-        return varies & ((is_faint & (level * _DROWNED < level.max())) | (level.median() * _DROWNED < level.max()))
+        is_faint, has_giant = spread * _DROWNED < spread.max(), level.median() * _DROWNED < level.max()
+        if len(level) > _FEW_CHANNELS:
+            return varies & (has_giant | (is_faint & (level * _DROWNED < level.max())))
+        # Each of a few is likely a quantity of its own, which its own offset may drown too.
+        return varies & (has_giant | is_faint | (spread * _DROWNED**2 < level.max()))
 
 
 class _ChannelErrors(Channels):

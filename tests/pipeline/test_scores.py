@@ -101,6 +101,7 @@ def _rounded(values, step=None):
         (lambda x: x * torch.tensor([2000, *[1] * 9]), "and 8 more ruined"),
         (lambda x: x + torch.tensor([2000, *[0] * 9]), "and 9 more ruined"),
         (lambda x: torch.cat([320 * x[:, :8].sigmoid(), x[:, 8:].sigmoid()], 1), "and 1 more ruined"),
+        (lambda x: x[:, :3] + torch.tensor([1000, -1000, 500]), "and 2 more ruined"),
         (lambda x: x + 1013, "its variation ruined"),
         (lambda x: x * torch.tensor([5000, *[1] * 63])[:, None], "most samples ruined"),
         (lambda x: x, None),
