@@ -91,7 +91,7 @@ def _table(family: str, x: Tensor, *_: Any) -> Loops:
 def _elementwise(family: str, x: Tensor, y: Tensor) -> Turns:
     """The smaller operand may be one row of channels."""
     row, whole = sorted((_size(x), _size(y)))
-    return _nest(_loop(whole // row), _vectors(row, 4) if family == "MVE" else _loop(row, 4))
+    return [1, *_nest([whole // row], _vectors(row, 4) if family == "MVE" else _loop(row, 4))]
 
 
 @_counts("quantized_add")
