@@ -105,14 +105,18 @@ class Kernel:
     write: Callable[..., None]
     operands: slice
     has_scratch: bool  # as the argument before its result
-    is_conversion: bool
+    is_conversion: bool  # it can work in place, if its other operands are constants
 
     def step(self, args: list[Any]) -> Step:
         writes = [args[-3], args[-1]] if self.has_scratch else args[-1:]
         reads = args[:-3] if self.has_scratch else args[self.operands]
-        return Step(
-            Instruction(None, reads).tensors, Instruction(None, writes).tensors, is_conversion=self.is_conversion
-        )
+        step = Step(Instruction(None, reads).tensors, Instruction(None, writes).tensors)
+        if self.is_conversion:
+            x, *others = step.reads
+            is_elementwise = (x.shape, x.dim_order) == (args[-1].shape, args[-1].dim_order)
+            if is_elementwise and all(other.storage.arena is None for other in others):
+                return Step([x], step.writes, is_conversion=True)
+        return step
 
 
 KERNELS: dict[str, Kernel] = {}

@@ -132,10 +132,7 @@ def _permute(c: Code, x: Tensor, order: list[int], out: Tensor) -> None:
 
 @kernel("aten::flip.out")
 def _flip(c: Code, x: Tensor, axes: list[int], out: Tensor) -> None:
-    source = View.of(x)
-    for axis in axes:
-        source = source.sliced(axis, slice(None, None, -1))
-    assign(c, View.of(out), source)
+    assign(c, View.of(out), View.of(x).reversed(axes))
 
 
 @kernel("aten::repeat.out")

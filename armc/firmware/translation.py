@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from armc.core.errors import ArmcError, first_line
-from armc.firmware import cmsis_nn, conversions, ethos_u, indexing, jumps, movement  # noqa: F401  (they fill the table)
+from armc.firmware import arithmetic, cmsis_nn, conversions, ethos_u, indexing, jumps, movement  # noqa: F401  (they fill the table)
 from armc.firmware.code import KERNELS, Code, Inexpressible
 from armc.firmware.layout import CACHE_LINE, lay_out
 from armc.firmware.lives import Step
@@ -123,7 +123,7 @@ def _explained(instruction: Instruction, facts: MethodReport) -> Iterator[None]:
     try:
         yield
     except Inexpressible as reason:
-        layers = [_described(each) for each in _layers_of(instruction, facts)]
+        layers = list(dict.fromkeys(map(_described, _layers_of(instruction, facts))))
         where = " or ".join(layers[:_NAMED_LAYERS]) + " or another layer" * (len(layers) > _NAMED_LAYERS)
         called = f"{where} runs on the CPU as {name}" if where else f"the program calls {name}"
         raise ArmcError(f"--firmware cannot write this program: {called}, and {reason}. {_INSTEAD}") from None
@@ -139,8 +139,8 @@ def _layers_of(instruction: Instruction, facts: MethodReport) -> list[Undelegate
     """The record lists the layers on the CPU, but not their kernels, so those of the same name are the likeliest."""
     on_cpu = [each for each in facts.undelegated_operators or [] if each.runs_on == "portable" and instruction.kernel]
     namesakes = [each for each in on_cpu if each.operator.strip("_") == _operator(instruction.kernel or "")]
-    movers = set(map(_operator, KERNELS))
-    return namesakes or [each for each in on_cpu if each.operator not in movers] or on_cpu
+    written = set(map(_operator, KERNELS))
+    return namesakes or [each for each in on_cpu if each.operator not in written] or on_cpu
 
 
 def _described(layer: Undelegated) -> str:

@@ -1,7 +1,7 @@
 """Tensors seen through strides, and the loops that copy one such view to another."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,6 +12,7 @@ from armc.firmware.conversions import aliasing
 from armc.firmware.syntax import c_type
 from armc.pte.program import SCALAR_TYPES, Storage, Tensor
 
+Loops = list[tuple[int, list[int]]]  # the length of each, and every view's stride in it
 _CASTABLE = ("bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64")
 
 
@@ -53,6 +54,12 @@ class View:
     def permuted(self, order: Sequence[int]) -> "View":
         return replace(self, axes=tuple(self.axes[axis] for axis in order))
 
+    def reversed(self, axes: Sequence[int] | None = None) -> "View":
+        view = self
+        for axis in range(len(self.axes)) if axes is None else axes:
+            view = view.sliced(axis, slice(None, None, -1))
+        return view
+
     def broadcast(self, shape: Sequence[int]) -> "View":
         own = ((1, 0),) * (len(shape) - len(self.axes)) + self.axes
         pairs = list(zip(own, shape, strict=True))
@@ -87,11 +94,7 @@ def assign(
     loops, run = _loops(views), SCALAR_TYPES[dtypes[0]][1]
     if dtypes[0] == dtypes[1] and loops and loops[-1][1] == [run, run, *[0] * len(lookups)]:
         run *= loops.pop()[0]
-    places = [
-        c.address(view.tensor, view.offset) + "".join(_term(f"i{n}", each[at]) for n, (_, each) in enumerate(loops))
-        for at, view in enumerate(views)
-    ]
-    body = []
+    places, body = _places(c, views, loops), []
     for n, lookup in enumerate(lookups):
         dtype = lookup.indices.tensor.dtype
         if dtype not in ("int32", "int64"):
@@ -104,16 +107,34 @@ def assign(
         body.append(_cast(c, places[:2], dtypes))
     elif loops or lookups or places[0] != places[1]:
         body.append(f"{_mover(c, target, source)}({places[0]}, {places[1]}, {run});")
+    _nest(c, loops, body, declares=bool(lookups))
+
+
+def for_each(c: Code, views: Sequence[View], statement: Callable[[list[str]], str]) -> None:
+    """`statement` takes the address of an element in each view. They all have one shape."""
+    if 0 not in views[0].shape:
+        loops = _loops(views)
+        _nest(c, loops, [statement(_places(c, views, loops))])
+
+
+def _places(c: Code, views: Sequence[View], loops: Loops) -> list[str]:
+    return [
+        c.address(view.tensor, view.offset) + "".join(_term(f"i{n}", each[at]) for n, (_, each) in enumerate(loops))
+        for at, view in enumerate(views)
+    ]
+
+
+def _nest(c: Code, loops: Loops, body: list[str], *, declares: bool = False) -> None:
     heads = [f"for (int32_t i{n} = 0; i{n} < {length}; i{n}++) {{" for n, (length, _) in enumerate(loops)]
-    for head in reversed(heads or ["{"] * bool(lookups)):
+    for head in reversed(heads or ["{"] * declares):
         c.add()
         body = [head, *(f"    {line}" for line in body), "}"]
     c.add(*body)
 
 
-def _loops(views: Sequence[View]) -> list[tuple[int, list[int]]]:
-    """The length of each loop, and every view's stride in it. Axes that follow on in all the views become one."""
-    loops: list[tuple[int, list[int]]] = []
+def _loops(views: Sequence[View]) -> Loops:
+    """Axes that follow on in all the views become one."""
+    loops: Loops = []
     for axes in zip(*(view.axes for view in views), strict=True):
         length, strides = axes[0][0], [stride for _, stride in axes]
         if length > 1:

@@ -94,3 +94,20 @@ def test_softmax_is_exact_until_its_sum_overflows_and_the_self_test_allows_for_t
     expected = np.stack([torch.cat([x.flatten() for x in executor_of(program)(each)]) for each in samples])
     steps = 256 * np.abs(np.frombuffer(outputs, np.float32).reshape(expected.shape) - expected)
     assert status == 0 and steps[:, :1200].max() == 0 and steps.max() <= 1
+
+
+def test_an_outputs_own_scales_and_offsets_are_restored_in_place_and_never_fused(tmp_path):
+    torch.manual_seed(0)
+    samples, gains = [(torch.randn(40, 8),) for _ in range(12)], torch.tensor([2000.0, 1, 1])
+    model = Function(lambda head, x: head(x / 3) * gains + 1013, nn.Linear(8, 3))
+    program = armc.compile(model, samples[0], "cortex-m4", calibration=samples)
+    assert {"aten::mul.out", "aten::add.out"} <= set(program.report.main.kernels)
+    expected = b"".join(executor_of(program)(sample)[0].numpy().tobytes() for sample in samples)
+    assert on_board(written(program, tmp_path), "cortex-m4", samples, "-ffp-contract=fast", "-O3") == (0, expected)
+    assert program.report.firmware.sram_bytes == 40 * 8 * 4
+
+
+def test_other_arithmetic_on_a_tensor_has_no_form(tmp_path):
+    program = armc.compile(Function(lambda x, y: x * y), (torch.ones(4, dtype=torch.int32),) * 2, M0)
+    with pytest.raises(armc.ArmcError, match=r"aten::mul\.out, and C does that only for a single value"):
+        written(program, tmp_path)

@@ -1,4 +1,4 @@
-"""Each portable kernel that only moves data, in C and in PyTorch."""
+"""Each portable kernel that has a form in C, there and in PyTorch."""
 
 import numpy as np
 import torch
@@ -16,6 +16,8 @@ X = torch.arange(120.0).reshape(2, 4, 3, 5) * 3.3 - 150
 CODES, ROW, CUBE = X.to(torch.int8), X[0, 0].short(), X[None].long()
 PICKS, SIGNED = torch.tensor([2, 0, 2]), torch.tensor([[-1], [1]])
 GRID = torch.tensor([[[[1, 0], [2, 1]]], [[[0, 2], [1, 0]]]])
+PAIRS = [(torch.tensor([x]), torch.tensor(y)) for x, y in ((0.3, 0.3), (2**40 + 6, -3), (-2, 1.5))]
+YES, LOGIC = torch.tensor(True), (aten.bitwise_and.Tensor, aten.bitwise_or.Tensor, aten.bitwise_xor.Tensor)
 
 CALLS = [
     (aten.clone.default, X),
@@ -70,6 +72,11 @@ CALLS = [
     (aten.gather.default, CODES, 2, GRID),
     (aten.scatter.src, X, -1, GRID, -X),
     (aten.scatter.value, X, 3, GRID, 0.5),
+    *((func, x, y) for func in (aten.gt.Tensor, aten.ge.Tensor, aten.eq.Tensor) for x, y in PAIRS),
+    *((func, x, y) for func in (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor) for x, y in PAIRS),
+    *((func, YES, y) for func in LOGIC for y in (YES, ~YES)),
+    *((func, *PAIRS[1]) for func in LOGIC),
+    *((aten.bitwise_not.default, x) for x in (YES, ~YES, PAIRS[1][0])),
 ]
 
 

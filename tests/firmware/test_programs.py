@@ -7,7 +7,7 @@ from torch import nn
 
 import armc
 from tests.firmware.toolchains import Host, damage, written
-from tests.pipeline import test_methods
+from tests.pipeline import test_flow, test_methods
 from tests.support import U55
 
 M0 = "cortex-m0plus"
@@ -49,3 +49,12 @@ def test_the_self_test_reaches_every_method_however_large_its_vectors(has_state,
     assert Host(source, program.data).library.model_self_test() == 0
     damage(source, f"vector_{2 * adds + 1}")
     assert Host(source, program.data).library.model_self_test() == 5
+
+
+@pytest.mark.parametrize("target", [U55, M0])
+@pytest.mark.parametrize(("kind", "samples"), [(test_flow.Wake, test_flow.pictures), (test_flow.Steps, test_flow.rows)])
+def test_each_branch_and_each_trip_of_a_loop_gives_the_hosts_bytes(kind, samples, target, tmp_path):
+    program = test_flow.built(kind, target).program
+    host, loaded = Host(written(program, tmp_path), program.data), armc.load(program)
+    for inputs in samples(5):
+        np.testing.assert_equal(host(inputs), [x.numpy() for x in loaded.run("forward", *inputs)])

@@ -182,7 +182,7 @@ int main(void) {{
 """
 
 
-def on_board(source, core, samples):
+def on_board(source, core, samples, *flags):
     """The exit status, which is the self-test's if that fails, and the bytes of every sample's outputs."""
     folder, (function, sides) = source.parent, next(iter(pointers(source.with_suffix(".h")).items()))
     reads, writes = (
@@ -193,7 +193,7 @@ def on_board(source, core, samples):
     (folder / "main.c").write_text(main)
     (folder / "in.bin").write_bytes(b"".join(np.asarray(x).tobytes() for sample in samples for x in sample))
     link = ["--specs=rdimon.specs", "-nostartfiles", f"-T{BOARD}/board.ld", "-Wl,--gc-sections", "-o", "image.elf"]
-    run(*compiler(core), BOARD / "start.c", "main.c", compiled(source, core), cmsis_nn(core), *link, cwd=folder)
+    run(*compiler(core), BOARD / "start.c", "main.c", compiled(source, core, *flags), cmsis_nn(core), *link, cwd=folder)
     qemu = [
         "qemu-system-arm",
         "-M",
