@@ -205,11 +205,8 @@ def test_gates_and_what_changed(armc_):
         "report", "cpu_operator.pte", "--against", "small_cnn.pte", "--require-full-delegation", "--json", "-"
     )
     comparison = json.loads(out)["comparison"]
-    assert (status, comparison["moved_to_cpu"]) == (3, ["topk"]) and {
-        "name": "delegates",
-        "old": 1,
-        "new": 2,
-    } in comparison["changes"]
+    assert (status, comparison["moved_to_cpu"]) == (3, ["topk"])
+    assert {"name": "delegates", "old": 1, "new": 2, "method": None} in comparison["changes"]
     assert "off the CPU  topk" in armc_("report", "small_cnn.pte", "--against", "cpu_operator.pte")[1]
 
     assert (

@@ -27,7 +27,8 @@ def growing_state(plan: Plan, seen: Observations, samples: Samples) -> Iterator[
         for _, write in uses
         if write.is_float and plan.tensors[write].qparams.is_narrow and not plan.tensors[write].refusal
     }
-    sequence, found = samples.select(max(samples.sequences, key=len)), {}
+    longest = max(samples.sequences, key=len)
+    sequence, found = samples.select(longest), {}
     for (write, sign), peaks in _steady_peaks(plan.module, sequence, list(itertools.product(names, (-1, 1)))).items():
         low, high = min(seen[write].range[0], 0), max(seen[write].range[1], 0)
         if _extrapolated(peaks) > max(sign * low, sign * high) + _OVERSHOOT * (high - low):
