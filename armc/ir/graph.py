@@ -245,6 +245,11 @@ class Node(Vertex):
         return isinstance(self.op, Constant)
 
     @property
+    def only_moves(self) -> bool:
+        """Whether each of its values is one of its first operand's, in another place."""
+        return self.op.moves_data and self.op.scaling is Scaling.PICK
+
+    @property
     def has_hints(self) -> bool:
         return self.min_bits > 8 or self.bounds is not None
 

@@ -83,7 +83,7 @@ class Conv(Op):
         rest = build.relabel(apply("SUB", x, build.requantize(high, x.qparams)), x.qparams)
         low, kernel = build.requantize(rest, QParams("int16", x.qparams.scale)), self.kernel(x.qparams, out)
         # The NPU need not saturate at 32 bits, so the high half gets a scale on which it cannot overflow.
-        gain = float(self.weight.flatten(1).sum(1).max())
+        gain = float(self.weight.abs().flatten(1).sum(1).max())
         spare = 2 ** max(math.ceil(math.log2(gain * x.qparams.scale / out.scale + 1e-9)), 0)
         coarse = replace(kernel, bias=0 * kernel.bias, out=replace(out, scale=out.scale * spare))
         upper = self.emit(ctx, high, coarse)

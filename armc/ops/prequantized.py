@@ -90,6 +90,18 @@ class Restore(Op):
         return AtTheEdge("it converts an output to float")
 
 
+class Squared(Op):
+    """The last step of dequantizing an output that leaves the delegate as its root."""
+
+    needs_extremes = True
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        return x * x
+
+    def refusal(self) -> Refusal:
+        return AtTheEdge("it converts an output to float")
+
+
 def signed(qparams: QParams) -> QParams:
     return QParams("int8", qparams.scale, qparams.zero_point - 128) if qparams.dtype == "uint8" else qparams
 

@@ -15,6 +15,7 @@ from armc.quantization.draft import Draft, Overrides
 from armc.quantization.loudness import level_frames
 from armc.quantization.observers import Observations, observe
 from armc.quantization.outputs import balance_outputs
+from armc.quantization.powers import root_of_a_power
 from armc.quantization.sharing import find_shared, root
 
 _RULES = {"division in two steps": split_steep_gain, "frames brought to full scale": level_frames}
@@ -59,6 +60,11 @@ def _conditioned(module: Module, seen: Observations, samples: Iterable[Sample], 
     twin, by_name = module.copy(), {node.name: observer for node, observer in seen.items()}
     changed = balance_outputs(module, twin, seen, samples, options.resolved_target)
     for method in twin.methods if options.resolved_target.has_int16 else ():
+        for index, port in enumerate(method.outputs):
+            if not port.format.dtype and (new := root_of_a_power(method.graph.outputs[index], by_name)):
+                method.graph.outputs[index], changed = new, True
+                method.graph.link()
+                method.rewrites.append("a power that leaves as its root")
         for node in method.graph.nodes():
             for name, rule in _RULES.items():
                 if node.is_live and (new := rule(node, by_name)):

@@ -6,10 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from armc.ir.graph import Node
-from armc.ops.arithmetic import Add, Mul, Sub
+from armc.core.errors import Refusal
+from armc.ir.graph import Node, Op
+from armc.ops.arithmetic import Add, Affine, Div, Mul, Sub
 from armc.ops.reductions import Sum
 from armc.ops.tables import Table, sample
+from armc.quantization.draft import Draft
 from armc.quantization.observers import Observer
 
 _STEEP = 512  # largest gain to least: past this, the least has under 32 steps
@@ -20,10 +22,19 @@ def split_steep_gain(node: Node, seen: Mapping[str, Observer]) -> Node | None:
     """x * f(y)   becomes   (x * sqrt(f(y))) * sqrt(f(y)), if f has a pole that y comes near. `seen` is by name."""
     if not isinstance(node.op, Mul):
         return None
-    for x, gain in (node.inputs, node.inputs[::-1]):
-        if isinstance(gain.op, Table) and x is not gain and not gain.bounds and (cap := _useful_gain(gain, seen)):
-            return _in_two_steps(node, x, gain, cap, is_signed=seen[gain.name].low < 0)
+    for x, factor in (node.inputs, node.inputs[::-1]):
+        gain = _unmoved(factor)
+        if isinstance(gain.op, Table) and x is not factor and not gain.bounds and (cap := _useful_gain(gain, seen)):
+            return _in_two_steps(node, x, factor, cap, is_signed=seen[gain.name].low < 0)
     return None
+
+
+def _unmoved(node: Node) -> Node:
+    return _unmoved(node.inputs[0]) if node.only_moves else node
+
+
+def _moved_as(node: Node, new: Node) -> Node:
+    return node.op.on(_moved_as(node.inputs[0], new)) if node.only_moves else new
 
 
 def _useful_gain(gain: Node, seen: Mapping[str, Observer]) -> float | None:
@@ -37,7 +48,8 @@ def _useful_gain(gain: Node, seen: Mapping[str, Observer]) -> float | None:
     return float(min(4 * peak, _STEEPEST * least)) if has_pole and peak > _STEEP * least else None
 
 
-def _in_two_steps(product: Node, x: Node, gain: Node, cap: float, *, is_signed: bool) -> Node:
+def _in_two_steps(product: Node, x: Node, factor: Node, cap: float, *, is_signed: bool) -> Node:
+    gain = _unmoved(factor)
     function, (divisor,) = gain.op.function, gain.inputs
 
     def root(y: Tensor) -> Tensor:
@@ -47,16 +59,28 @@ def _in_two_steps(product: Node, x: Node, gain: Node, cap: float, *, is_signed: 
     if is_signed:
         signed_root = Table(lambda y: root(y) * function(y).sign())
         second = signed_root.on(divisor).hinted(min_bits=16, bounds=(-(cap**0.5), cap**0.5))
-    _widen_terms(divisor)
-    if not x.is_constant:
-        x.hinted(min_bits=16)
-    result: Node = product.op.on(Mul().on(x, first).hinted(min_bits=16), second)
-    return result
+    for node in (*_terms(divisor), *[x] * (not x.is_constant)):
+        node.hinted(min_bits=16)
+    result: Node = product.op.on(Mul().on(x, _moved_as(factor, first)).hinted(min_bits=16), _moved_as(factor, second))
+    # A function that flattens the rare large quotients leaves the small ones to count.
+    return result.hinted(min_bits=16 if any(isinstance(user.op, Table) for user in product.users) else 8)
 
 
-def _widen_terms(total: Node) -> None:
-    stack, done = [total], set[Node]()
+def _terms(total: Node, *others: type[Op]) -> set[Node]:
+    """The tensor, and those that it comes from by sums and these other operators."""
+    stack, found = [total], set[Node]()
     while stack:
-        if (node := stack.pop()) not in done and node.is_float:
-            done.add(node.hinted(min_bits=16))
-            stack += node.inputs if isinstance(node.op, (Add, Sub, Sum)) else node.op.carried(node)
+        if (node := stack.pop()) not in found and node.is_float:
+            found.add(node)
+            stack += node.inputs if isinstance(node.op, (Add, Sub, Sum, *others)) else node.op.carried(node)
+    return found
+
+
+def keep_steep_division_in_float(draft: Draft) -> None:
+    """CMSIS-NN divides in 8 bits alone."""
+    for node in (node for node in draft.nodes if isinstance(node.op, Div)):
+        low, high = draft.seen[node.inputs[1]].range
+        if max(low, -high) * _STEEP < high - low:
+            refusal = Refusal("its divisor comes too near zero for 8 bits", "add a larger epsilon to it")
+            steps = _terms(node, Div, Mul, Affine, Table) | {x for x in node.users if isinstance(x.op, Table)}
+            draft.hard.refuse((x for x in steps if x.inputs and not x.op.products(x)), refusal)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from armc.core.dag import ordered
-from armc.ir.graph import Node, Scaling
+from armc.ir.graph import Node
 from armc.ops.arithmetic import Add, Affine, Clamp, Mul, Sub, is_square
 from armc.ops.convolution import Conv, Linear
 from armc.ops.fourier import Fourier
@@ -72,7 +72,7 @@ def _spectrum(power: Node) -> _Spectrum | None:
                 degrees[node] = 1
             elif is_square(node) or (isinstance(op, Table) and op.name == "sqrt"):
                 degrees[node] = degree(node.inputs[0]) * (2 if is_square(node) else 0.5)
-            elif is_layer or isinstance(op, (Add, Sum)) or (op.moves_data and op.scaling is Scaling.PICK):
+            elif is_layer or isinstance(op, (Add, Sum)) or node.only_moves:
                 first, *others = map(degree, node.inputs)
                 degrees[node] = first if all(other == first for other in others) else math.nan
         return degrees[node]
@@ -144,7 +144,8 @@ def _levelled(table: Node, spectrum: _Spectrum, full: float, *, by_frame: bool) 
 def _excess(peak: Node, gain: Node, degree: float, full: float) -> Node:
     """In octaves, how much the gain has added to a frame's spectrum; and for a silent frame, all that there are."""
     half_step, like = full * 2**-16, torch.ones([1] * peak.rank)
-    sound = _fine(Clamp(high=half_step).on(peak), half_step)
+    faint = _fine(Clamp(high=full / 512).on(peak), full / 256)  # in one step, the rescale would overflow
+    sound = _fine(Clamp(high=half_step).on(faint), half_step)
     silence = _fine(Affine(like * -2 * _OCTAVES / half_step, like * 2 * _OCTAVES).on(sound), 2 * _OCTAVES)
     octaves = _fine(Table(lambda gain: degree * gain.clamp(min=1).log2()).on(gain), 2 * _OCTAVES)
     return _fine(Add().on(octaves, silence), 2 * _OCTAVES)

@@ -17,6 +17,7 @@ from armc.ops.arithmetic import MASKED
 from armc.ops.convolution import Conv
 
 BINS = 4096
+PCM_STEP = 2.0**-15
 _STRIDE = 7  # a rough variance will do
 
 
@@ -53,6 +54,7 @@ class Observer:
         self.low, self.high = math.inf, -math.inf
         self.has_nan = False
         self.is_whole = True  # only inputs are watched for fractions
+        self.is_on_pcm_steps, self.has_odd_steps = True, False
         self.unmasked = 0.0  # the largest magnitude among values that are no mask
         self.is_gapped = True  # whether every value that is far below zero is about the same, as a mask's are
         self.counts = np.zeros(BINS) if histogram else None
@@ -76,6 +78,11 @@ class Observer:
         return not self.has_nan and all(map(math.isfinite, self.range))
 
     @property
+    def is_pcm(self) -> bool:
+        """Whether it holds 16-bit sound."""
+        return self.is_on_pcm_steps and self.has_odd_steps and -1 <= self.low < 0 < self.high < 1
+
+    @property
     def spread(self) -> float:
         """How much the peak differs from one sample to the next, relatively."""
         count, total, squares = self.log_peaks
@@ -97,6 +104,9 @@ class Observer:
             masked = in_memory <= MASKED / 2
             self.is_gapped &= float(in_memory[masked].max()) <= max(0.9 * low, -1e8)
             self.unmasked = max(self.unmasked, float(in_memory.masked_fill(masked, 0).abs().max()))
+        self.is_on_pcm_steps = self.is_on_pcm_steps and peak <= 1 and not (in_memory / PCM_STEP).frac().any()
+        if self.is_on_pcm_steps and not self.has_odd_steps:
+            self.has_odd_steps = bool((in_memory / PCM_STEP % 2).any())
         if self.channels:
             self.channels.observe(tensor)
         if 1e-30 < peak < 1e30 and self.counts is not None:

@@ -3,39 +3,49 @@
 Where 16 bits mend that, they are used. Otherwise the parts are made alike, and the CPU restores them as it dequantizes.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from armc.data.samples import Sample
-from armc.ir.graph import Node, Scaling
+from armc.ir.graph import Node, constant
 from armc.ir.module import Method, Module
-from armc.ops.arithmetic import Affine, Clamp
+from armc.ops.arithmetic import Add, Affine, Clamp, Maximum, Minimum, Sub
 from armc.ops.convolution import Conv
 from armc.ops.movement import Concat, Pad
 from armc.ops.prequantized import Requantize, Restore
+from armc.ops.reductions import Sum
 from armc.ops.tables import Table
 from armc.quantization.draft import Draft
-from armc.quantization.observers import Observations, running
+from armc.quantization.observers import Observations, Observer, running
 from armc.targets import Target
 
 # How many times coarser the output's step is than what a part's operands resolve.
 _NEEDS_16_BITS, _NEEDS_OWN_SCALE, _NEEDS_OWN_SCALE_IN_8_BITS = 8, 64, 24
 _DEAD = 2**24  # past this, a part is float32's own noise
 _PART_MARGIN, _CHANNEL_MARGIN = 2, 4  # calibration shows a channel's range only roughly
-_FEWEST_SAMPLES = 8  # that can show an offset, or a channel's range
+_FEWEST_VALUES = 8  # that can show an offset, or a channel's range
 
 
 def _is_plumbing(node: Node) -> bool:
-    moves = node.op.moves_data and node.op.scaling is Scaling.PICK and not isinstance(node.op, Pad)
-    return moves or isinstance(node.op, Concat)
+    return (node.only_moves and not isinstance(node.op, Pad)) or isinstance(node.op, Concat)
 
 
 def _parts(output: Node) -> list[Node]:
     """The tensors whose values an output holds."""
     return list(dict.fromkeys(part for x in output.inputs for part in _parts(x))) if _is_plumbing(output) else [output]
+
+
+def _terms(node: Node) -> Sequence[Node]:
+    """The operands whose offsets add up to its own."""
+    return node.inputs if isinstance(node.op, (Add, Sub, Sum)) or (_is_plumbing(node) and len(node.inputs) == 1) else ()
+
+
+def _count(node: Node) -> float:
+    """How many times an offset in its operand reaches its result."""
+    return node.inputs[0].size / node.size * node.op.factor if isinstance(node.op, Sum) else 1
 
 
 def _span(seen: Observations, node: Node) -> float:
@@ -46,7 +56,7 @@ def _span(seen: Observations, node: Node) -> float:
 def _channel_gains(part: Node) -> tuple[Node, Tensor] | None:
     """For a part that can take a scale for each channel: its operand, and how much of that each channel passes on."""
     op = part.op
-    if op == Clamp(low=0):
+    if isinstance(op, Clamp):
         return _channel_gains(part.inputs[0])
     if isinstance(op, Conv) and op.scales is None:
         return part.inputs[0], op.weight.flatten(1).norm(dim=1).reshape(*[1] * (part.rank - 1), -1)
@@ -63,6 +73,8 @@ def _resolved_span(seen: Observations, part: Node) -> float:
     low, high = seen[part].range
     if isinstance(part.op, Table) and (operand := seen[part.inputs[0]]).high > operand.low:
         return (high - low) * _span(seen, part.inputs[0]) / (operand.high - operand.low)
+    if terms := _terms(part):
+        return _count(part) * max(seen[term].range[1] - seen[term].range[0] for term in terms)
     return _span(seen, part)
 
 
@@ -79,7 +91,15 @@ def _coarse_outputs(module: Module, seen: Observations, limit: float) -> Iterato
 
 
 def widen_outputs(draft: Draft) -> None:
-    draft.preferred_wide.update(output for *_, output in _coarse_outputs(draft.module, draft.seen, _NEEDS_16_BITS))
+    for *_, output in _coarse_outputs(draft.module, draft.seen, _NEEDS_16_BITS):
+        draft.preferred_wide.add(output)
+        stack = _parts(output)
+        while stack:
+            for term in _terms(stack.pop()):
+                low, high = draft.seen[term].range
+                if term not in draft.preferred_wide and _span(draft.seen, term) > 2 * (high - low):
+                    draft.preferred_wide.add(term)
+                    stack.append(term)
 
 
 @dataclass
@@ -100,11 +120,11 @@ def balance_outputs(
     extents = (
         _extents(module, seen, samples, {part for *_, output in found for part in _parts(output)}) if found else {}
     )
-    changed = False
+    changed, by_name = False, {node.name: observer for node, observer in seen.items()}
     for method, index, _ in found:
         own = twin.methods[module.methods.index(method)]
         output = own.graph.outputs[index]
-        if (balanced := _balanced(output, {part: extents[part.name] for part in _parts(output)})) is not None:
+        if (balanced := _balanced(output, {part: extents[part.name] for part in _parts(output)}, by_name)) is not None:
             own.graph.outputs[index], changed = balanced, True
             own.graph.link()
             own.rewrites.append("a scale for each part of an output")
@@ -116,12 +136,17 @@ def _extents(module: Module, seen: Observations, samples: Iterable[Sample], part
         part.name: _Extent(torch.tensor(seen[part].range[0]), torch.tensor(seen[part].range[1])) for part in parts
     }
     shapes = {}
-    for part in (part for part in parts if seen[part].samples >= _FEWEST_SAMPLES):
-        if found := _channel_gains(part):
+    for part in parts:
+        found = _channel_gains(part)
+        if seen[part].samples < 2 or seen[part].samples * part.size < _FEWEST_VALUES * (
+            found[1].numel() if found else 1
+        ):
+            continue
+        if found:
             shapes[part] = found[1].shape
             low, high = (torch.full(found[1].shape, end) for end in (torch.inf, -torch.inf))
-            extents[part.name] = _Extent(low, high, takes_offset=not isinstance(part.op, Clamp))
-        extents[part.name].takes_offset |= isinstance(part.op, Table)
+            extents[part.name] = _Extent(low, high, takes_offset=True)
+        extents[part.name].takes_offset |= isinstance(part.op, Table) or bool(_terms(part))
 
     def watch(node: Node, result: Tensor, _: list[Tensor]) -> Tensor:
         if node in shapes:
@@ -136,7 +161,7 @@ def _extents(module: Module, seen: Observations, samples: Iterable[Sample], part
     return extents
 
 
-def _balanced(output: Node, extents: Mapping[Node, _Extent]) -> Node | None:
+def _balanced(output: Node, extents: Mapping[Node, _Extent], seen: Mapping[str, Observer]) -> Node | None:
     offsets, reaches = {}, {}
     for part, extent in extents.items():
         peak = torch.maximum(extent.low.abs(), extent.high.abs())
@@ -154,7 +179,7 @@ def _balanced(output: Node, extents: Mapping[Node, _Extent]) -> Node | None:
     def rebuilt(node: Node) -> tuple[Node, Tensor, Tensor]:
         """The node from the balanced parts, and the scale and offset that restore each of its elements."""
         if node in extents:
-            new = _then_affine(node, 1 / scales[node], -offsets[node] / scales[node])
+            new = _then_affine(node, 1 / scales[node], -offsets[node] / scales[node], seen)
             return new, scales[node].expand(node.shape), offsets[node].expand(node.shape)
         inputs, *constants = zip(*map(rebuilt, node.inputs), strict=True)
         scale, offset = (node.op.evaluate(*each) for each in constants)
@@ -171,14 +196,20 @@ def _in_place_of(old: Node, new: Node) -> Node:
     return new.hinted(min_bits=old.min_bits)
 
 
-def _then_affine(part: Node, scale: Tensor, offset: Tensor) -> Node:
+def _then_affine(part: Node, scale: Tensor, offset: Tensor, seen: Mapping[str, Observer]) -> Node:
+    """part * scale + offset, with both taken up by the operator that brought the offset in."""
     op = part.op
     if bool((scale == 1).all()) and not offset.any():
         return part
-    if op == Clamp(low=0):
-        new = op.on(_then_affine(part.inputs[0], scale, offset))
+    if isinstance(op, Clamp):
+        new = _clamped(_then_affine(part.inputs[0], scale, offset, seen), *(end * scale + offset for end in op.limits))
+    elif (terms := _terms(part)) and offset.any():
+        # Each term but the first is centred, and the first takes what is left.
+        middles = [-scale * sum(seen[term.name].range) / 2 for term in terms[1:]]
+        rest = offset / _count(part) - sum(middles) * (-1 if isinstance(op, Sub) else 1)
+        new = op.on(*(_then_affine(x, scale, own, seen) for x, own in zip(terms, [rest, *middles], strict=True)))
     elif isinstance(op, Conv) and op.scales is None:
-        new = op.then_affine(scale.flatten(), offset.flatten()).on(*part.inputs)
+        new = op.then_affine(*(each.flatten().expand(len(op.bias)) for each in (scale, offset))).on(*part.inputs)
     elif isinstance(op, Affine):
         new = Affine(op.scale * scale, op.offset * scale + offset).on(*part.inputs)
     elif isinstance(op, Table):
@@ -186,6 +217,13 @@ def _then_affine(part: Node, scale: Tensor, offset: Tensor) -> Node:
     else:
         new = Affine(scale.reshape([1] * part.rank), offset.reshape([1] * part.rank)).on(part)
     return _in_place_of(part, new)
+
+
+def _clamped(x: Node, low: Tensor, high: Tensor) -> Node:
+    for op, bound in ((Maximum(), low), (Minimum(), high)):
+        if bound.unique().numel() > 1:
+            x = op.on(x, constant(bound))
+    return Clamp(float(low.min()), float(high.max())).on(x)
 
 
 def _without_repeats(values: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from armc.ops.convolution import Conv
 from armc.options import Options
 from armc.quantization import widths
 from armc.quantization.calibration import Calibration
+from armc.quantization.divisors import keep_steep_division_in_float
 from armc.quantization.draft import Draft, Overrides
 from armc.quantization.masks import saturate_masks
 from armc.quantization.observers import observe
@@ -40,6 +41,7 @@ def plan(calibration: Calibration, options: Options, overrides: Overrides | None
     masked = saturate_masks(draft)
     mark_whole_numbers(draft)
     protect_inputs(draft)
+    keep_steep_division_in_float(draft)
     _refuse_what_no_integer_holds(draft, (node for node in draft.nodes if node not in masked))
     widths.choose_widths(draft)
     qparams = choose_qparams(draft)

@@ -2,22 +2,24 @@
 
 from collections.abc import Mapping
 
+import torch
+
+from armc.core.dag import ordered
 from armc.core.errors import Refusal
 from armc.core.qparams import QParams
 from armc.ir.graph import Node, Scaling
 from armc.ops.arithmetic import Add, Affine, Clamp, Sub, is_square
 from armc.ops.convolution import Conv, ConvTranspose, Linear
+from armc.ops.prequantized import Squared
 from armc.ops.reductions import Sum
 from armc.ops.tables import Table
 from armc.quantization.draft import Draft
+from armc.quantization.observers import Observer
 from armc.quantization.sharing import root
 from armc.tosa.integers import LARGEST_POWER
 
 _HEADROOM = 4  # which is twice the amplitude
-
-
-def _only_moves(node: Node) -> bool:
-    return node.op.moves_data and node.op.scaling is Scaling.PICK
+_FAINT, _FAINT_IN_8_BITS = 512, 64  # times under the peak, where a value has only a few steps
 
 
 def _is_filter_bank(node: Node) -> bool:
@@ -36,7 +38,7 @@ def _flows(draft: Draft) -> list[Node]:
             )
         elif node.inputs and all(x in found for x in node.inputs):
             is_root = isinstance(node.op, Table) and draft.seen[node].low >= 0
-            is_power = is_root or isinstance(node.op, (Add, Sum)) or _only_moves(node) or _is_filter_bank(node)
+            is_power = is_root or isinstance(node.op, (Add, Sum)) or node.only_moves or _is_filter_bank(node)
         else:
             continue
         if is_power and node not in draft.hard.whole:
@@ -46,7 +48,7 @@ def _flows(draft: Draft) -> list[Node]:
 
 def _is_filtered(node: Node) -> bool:
     """If not, a sum over an axis is a norm's statistic, which has cheaper rules of its own."""
-    return any(_is_filter_bank(user) or (_only_moves(user) and _is_filtered(user)) for user in node.users)
+    return any(_is_filter_bank(user) or (user.only_moves and _is_filtered(user)) for user in node.users)
 
 
 def widen_powers(draft: Draft) -> None:
@@ -61,8 +63,52 @@ def widen_powers(draft: Draft) -> None:
     if not draft.target.has_int16:
         kept = [node for node in draft.powers if is_fine[node]]
         tables = [user for node in kept for user in node.users if isinstance(user.op, Table)]
-        draft.hard.refuse([*kept, *tables], Refusal(f"a spectrum needs more than {draft.target.name}'s 8 bits"))
+        signal = ordered(
+            kept, {node for node in draft.nodes if node.min_bits <= 8 and node not in kept and not node.only_moves}
+        )
+        draft.hard.refuse(
+            [*(x for x in signal if x.inputs), *tables],
+            Refusal(f"a spectrum needs more than {draft.target.name}'s 8 bits"),
+        )
+    for table in (user for node in draft.powers for user in node.users if isinstance(user.op, Table)):
+        moved = table
+        while moved.is_private and moved.users[0].only_moves:
+            moved = moved.users[0]
+        if _is_mostly_faint(draft.seen[moved], _FAINT_IN_8_BITS):
+            draft.preferred_wide.add(table)
     draft.preferred_wide |= draft.powers | {node.inputs[0] for node in draft.powers if is_square(node)}
+
+
+def root_of_a_power(output: Node, seen: Mapping[str, Observer]) -> Node | None:
+    """For a spectrum that is an output, if most of it would be lost: its root, which the CPU squares."""
+    if output.name not in seen:
+        return None
+    moves, power = list[Node](), output
+    while power.only_moves and len(power.inputs) == 1:
+        moves, power = [power, *moves], power.inputs[0]
+    observer = next((seen[x.name] for x in (power, *moves) if seen[x.name].counts is not None), None)
+    if not (observer and observer.is_finite and _is_spectrum(power)):
+        return None
+    if not _is_mostly_faint(observer, _FAINT):
+        return None
+    result = Table(torch.sqrt).on(power).hinted(min_bits=16)
+    result.origins = power.origins
+    for move in moves:
+        result = move.op.on(result)
+        result.origins = move.origins
+    return Squared().on(result)
+
+
+def _is_mostly_faint(seen: Observer, ratio: float) -> bool:
+    values, counts = seen.distribution()
+    return seen.low >= 0 and bool(counts[values < seen.high / ratio].sum() > counts.sum() / 2)
+
+
+def _is_spectrum(node: Node) -> bool:
+    if is_square(node):
+        return root(node.inputs[0]).min_bits > 8
+    is_sum = isinstance(node.op, (Add, Sum)) or _is_filter_bank(node)
+    return (is_sum or node.only_moves) and all(map(_is_spectrum, node.inputs))
 
 
 def widen_features(draft: Draft) -> None:
@@ -80,6 +126,9 @@ def widen_features(draft: Draft) -> None:
         if node.exits or not draft.features.isdisjoint(node.users):
             draft.features.add(node)
     draft.preferred_wide |= draft.features
+    for node in (node for node in draft.nodes if node in draft.features and not draft.target.has_int16):
+        if refusal := draft.hard.refusals.get(node.inputs[0]):
+            draft.hard.refuse([node], refusal)
 
 
 def _in_32_bits(draft: Draft, qparams: Mapping[Node, QParams]) -> list[Node]:

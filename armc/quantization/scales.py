@@ -14,6 +14,7 @@ from armc.ops.matmul import MatMul
 from armc.ops.reductions import Sum
 from armc.ops.tables import ZOOM, Table, sample
 from armc.quantization.draft import Draft
+from armc.quantization.observers import PCM_STEP
 from armc.quantization.powers import power_qparams
 from armc.quantization.ranges import Response, best_range, observed_range, sloping_part
 from armc.quantization.sharing import SharedQParams, find_shared, root
@@ -127,6 +128,8 @@ def _calibrated(draft: Draft, shared: SharedQParams, dtype: str) -> QParams:
         return whole_number_qparams(low, high, dtype) or QParams.covering(low, high, dtype)
     limits = _limits(draft, nodes, low, high)
     if dtype == "int16":
+        if all(each.is_pcm for each in observed):  # on its own steps, or a power of two finer, it is exact
+            return QParams(dtype, PCM_STEP * min(2.0 ** math.ceil(math.log2(max(-low, high) * _INT16_HEADROOM)), 1))
         if draft.features.issuperset(nodes):
             return QParams.covering(low * _QUIET_HEADROOM, high * _QUIET_HEADROOM, dtype)
         if response := _response(nodes):  # the table's 512 pieces are the limit here, and not the bits

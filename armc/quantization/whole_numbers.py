@@ -80,11 +80,9 @@ def _probes(draft: Draft, source: Node) -> np.ndarray:
     low, high = draft.seen[source].range if draft.seen[source].is_finite else (0, 0)
     # Wider than what was seen, on which a smooth function may be flat, and at no round values.
     points = np.linspace(low - math.pi, high + math.e, _PROBES)
-    return (
-        points.round()
-        if source in draft.hard.whole
-        else np.sort(np.concatenate([points, np.linspace(low, high, _PROBES)]))
-    )
+    near_zero = np.outer([-1, 1], np.geomspace(0.011, 110, 9)).ravel()  # where all of a sigmoid's slope may lie
+    points = np.concatenate([points, near_zero.clip(low, high)])
+    return np.sort(points.round() if source in draft.hard.whole else [*points, *np.linspace(low, high, _PROBES)])
 
 
 def whole_number_qparams(low: float, high: float, dtype: str) -> QParams | None:
