@@ -41,6 +41,7 @@ class Program:
     report: Report = field(repr=False)
     tosa: list[bytes] = field(repr=False)  # each delegate's graph, in the order in which they run
     test_vectors: bundle.TestVectors = field(repr=False)
+    plan: str | None = field(default=None, repr=False)  # with `minimize` or `plan`: the file of --save-plan
 
     def save(self, path: FilePath) -> None:
         """Write the .pte, whole or not at all."""
@@ -144,7 +145,12 @@ def split_options(**given: Any) -> tuple[Options, Gates]:
     for unknown in given.keys() - {*names[0], *names[1]}:
         raise UsageError(f"unknown option {unknown}.{did_you_mean(unknown, [*names[0], *names[1]])}")
     options, gates = ({name: given[name] for name in own if name in given} for own in names)
-    return Options(**options), Gates(**gates)
+    settings, limits = Options(**options), Gates(**gates)
+    if settings.minimize and not limits.has_floor:
+        raise UsageError("--minimize needs a floor on accuracy: add --min-snr, --min-agreement or --max-drop")
+    if settings.minimize and not settings.verify:
+        raise UsageError("--minimize verifies that the program keeps its floor: drop --no-verify")
+    return settings, limits
 
 
 def read_older(against: FilePath | None, gates: Gates) -> Report | None:
@@ -158,15 +164,20 @@ def build(model: Model, options: Options, gates: Gates, older: Report | None = N
 
     if options.scores_every_sample and not options.verify_samples:
         options = dataclasses.replace(options, verify_samples=sys.maxsize)
-    data, report, tosa, vectors = compile_model(model, options)
+    result = compile_model(model, options, gates, lambda trial: _gated(trial, gates, older).gates)
+    data, report = result.data, result.report
     report.notes += model.remarks.notes
     report.warnings += model.remarks.warnings
-    return Program(data, _judged(data, report, gates, older), tosa, vectors)
+    return Program(data, _judged(data, report, gates, older), result.tosa, result.test_vectors, result.plan)
 
 
 def _judged(data: bytes, report: Report, gates: Gates, older: Report | None) -> Report:
     if gates.as_firmware and not report.firmware:
         translate(data, report, "model")  # which raises the reason
+    return _gated(report, gates, older)
+
+
+def _gated(report: Report, gates: Gates, older: Report | None) -> Report:
     report.comparison = compare(older, report, gates.as_firmware) if older else None
     gates.apply(report)
     return report

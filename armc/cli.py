@@ -156,6 +156,11 @@ def main(verbose: bool) -> None:
 @_vela_option("--memory-mode", metavar="NAME", help="A memory mode in that file.")
 @click.option("--optimise", "--optimize", metavar="GOAL", default="Performance", help="Performance or Size.")
 @_vela_option("--arena-cache-size", metavar="SIZE", help="Vela's goal for scratch, or its limit on fast scratch.")
+@click.option(
+    "--minimize", "--minimise", metavar="FIGURE", help="Trade accuracy, down to a floor, for flash, cycles or sram."
+)
+@click.option("--save-plan", type=FILE, help="Write what --minimize decided.")
+@click.option("--plan", type=FILE, help="Build from those decisions, with no search.")
 @click.option("--intermediates", type=FILE, metavar="DIR", help="Keep each stage's graph, and each delegate's TOSA.")
 @click.option("--verify/--no-verify", default=True, help="Run the result on the host. [default: on]")
 @click.option("--verify-samples", metavar="N", type=int, help="[default: as many as take a few seconds]")
@@ -170,6 +175,7 @@ def compile_command(
     test_inputs: Path | None,
     inputs: Sequence[str],
     bundle_path: Path | None,
+    save_plan: Path | None,
     against: Path | None,
     settings: Path | None,
     verbose: bool,
@@ -178,16 +184,20 @@ def compile_command(
     """Compile MODEL: a .py file (or file.py:NAME), a .pt2 from torch.export, or a .pt with a whole module."""
     views = _Views.take(given)
     origin = click.get_current_context().get_parameter_source
-    if origin("int8") is ParameterSource.COMMANDLINE and origin("int16") is ParameterSource.DEFAULT_MAP:
-        given["int16"] = False
+    for flag, other, off in (("int8", "int16", False), ("plan", "minimize", None), ("minimize", "plan", None)):
+        if origin(flag) is ParameterSource.COMMANDLINE and origin(other) is ParameterSource.DEFAULT_MAP:
+            given[other] = off
+    given["plan"] = given["plan"] and given["plan"].absolute()  # the model's own code may change the folder
     options, gates = api.split_options(**given)
+    if save_plan and not (options.minimize or options.plan):
+        raise UsageError("--save-plan writes what --minimize decides: add that flag")
     source = ModelFile.parse(model)
     source.check(options, inputs)
     if (bundle_path or views.firmware) and not options.verify:
         options = replace(options, verify=True, verify_samples=1)  # their expected outputs come from a run
     output = output or Path(f"{source.path.stem}.pte")
     read = [source.path, *calibration, test_inputs, Path(given["config"] or STOCK_CONFIG), against, settings]
-    files.check_outputs([output, bundle_path, *views.paths], read, views.folders)
+    files.check_outputs([output, bundle_path, save_plan, *views.paths], [*read, given["plan"]], views.folders)
     older = api.read_older(against, gates)
 
     with working(verbose=verbose) as progress, native.helpers(warm=2 * bool(options.vela)):
@@ -205,12 +215,15 @@ def compile_command(
         gc.enable()
         counter = progress.counter(logged=options.scores_every_sample)
         with contextlib.chdir("."):  # the model's own code may change it
-            program = api.build(loaded, replace(options, progress=progress, counter=counter), gates, older)
+            shown = replace(options, progress=progress, counter=counter, trial=progress.trial)
+            program = api.build(loaded, shown, gates, older)
 
     written = {output: program.data}
     if options.resolved_target.backend == "TOSABackend" and not files.is_device(output):
         suffixes = [".tosa"] if len(program.tosa) == 1 else [f".{n}.tosa" for n in range(len(program.tosa))]
         written |= {output.with_suffix(suffix): tosa for suffix, tosa in zip(suffixes, program.tosa, strict=True)}
+    if save_plan and program.plan:
+        written[save_plan] = program.plan.encode()
     if bundle_path:
         written[bundle_path] = program.bundle()
         vectors = program.test_vectors

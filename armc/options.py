@@ -17,6 +17,7 @@ from armc.targets.vela import Vela, configure
 
 Path = str | os.PathLike[str]
 MAX_TENSOR_ELEMENTS = 2**28
+FIGURES = ("flash", "cycles", "sram")
 _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
 _FORMAT_TYPES = ("uint8", "int8", "int16", "float32")
 _INPUT_TYPES = ("float32", "float16", "float64", "int64", "int32", "int16", "int8", "uint8", "bool")
@@ -165,6 +166,8 @@ class Options:
     max_sram: int | str | None = None
     max_drop: float | None = None
     min_agreement: float | None = None
+    minimize: str | None = None
+    plan: Path | None = None
     intermediates: Path | None = None
     verify: bool = True
     verify_samples: int | None = None
@@ -173,6 +176,7 @@ class Options:
     as_firmware: bool = False  # --max-sram is to be met by the C of --firmware
     progress: Callable[[str], None] = lambda step: None
     counter: Callable[[int, int], None] = lambda done, total: None  # of the samples that are verified
+    trial: Callable[[str], None] = lambda outcome: None  # of each of a search's trials
 
     def __post_init__(self) -> None:
         target = self.resolved_target
@@ -201,7 +205,22 @@ class Options:
             raise UsageError("mean, std and rate belong in --input-format, not in --output-format")
         if self.max_sram is not None:
             parse_size(self.max_sram)
+        self._check_search()
         _ = self.vela, self.core
+
+    def _check_search(self) -> None:
+        target, figure = self.resolved_target, self.minimize
+        if figure is not None and self.plan is not None:
+            raise UsageError("--plan builds with no search, so drop either it or --minimize")
+        if (figure is not None or self.plan is not None) and not self.quantized:
+            raise UsageError(f"--{'plan' if figure is None else 'minimize'} is for quantized models: add --int")
+        if figure not in (None, *FIGURES):
+            raise UsageError(
+                f"--minimize takes flash, cycles or sram, not {figure!r}.{did_you_mean(str(figure), FIGURES)}"
+            )
+        if not target.npu and (figure == "cycles" or (figure == "sram" and target.backend)):
+            what = "cycles are" if figure == "cycles" else "delegates' SRAM is"
+            raise UsageError(f"--minimize {figure} needs an Ethos-U target: on {target.name}, the {what} unknown")
 
     def require_quantization(self) -> None:
         """For a float model."""

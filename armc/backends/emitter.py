@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._ops import OpOverload
 
+from armc.core.torch_private import OpOverload, schema
 from armc.ops.portable import kernel_for
 from armc.pte.program import SCALAR_TYPES, Instruction, Method, OptionalTensors, Storage, Tensor
 
@@ -45,8 +45,8 @@ class Emitter:
         """A functional ATen call, as its out variant."""
         kernel = kernel_for(func)
         assert kernel
-        given = {**dict(zip((formal.name for formal in func._schema.arguments), args, strict=False)), **kwargs}
-        formals = kernel._schema.arguments
+        given = {**dict(zip((formal.name for formal in schema(func).arguments), args, strict=False)), **kwargs}
+        formals = schema(kernel).arguments
         like = next((arg for arg in args if isinstance(arg, Tensor)), results[0])
         values = [_value(given.get(f.name, f.default_value), str(f.real_type), like) for f in formals if not f.is_out]
         as_list = any(formal.is_out and "List" in str(formal.type) for formal in formals)

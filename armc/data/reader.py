@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from armc.core.errors import ArmcError
 from armc.core.qparams import QParams
 from armc.core.remarks import Remarks
 from armc.core.sources import user_code
+from armc.core.torch_private import pytree
 from armc.data import labels, media, pixels
 from armc.data.arrays import SUFFIXES, opened
 from armc.data.folders import class_names, listed, sample_files, unzipped

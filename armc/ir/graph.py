@@ -14,6 +14,7 @@ from torch import Tensor
 from armc.core.dag import Vertex
 from armc.core.errors import Refusal
 from armc.core.qparams import BOOL, INT8, QParams
+from armc.core.torch_private import NO_TORCH_FUNCTION, wrapper_subclass
 from armc.ir.planned import Range, TensorPlan
 from armc.targets import Target
 from armc.tosa.autotuner import Autotuner
@@ -275,10 +276,10 @@ class Traced(Tensor):
     node: Node
     aliases: list[Traced]
     is_stale: bool
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = NO_TORCH_FUNCTION  # type: ignore[assignment]
 
     def __new__(cls, node: Node) -> Traced:
-        self = Tensor._make_wrapper_subclass(cls, node.shape, dtype=node.dtype)
+        self = wrapper_subclass(cls, node.shape, dtype=node.dtype)
         self.node, self.aliases, self.is_stale = node, [], False
         return self
 

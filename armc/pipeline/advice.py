@@ -7,7 +7,7 @@ from dataclasses import replace
 from armc.core.errors import ArmcError
 from armc.options import Options
 from armc.report import words
-from armc.report.model import Advice, LayerError, MethodReport, Report
+from armc.report.model import Advice, LayerError, MethodReport, OutputAccuracy, Report
 
 _NOISE_SHARE, _MAX_LAYERS = 0.9, 6  # of the noise, that the layers of one remedy should add between them
 _MIN_GAIN_DB = 1
@@ -68,23 +68,32 @@ def _flags(flag: str, names: Sequence[str]) -> str:
     return shlex.join(word for name in names for word in (flag, name))
 
 
-def verification_warnings(report: Report, options: Options) -> Iterator[str]:
+def _outputs(report: Report) -> Iterator[tuple[str, MethodReport, OutputAccuracy]]:
     for method in report.methods:
-        if not method.accuracy:
-            yield f"no test sample calls {method.name}, so it was not verified"
-            continue
-        for output in method.accuracy.outputs:
-            name = f"{method.name}: " * (len(report.methods) > 1) + output.name
-            if output.is_poor:
-                yield f"{name} is poor: {output.snr_db:.1f} dB against the float model. {_remedy(method, options)}"
-            elif output.ruined:
-                yield f"{name} reads {output.snr_db:.1f} dB, but has {output.ruined}. {_remedy(method, options)}"
-            elif output.rows_in_common is not None and output.rows_in_common < _COMMON_ROWS:
-                yield f"{name} has only {output.rows_in_common:.0%} of its rows in common with the float model's."
+        for output in method.accuracy.outputs if method.accuracy else ():
+            yield f"{method.name}: " * (len(report.methods) > 1) + output.name, method, output
+
+
+def poor_outputs(report: Report, options: Options) -> Iterator[str]:
+    for name, method, output in _outputs(report):
+        if output.is_poor:
+            yield f"{name} is poor: {output.snr_db:.1f} dB against the float model. {_remedy(method, options)}"
+
+
+def faulty_parts(report: Report, options: Options) -> Iterator[str]:
+    for method in (method for method in report.methods if not method.accuracy):
+        yield f"no test sample calls {method.name}, so it was not verified"
+    for name, method, output in _outputs(report):
+        if output.ruined and not output.is_poor:
+            yield f"{name} reads {output.snr_db:.1f} dB, but has {output.ruined}. {_remedy(method, options)}"
+        elif not output.is_poor and output.rows_in_common is not None and output.rows_in_common < _COMMON_ROWS:
+            yield f"{name} has only {output.rows_in_common:.0%} of its rows in common with the float model's."
 
 
 def _remedy(method: MethodReport, options: Options) -> str:
     more = " --explain-error finds the layers at fault, and tries flags for them." * (not options.explain_error)
+    if options.minimize or options.plan:
+        return "A higher floor for --minimize trades less."
     if not method.advice:
         return f"Do the calibration samples cover these?{more}"
     if (best := method.advice[0]).helps:

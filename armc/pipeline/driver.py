@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import torch
 
 from armc import native
-from armc.backends.builds import Build, build
+from armc.backends.builds import Build
 from armc.backends.delegates import find_converter
 from armc.backends.package import constant_method
-from armc.backends.place import costs_for
 from armc.core import files
 from armc.core.errors import ArmcError, InternalError, first_line
 from armc.core.version import VERSION
@@ -30,21 +29,25 @@ from armc.pipeline import advice, checks, diagnose, explain, repeats, verify
 from armc.pipeline.describe import describe
 from armc.pipeline.growing_state import growing_state
 from armc.pipeline.hidden_state import refuse_hidden_state
+from armc.pipeline.searching import Searching
 from armc.pte import reader, writer
 from armc.pte.bundle import TestVectors
 from armc.pte.program import Method
-from armc.quantization.applying import apply
 from armc.quantization.calibration import calibrate
 from armc.quantization.idle_channels import without_idle_channels
 from armc.quantization.planning import Plan, float_plan
 from armc.report import record
-from armc.report.model import Facts, LayerError, Report
+from armc.report.gates import Gates
+from armc.report.model import Facts, Gate, LayerError, Report
 from armc.report.reading import report_of, system_of
+from armc.report.trades import Traded
 from armc.rewrites.simplify import simplify
-from armc.search.fit import fit_sram
+from armc.search.building import Builder
+from armc.search.recipe import Recipe
 from armc.tosa import dialect
 
 _PRODUCTS_FOR_TWO_THREADS = 100_000_000
+_SAMPLES_OF_A_FIT = 100
 
 
 class Result(NamedTuple):
@@ -52,9 +55,11 @@ class Result(NamedTuple):
     report: Report
     tosa: list[bytes]
     test_vectors: TestVectors
+    plan: str | None
 
 
-def compile_model(model: Model, options: Options) -> Result:
+def compile_model(model: Model, options: Options, gates: Gates, gates_of: Callable[[Report], list[Gate]]) -> Result:
+    """The gates only steer a search: the caller applies them to the result."""
     if options.resolved_target.backend == "VgfBackend":
         find_converter()
     with native.helpers(), contextlib.ExitStack() as stack, torch.no_grad(), torch.random.fork_rng(devices=[]):
@@ -65,9 +70,16 @@ def compile_model(model: Model, options: Options) -> Result:
         run = _Run(options, stack)
         stack.callback(run.write_intermediates)
         exported, module, samples = run.in_float(model)
-        if sum(map(verify.products, module.nodes())) > _PRODUCTS_FOR_TWO_THREADS:
+        is_searching = bool(options.minimize or options.plan)
+        products = sum(node.op.products(node) for node in module.nodes())
+        if products * (_SAMPLES_OF_A_FIT if is_searching else 1) > _PRODUCTS_FOR_TWO_THREADS:
             torch.set_num_threads(2)
-        return run.program(exported, run.planned(module, samples), samples)
+        if is_searching:
+            run.search(model, module, samples, gates, gates_of)
+        result = run.program(exported, run.planned(module, samples), samples)
+        if is_searching and options.verify and not gates.has_floor:  # outside the record, which no gate may change
+            result.report.warnings += advice.poor_outputs(result.report, options)
+        return result
 
 
 class _Run:
@@ -78,6 +90,9 @@ class _Run:
         self.layer_errors: list[LayerError] = []
         self.weights: repeats.Fingerprints = {}
         self.dumps: dict[str, bytes] = {}
+        self.builder = Builder(options, self.report_of)
+        self.searching: Searching | None = None
+        self.traded: Traded | None = None
 
     @contextlib.contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -129,16 +144,28 @@ class _Run:
         self.sample_count = min(options.verify_samples or verify.affordable_samples(module), len(samples.tests))
         return module
 
+    def search(
+        self, model: Model, module: Module, samples: SampleSets, gates: Gates, gates_of: Callable[[Report], list[Gate]]
+    ) -> None:
+        with self.stage("search" if self.options.minimize else "fit"):
+            self.searching = Searching(module, samples.calibration, self.builder)
+            if self.options.minimize:
+                self.searching.minimize(self.options.minimize, model, gates, gates_of)
+
     def planned(self, module: Module, samples: SampleSets) -> Plan:
         options = self.options
         with self.stage("quantize"):
             if not self.quantized:
                 return float_plan(module, samples.calibration, options)
-            calibration, planned = without_idle_channels(calibrate(module, samples.calibration, options), options)
+            if searching := self.searching:
+                calibration, planned = searching.planner.calibration, searching.planner.untraded
+            else:
+                calibration, planned = without_idle_channels(calibrate(module, samples.calibration, options), options)
             if not self.is_trial:
                 unseen = samples.tests if samples.source == "test" and options.verify else None
                 self.warnings += diagnose.range_warnings(planned, calibration.seen, unseen, self.sample_count)
                 self.warnings += growing_state(planned, calibration.seen, samples.calibration)
+            planned = searching.planner(searching.recipe) if searching else planned
         if options.explain_error:
             with self.stage("explain"):
                 self.layer_errors = explain.layer_errors(
@@ -147,15 +174,15 @@ class _Run:
         return planned
 
     def program(self, exported: Exported, planned: Plan, samples: SampleSets) -> Result:
-        options, vectors = self.options, TestVectors([], 0)
+        options, searching, vectors = self.options, self.searching, TestVectors([], 0)
         with self.stage("lower"):
-            module, costs, is_least = apply(planned, fold_state=options.fold_quantize), costs_for(options), False
+            recipe = searching.recipe if searching else Recipe()
+            module = self.builder.applied(planned, recipe)
             if self.quantized:
                 grids.check_grids(module)
                 self.dump("quantize", module.as_text)
-            built = build(module, options, costs)
-            if options.max_sram is not None and options.vela:
-                built, is_least = fit_sram(built, options, costs, self.report_of)
+            built, is_least = self.builder(module, recipe)
+            self.traded = searching.traded(built) if searching else None
             self.dump("place", lambda: module.as_text(built.refusals))
             self.dump_regions(built)
         with self.stage("package"):
@@ -173,15 +200,20 @@ class _Run:
                     each.accuracy = accuracy
         data, report = self.finish(built, methods, facts)
         if options.verify and not self.is_trial:
-            if self.quantized and (options.explain_error or not report.is_sound):
+            if self.quantized and not searching and (options.explain_error or not report.is_sound):
                 with self.stage("advise"):
                     tried = advice.try_remedies(report, options, lambda other: self.trial(exported, samples, other))
                 for known, shown, remedies in zip(facts, report.methods, tried, strict=True):
                     known.advice = shown.advice = remedies
-            if (faults := list(advice.verification_warnings(report, options))) or options.explain_error:
+            faults = [
+                *(() if searching else advice.poor_outputs(report, options)),
+                *advice.faulty_parts(report, options),
+            ]
+            if faults or options.explain_error:
                 self.warnings += faults
                 data, report = self.finish(built, methods, facts)
-        return Result(data, report, tosa, vectors)
+        report.search = searching.summary if searching else None
+        return Result(data, report, tosa, vectors, searching.plan_file if searching else None)
 
     def trial(self, exported: Exported, samples: SampleSets, options: Options) -> Report:
         """What the user would get from these options."""
@@ -215,6 +247,7 @@ class _Run:
             {"armc": VERSION, "vela": metadata.version("ethos-u-vela"), "executorch": metadata.version("executorch")},
             facts,
             list(dict.fromkeys(self.warnings)),
+            self.traded,
         )
         data = writer.write(
             methods if options.strip else [*methods, constant_method(record.METHOD, record.encode(known))]

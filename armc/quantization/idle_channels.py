@@ -27,10 +27,15 @@ def without_idle_channels(calibration: Calibration, options: Options) -> tuple[C
     planned = plan(calibration, options)
     if not (kept := working_channels(calibration, planned)):
         return calibration, planned
-    calibration = narrowed(calibration, kept)
-    for method in calibration.module.methods:
-        method.rewrites += ["idle channels removed" for node in method.graph.nodes() if node.name in kept]
+    calibration = with_only(calibration, kept)
     return calibration, plan(calibration, options)
+
+
+def with_only(calibration: Calibration, working: Kept) -> Calibration:
+    calibration = narrowed(calibration, working)
+    for method in calibration.module.methods:
+        method.rewrites += ["idle channels removed" for node in method.graph.nodes() if node.name in working]
+    return calibration
 
 
 def working_channels(calibration: Calibration, planned: Plan) -> Kept:

@@ -22,6 +22,8 @@ _STEPS = {
     "samples": "Reading samples",
     "simplify": "Simplifying",
     "quantize": "Calibrating",
+    "search": "Searching",
+    "fit": "Fitting the weights",
     "explain": "Measuring each layer's error",
     "lower": "Lowering and compiling",
     "package": "Packaging",
@@ -66,10 +68,16 @@ class Progress:
         return Live(self.spinner, console=self.console, transient=True, redirect_stdout=False, redirect_stderr=False)
 
     def __call__(self, step: str) -> None:
+        self._show(_STEPS[step], "...")
+
+    def trial(self, outcome: str) -> None:
+        self._show(f"{_STEPS['search']}: {outcome}")
+
+    def _show(self, text: str, ending: str = "") -> None:
         if self.spinner:
-            self.spinner.update(text=Text(f"{_STEPS[step]}...", "dim"))
+            self.spinner.update(text=Text(text + ending, "dim"))
         else:
-            self._log(_STEPS[step])
+            self._log(text)
 
     def counter(self, *, logged: bool) -> Callable[[int, int], None]:
         """A bar for the samples that are verified. If `logged`, a log gets a line of it for each tenth."""

@@ -43,6 +43,10 @@ class Gates:
         if self.min_agreement is not None and (0 < self.min_agreement < 1 or not 0 <= self.min_agreement <= 100):
             raise UsageError(f"--min-agreement is a percentage, such as 99, and not {self.min_agreement:g}")
 
+    @property
+    def has_floor(self) -> bool:
+        return any(floor is not None for floor in (self.min_snr, self.max_drop, self.min_agreement))
+
     def _memory_limits(self) -> dict[str, int]:
         given = {"sram": self.max_sram, "dram": self.max_dram, "flash": self.max_flash}
         return {memory: parse_size(limit) for memory, limit in given.items() if limit is not None}
@@ -63,6 +67,9 @@ class Gates:
             report.warnings.append(f"--max-flash counts nothing here: this memory mode runs the program from {where}")
         if self.max_growth is not None and report.comparison:
             report.gates.append(_growth(report, report.comparison, self.max_growth))
+        for gate in (gate for gate in report.gates if not gate.passed):
+            if report.search and gate.flag in report.search.shortfalls:
+                gate.message += f". {report.search.shortfalls[gate.flag]}"
         if self.strict:
             count = len(report.warnings)
             report.gates.append(Gate("--strict", not count, 0, count, words.plural(count, "warning")))

@@ -6,6 +6,7 @@ A figure that the file does not give is None.
 from dataclasses import dataclass, field
 
 from armc.report import typed
+from armc.report.trades import Search, Traded
 
 SCHEMA_VERSION = 1
 POOR_DB = 20
@@ -265,6 +266,8 @@ class Report:
     memory: Memory  # of all the methods, with what they share counted once
     methods: list[MethodReport]
     warnings: list[str]
+    traded: Traded | None = None  # by --minimize or --plan
+    search: Search | None = None  # of this run's --minimize
     gates: list[Gate] = field(default_factory=list)
     comparison: Comparison | None = None
     firmware: Memory | None = None  # of the whole program as the C of --firmware, if it has that form

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from armc.report import words
 from armc.report.model import Accuracy, Layer, Memory, MethodReport, Report
+from armc.report.trades import LAYER_TITLES, UNITS, Search
 
 _UNITS = {"npu": "NPU", "delegate": "delegate", "cmsis-nn": "CMSIS-NN", "portable": "portable CPU kernel"}
 _BOX_WIDTH, _BOX_HEIGHT, _GAP = 230, 26, 16
@@ -104,6 +105,17 @@ def _verdicts(report: Report) -> Iterator[_Markup]:
         yield _section("Gates", _table(("", "gate", "result"), rows))
     if report.warnings:
         yield _section("Warnings", *(_tag("p", warning, class_="bad") for warning in report.warnings))
+    if search := report.search:
+        legend = (
+            ("npu", "within the floor and the budgets"),
+            ("cmsis-nn", "over a budget"),
+            ("portable", "under the floor"),
+        )
+        keys = _tag("p", *(_tag("span", f"\u25cf {meaning} ", class_=colour) for colour, meaning in legend))
+        yield _section("Builds that were tried", _tag("p", search.method), keys, _search_chart(search))
+    if traded := report.traded:
+        gains = (_tag("p", gain) for gain in (*traded.gains, *traded.schedule))
+        yield _section("What was traded", *gains, _table(LAYER_TITLES, (each.cells for each in traded.layers)))
     if changes := report.comparison:
         moved = (("Moved to the CPU: ", changes.moved_to_cpu), ("Moved off the CPU: ", changes.moved_off_cpu))
         figures = (
@@ -223,3 +235,21 @@ def _memory_chart(timed: Sequence[tuple[Layer, int]], counted_in: str) -> _Marku
         left += width
     labels = ((words.size(peak), 0, 20), ("0", 0, 170), ("0", 80, 188), (f"{total:,} {counted_in}", 840, 188))
     return _tag("svg", *bars, *(_tag("text", text, x=x, y=y) for text, x, y in labels), viewBox="0 0 1000 195")
+
+
+def _search_chart(search: Search) -> _Markup:
+    """Accuracy against the figure that was minimized. The chosen build is the large one."""
+    points = [(each.figures.of(search.figure), min(each.snr_db, 100)) for each in search.builds]
+    costs, ratios = zip(*points, strict=True)
+    most, low, high = max(*costs, 1), 5 * (min(ratios) // 5), 5 * (max(ratios) // 5 + 1)
+    marks = [_tag("path", d="M70 15 V235 H970", class_="edge")]
+    for quarter in range(5):
+        marks.append(_tag("text", f"{most * quarter // 4:,}", x=60 + 210 * quarter, y=252))
+        marks.append(_tag("text", f"{low + (high - low) * quarter / 4:.1f} dB", x=10, y=239 - 54 * quarter))
+    marks.append(_tag("text", UNITS.get(search.figure, ""), x=460, y=272))
+    for each, (cost, snr) in zip(search.builds, points, strict=True):
+        colour = "portable" if not each.keeps_floor else "npu" if each.meets_budgets else "cmsis-nn"
+        x, y = f"{70 + 840 * cost / most:.1f}", f"{235 - 216 * (snr - low) / (high - low):.1f}"
+        note = _tag("title", f"{cost:,} at {words.decibels(each.snr_db)}")
+        marks.append(_tag("circle", note, cx=x, cy=y, r=9 if each.is_chosen else 4, class_=colour))
+    return _tag("svg", *marks, viewBox="0 0 1000 280")

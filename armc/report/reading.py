@@ -63,6 +63,7 @@ def _report(methods: list[Method], size: int, known: record.Record | None) -> Re
         _memory(runnable, [each for method in reports for each in method.delegates], system, size),
         reports,
         known.warnings if known else [],
+        known.traded if known else None,
     )
 
 

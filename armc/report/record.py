@@ -11,6 +11,7 @@ from armc.pte.flat import Damaged
 from armc.pte.program import Method, Tensor
 from armc.report import typed
 from armc.report.model import Facts, System
+from armc.report.trades import Traded
 
 METHOD = "armc_record"
 VERSION = 1
@@ -27,6 +28,7 @@ class Record:
     versions: dict[str, str]
     methods: list[Facts]
     warnings: list[str]
+    traded: Traded | None = None
 
 
 def encode(record: Record) -> bytes:

@@ -12,8 +12,9 @@ from rich.text import Text
 
 from armc.report import words
 from armc.report.model import Change, Comparison, MethodReport, Report
+from armc.report.trades import LAYER_TITLES, Search, Traded
 
-_LAYERS, _UNDELEGATED, _BAR = 5, 12, 10
+_LAYERS, _UNDELEGATED, _TRADES, _BAR = 5, 12, 32, 10
 _FIGURES = {
     "delegates": "delegates",
     "cpu_operators": "CPU operators",
@@ -54,6 +55,8 @@ def render(report: Report, name: str, console: Console) -> str:
             parts += section
     if len(report.methods) > 1:
         parts += ["", _text(("All methods", "bold"), (", in the same arenas", "dim")), *_memory(report)]
+    if report.traded:
+        parts += _traded(report.traded, report.search)
     if report.comparison:
         parts += _comparison(report.comparison)
     if report.gates:
@@ -260,6 +263,21 @@ def _calling(method: MethodReport) -> Lines:
     if rows:
         yield _table(rows)
     yield _table([(("link  ", "dim"), ", ".join(method.kernels) or "no CPU kernel")])
+
+
+def _traded(traded: Traded, search: Search | None) -> Lines:
+    count = words.plural(len(traded.layers), "layer")
+    yield from _heading("What was traded?", f"Changes to {count}." if traded.layers else "No accuracy.")
+    for gain in (*traded.gains, *traded.schedule):
+        yield _line(gain)
+    shown = sorted(traded.layers, key=lambda each: -each.bytes_saved)[:_TRADES]
+    if rows := [each.cells for each in traded.layers if each in shown]:
+        titles = [(title * any(column), "dim") for title, *column in zip(LAYER_TITLES, *rows, strict=True)]
+        yield _table([titles, *rows], right=[1, 2, 3, 4], wraps=0)
+    if len(traded.layers) > _TRADES:
+        yield _line((f"and {len(traded.layers) - _TRADES} more, which --json and --html list", "dim"))
+    if search:
+        yield _line((search.method, "dim"))
 
 
 def _comparison(comparison: Comparison) -> Lines:

@@ -129,21 +129,34 @@ class RandomGraph(nn.Module):
         return [values[at] for at in self.returned]
 
 
+def _steps_of_outputs(graph, samples):
+    """An output's own int8 step, or more if rounding the tensors before it to theirs would move it by more."""
+    everything = copy.copy(graph)
+    everything.returned = range(len(graph.shapes) + len(graph.steps))
+    exact = [everything(*sample) for sample in samples]
+    steps = [2 * max(float(x.abs().max()) for x in column) / 255 for column in zip(*exact, strict=True)]
+    moved = [0.0] * len(steps)
+    for sample, wanted in zip(samples, exact, strict=True):
+        values = []
+        for at, step in enumerate(steps):
+            value = sample[at] if at < len(sample) else graph.steps[at - len(sample)](values)
+            values.append(value + step * (torch.rand(value.shape) - 0.5))
+            moved[at] += float((values[at] - wanted[at]).square().mean()) * 12 / len(samples)
+    return [max(steps[at], moved[at] ** 0.5) for at in graph.returned]
+
+
 def check(seed, target):
     graph = RandomGraph(seed)
     samples = [tuple(2 * torch.rand(shape) - 1 for shape in graph.shapes) for _ in range(24)]
-    built = build(
-        graph, None, target, calibrations=samples, tests=samples[:2], int16=seed % 3 == 0 and target in (U55, U85)
-    )
+    # New values, which are no louder than those of calibration.
+    tests = [tuple(torch.lerp(x, y, 0.1) for x, y in zip(*samples[at : at + 2], strict=True)) for at in (0, 2)]
+    built = build(graph, None, target, calibrations=samples, tests=tests, int16=seed % 3 == 0 and target in (U55, U85))
     left_out = {each.operator for each in built.method.undelegated_operators}
     assert not left_out or (target == M55 and left_out & {"where", "upsample_bilinear2d"}), (
         built.method.undelegated_operators
     )
-    everything = copy.copy(graph)
-    everything.returned = range(len(graph.shapes) + len(graph.steps))
-    peak = max(float(value.abs().max()) for sample in samples for value in everything(*sample))
-    for expected, actual in zip(built.expected, built.actual, strict=True):
-        error, step = (expected - actual).abs(), 1e-5 if target == TOSA_FP else 2 * peak / 255
+    for expected, actual, own in zip(built.expected, built.actual, _steps_of_outputs(graph, samples), strict=True):
+        error, step = (expected - actual).abs(), 1e-5 if target == TOSA_FP else own
         # Calibration clips the rare extremes on purpose, so the bound is on all but a hundredth of the values.
         assert error.flatten().quantile(0.99) <= STEPS * step, f"{float(error.max()) / step:.1f} steps off"
         assert error.square().mean().sqrt() <= 2 * step, f"{float(error.square().mean().sqrt()) / step:.1f} steps rms"

@@ -1,0 +1,104 @@
+"""--minimize and --plan: which samples fit and which judge, the search or the file, and what the report is told."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from armc.backends.builds import Build
+from armc.core.errors import ArmcError
+from armc.data.samples import Samples
+from armc.data.scores import Unscorable
+from armc.frontend.model import Model
+from armc.frontend.sample_sets import task_for
+from armc.ir.module import Module
+from armc.pipeline.traded import traded
+from armc.quantization.planning import Plan
+from armc.quantization.simulator import Batches, Outputs, Simulator
+from armc.report.gates import Gates
+from armc.report.model import Gate, Report
+from armc.report.trades import UNITS, Figures, Search, Traded, TriedBuild
+from armc.search import recipe as recipes
+from armc.search.building import Builder
+from armc.search.fitting_set import split
+from armc.search.floors import Floors, Verdict
+from armc.search.minimize import Minimizer
+from armc.search.planner import Planner
+from armc.search.recipe import Recipe
+from armc.search.trials import Trials, figures_of, measure
+
+_MOST_JUDGED = 1024
+
+
+class Searching:
+    def __init__(self, module: Module, samples: Samples, builder: Builder) -> None:
+        self.module, self.builder, self.options = module, builder, builder.options
+        self.fitted_on, judged_on = split(samples, has_state=bool(module.states))
+        count = min(len(judged_on), _MOST_JUDGED)
+        self.judged_on = judged_on.select(
+            n * (count if module.states else len(judged_on)) // count for n in range(count)
+        )
+        self.recipe = Recipe()
+        self.summary: Search | None = None
+        self._untraded: tuple[Report, Figures] | None = None
+        if self.options.plan:  # first, since another model's plan is refused at once
+            self.recipe = recipes.read(Path(self.options.plan), module, self.options.resolved_target.name)
+        self.planner = Planner(module, self.fitted_on, self.options)
+        self.planner.check(self.recipe, self.options.plan)
+
+    def traded(self, built: Build) -> Traded:
+        before, after = (
+            self._untraded or measure(self.builder, self.planner.untraded, Recipe()),
+            self.builder.report_of(built),
+        )
+        plans = self.planner.untraded, self.planner(self.recipe)
+        figures = before[1], figures_of(built, after, self.options.as_firmware)
+        return traded(self.recipe, (plans[0], before[0]), (plans[1], after), figures)
+
+    @property
+    def plan_file(self) -> str:
+        return recipes.as_text(self.recipe, self.module, self.options.resolved_target.name)
+
+    def minimize(self, figure: str, model: Model, gates: Gates, gates_of: Callable[[Report], list[Gate]]) -> None:
+        batches, target = Batches(self.module, self.judged_on), self.options.resolved_target
+
+        def simulate(plan: Plan) -> Outputs:
+            return self._in_model_layout(batches.run(plan.module, Simulator(plan, target)))
+
+        floors = self._floors(model, gates, self._in_model_layout(batches.run(self.module)))
+        trials = Trials(self.planner, self.builder, simulate, floors, gates_of, self._show)
+        minimizer = Minimizer(trials, figure, may_use_cpu=not gates.require_full_delegation)
+        chosen = minimizer.run()
+        shortfalls = minimizer.shortfalls(chosen)
+        self.recipe, self._untraded = chosen.recipe, (minimizer.untraded.report, minimizer.untraded.figures)
+        tried = [
+            TriedBuild(x.figures, x.verdict.snr_db, x.verdict.agreement, x.verdict.holds, not x.missed, x is chosen)
+            for x in trials.built
+        ]
+        self.summary = Search(figure, len(self.fitted_on), len(self.judged_on), tried, shortfalls)
+        if not chosen.verdict.holds:
+            model.remarks.warn(
+                f"--minimize found no build that is sure to keep the floor, going by {len(self.judged_on)} samples. "
+                "This is the most accurate one: lower the floor, or give more calibration samples."
+            )
+
+    def _in_model_layout(self, outputs: Outputs) -> Outputs:
+        ports = {method.name: method.outputs for method in self.module.methods}
+        return {key: x.movedim(-1, 2) if ports[key[0]][key[1]].format.nhwc else x for key, x in outputs.items()}
+
+    def _floors(self, model: Model, gates: Gates, expected: Outputs) -> Floors:
+        if not model.metric or gates.max_drop is None:
+            return Floors(gates, expected)
+        method = next(method for method in self.module.methods if method.name == next(iter(expected))[0])
+        own = self.judged_on.of(method.name)
+        examples = [x[0] for (name, _), x in expected.items() if name == method.name]
+        try:
+            task = task_for(model, own, [port.name for port in method.outputs], examples)
+        except Unscorable as reason:
+            raise ArmcError(
+                f"--minimize judges Metric on calibration samples, and {reason}: give CalibrationLabels"
+            ) from None
+        return Floors(gates, expected, task, own.labels)
+
+    def _show(self, number: int, verdict: Verdict, figures: Figures | None) -> None:
+        accuracy = str(verdict) + ", under the floor and its margin" * (not verdict.holds)
+        cost = figures and (figure := self.options.minimize) and f"{figures.of(figure):,} {UNITS[figure]}"
+        self.options.trial(f"build {number}: {cost} at {accuracy}" if cost else f"trial {number}: {accuracy}")

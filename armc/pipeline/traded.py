@@ -1,0 +1,59 @@
+"""What a recipe traded in each layer, and what that bought, for the report."""
+
+from collections import Counter
+
+import torch
+
+from armc.ir.graph import Node
+from armc.ops.convolution import Conv
+from armc.quantization.planning import Plan
+from armc.report.model import Report
+from armc.report.trades import Figures, LayerTrade, Traded
+from armc.search.recipe import Recipe
+
+Build = tuple[Plan, Report]
+
+
+def traded(recipe: Recipe, before: Build, after: Build, figures: tuple[Figures, Figures]) -> Traded:
+    old, new = ({node.name: node for node in plan.tensors} for plan, _ in (before, after))
+    cycles, rows = [_cycles(report) for _, report in (before, after)], dict[str, LayerTrade]()
+    for name, node in new.items():
+        changes = ["2:4 sparse"] * (name in recipe.layers and recipe.layers[name].sparse)
+        changes += ["on the CPU"] * (name in recipe.cpu)
+        was, now = before[0].tensors[old[name]].qparams.dtype, after[0].tensors[node].qparams.dtype
+        changes += [now] * (was != now and not node.is_constant and not node.op.is_view and name not in recipe.cpu)
+        layers = [plan.layers[x] for (plan, _), x in ((before, old[name]), (after, node)) if x in plan.layers]
+        is_smaller = bool(layers) and (name in recipe.layers or layers[0].weight.shape != layers[1].weight.shape)
+        if changes or is_smaller:
+            place = _place(node)
+            row = rows.setdefault(place, LayerTrade(place))
+            row.changes = list(dict.fromkeys([*row.changes, *changes]))
+            row.npu_cycles = [each[place] for each in cycles] if place in cycles[1] else None
+            if is_smaller and not row.channels:
+                bits = list(map(_bits, layers))
+                row.channels, row.weight_bits = [len(x.weight) for x in layers], [round(each, 1) for each in bits]
+                row.weight_bytes = [round(n * x.weight.numel() / 8) for n, x in zip(bits, layers, strict=True)]
+    schedule = ["plain forms"] * recipe.plain_forms
+    if recipe.bands:
+        schedule.append(f"the layers up to {_place(new[recipe.bands.until])} in {recipe.bands.count} bands")
+    schedule += ["the schedule with the least SRAM"] * (recipe.sram_limit == 0)
+    return Traded(*figures, list(rows.values()), schedule)
+
+
+def _place(node: Node) -> str:
+    origin = next(iter(node.origins), None)
+    return origin.module or origin.source or origin.operator if origin else node.name.partition(":")[0]
+
+
+def _cycles(report: Report) -> Counter[str]:
+    cycles = Counter[str]()
+    for layer in (layer for method in report.methods for layer in method.layers if layer.npu_cycles):
+        cycles[layer.name] += layer.npu_cycles or 0
+    return cycles
+
+
+def _bits(layer: Conv) -> float:
+    """The entropy of a weight, which is about what the NPU's compression leaves of it."""
+    assert layer.scales is not None
+    codes = (layer.weight / layer.scales.reshape(-1, 1, 1, 1)).round().clamp(-128, 127).flatten().long()
+    return float(torch.special.entr((codes + 128).bincount() / len(codes)).sum() / torch.tensor(2.0).log())

@@ -1,0 +1,127 @@
+"""From a recipe to a quantization plan, on the samples that are set aside for fitting."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from armc.core.errors import ArmcError, Refusal, did_you_mean
+from armc.data.samples import Samples
+from armc.ir.graph import Node
+from armc.ir.module import Module
+from armc.options import Options
+from armc.quantization.calibration import Calibration, calibrate
+from armc.quantization.channels import ChannelLink, channel_links, narrowed
+from armc.quantization.draft import Overrides
+from armc.quantization.idle_channels import with_only, working_channels
+from armc.quantization.planning import Plan, plan
+from armc.search.aims import Aim, find_aims
+from armc.search.fitting_set import FittingSet
+from armc.search.recipe import LayerRecipe, Recipe
+from armc.search.refit import LayerWish, refitted
+from armc.search.sensitivity import Sensitivity, sensitivities
+
+_ON_CPU = Refusal("the floor on accuracy is out of reach with it quantized", "lower the floor")
+_KEPT_PLANS = 3
+
+
+class Planner:
+    def __init__(self, module: Module, samples: Samples, options: Options) -> None:
+        self.samples, self.options, self.target = samples, options, options.resolved_target
+        try:
+            whole = calibrate(module, samples, options)
+        except ArmcError as error:
+            raise ArmcError(f"{error}. --minimize and --plan calibrate on half of the samples.") from error
+        self._working = working_channels(whole, plan(whole, options))
+        self.calibration = with_only(whole, self._working)
+        self.untraded = plan(self.calibration, options)
+        self.module = self.calibration.module
+        self.nodes = {node.name: node for node in self.module.nodes()}
+        self._plans: dict[str, Plan] = {}
+
+    @functools.cached_property
+    def fitting(self) -> FittingSet:
+        return FittingSet(self.module, self.samples)
+
+    @functools.cached_property
+    def aims(self) -> dict[str, Aim]:
+        return find_aims(self.untraded, self.fitting)
+
+    @functools.cached_property
+    def sensitivities(self) -> dict[str, Sensitivity]:
+        return sensitivities(self.module, self.aims, self.fitting)
+
+    @functools.cached_property
+    def links(self) -> dict[str, ChannelLink]:
+        """Those that can lose channels: all their layers are fitted by least squares."""
+
+        def is_fitted(node: Node) -> bool:
+            return node.name in self.aims and self.aims[node.name].is_plain
+
+        return {
+            link.name: link
+            for link in channel_links(self.module)
+            if all(is_fitted(node) for node in (*link.steps, *link.readers) if node.op.has_free_weights)
+        }
+
+    def channels_of(self, name: str) -> Tensor:
+        """The number that each channel of a layer has in the user's model."""
+        return self._working.get(name, torch.arange(self.nodes[name].shape[-1]))
+
+    def can_be_sparse(self, name: str) -> bool:
+        layer = self.aims[name].layer.op
+        return (
+            bool(self.target.npu and self.target.npu.has_sparsity)
+            and layer.groups == 1
+            and layer.weight.shape[3] % 4 == 0
+        )
+
+    def __call__(self, recipe: Recipe) -> Plan:
+        if (key := recipe.numerics) not in self._plans:
+            self._plans = dict(list(self._plans.items())[1 - _KEPT_PLANS :])
+            self._plans[key] = self._plan(recipe)
+        return self._plans[key]
+
+    def _plan(self, recipe: Recipe) -> Plan:
+        kept = {
+            name: torch.isin(self.channels_of(name), torch.tensor(layer.removed), invert=True).nonzero()[:, 0]
+            for name, layer in recipe.layers.items()
+            if layer.removed
+        }
+        calibration: Calibration = narrowed(self.calibration, kept) if kept else self.calibration
+        overrides = Overrides(dict.fromkeys(recipe.int16, 16), on_cpu=dict.fromkeys(recipe.cpu, _ON_CPU))
+        planned = plan(calibration, self.options, overrides)
+        if not recipe.fitted and not recipe.layers:
+            return planned
+        channels = {step.name: kept[name] for name in kept for step in self.links[name].steps}
+        wishes = {}
+        for name, aim in self.aims.items():
+            layer, own = recipe.layers.get(name, LayerRecipe()), torch.arange(aim.layer.shape[-1])
+            steps, own = torch.zeros(len(own)), channels.get(name, own)
+            if layer.step:
+                steps = self.sensitivities[name].to_step ** -0.5
+                steps *= layer.step / steps.median()
+            wishes[name] = LayerWish(aim, own, steps[own], layer.sparse)
+        return refitted(planned, wishes, self.fitting, self.target)
+
+    def check(self, recipe: Recipe, path: object) -> None:
+        """A file may have been edited."""
+
+        def refuse(name: str, fault: str) -> None:
+            raise ArmcError(f"{path}: {name} {fault}")
+
+        for name in (*recipe.int16, *recipe.cpu, *recipe.layers, *([recipe.bands.until] if recipe.bands else ())):
+            if name not in self.nodes:
+                refuse(name, f"is not in the model.{did_you_mean(name, self.nodes)}")
+        for name, layer in recipe.layers.items():
+            if name not in self.aims or (layer.step and name not in self.sensitivities):
+                refuse(name, "is no layer whose weights can be fitted")
+            if not 0 <= layer.step < 1e6:
+                refuse(name, f"cannot have the step {layer.step}")
+            if layer.sparse and not self.can_be_sparse(name):
+                refuse(name, "cannot be sparse: that takes a U85, no groups, and input channels in fours")
+            channels = self.channels_of(name).tolist()
+            if layer.removed and (name not in self.links or set(layer.removed) >= set(channels)):
+                refuse(name, "cannot lose these channels")
+            if strays := [each for each in layer.removed if each not in channels]:
+                refuse(name, f"has no working channel {strays[0]}")
