@@ -75,3 +75,9 @@ def test_a_linear_layer_over_many_rows_is_a_convolution(rows, kernel):
 def test_the_largest_of_each_short_row_is_taken_across_channels():
     built = build(lambda x: x.amax(1), (256, 10), M55)
     assert calls(built, "max_pool")[0][0].shape == (1, 1, 10, 256) and built.snr_db > 30
+
+
+@pytest.mark.parametrize("divisor", [2, torch.tensor([1.0, 2, 3, 4])], ids=["one", "for each channel"])
+def test_a_division_by_a_constant_stays_in_int8(divisor):
+    built = build(lambda x: x / divisor, (8, 4), M4)
+    assert built.method.fully_delegated and built.snr_db > 30

@@ -19,7 +19,7 @@ from armc.backends.cortex_m.movement import joined, padded, padded_for_windows, 
 from armc.backends.cortex_m.tables import lookup
 from armc.core.errors import at_most
 from armc.ir.graph import Node
-from armc.ops.arithmetic import Affine
+from armc.ops.arithmetic import Affine, Divided
 from armc.ops.convolution import Conv, ConvTranspose, Linear, phase_kernel
 from armc.ops.kernels import ConvParams, Window, rounded
 from armc.ops.matmul import MatMul
@@ -181,7 +181,9 @@ def _conv_transpose(k: Kernels, node: Node, x: Quantized) -> Quantized:
     return sliced(k, sliced(k, whole, 1, *kept[0]), 2, *kept[1])
 
 
-@substitutes(Affine, kernel="quantized_depthwise_conv2d_nhwc", serves="batch norm alone; a constant scale and offset")
+@substitutes(
+    Affine, Divided, kernel="quantized_depthwise_conv2d_nhwc", serves="batch norm alone; a constant scale and offset"
+)
 def _affine(k: Kernels, node: Node, x: Quantized) -> Quantized:
     op = node.op
     if op.axis is None:
