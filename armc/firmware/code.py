@@ -12,7 +12,7 @@ from armc.pte.program import Instruction, Tensor
 
 F = TypeVar("F", bound=Callable[..., None])
 # Of Thumb code at -Os, rounded up from what GCC gives.
-_STATEMENT_BYTES, _FIELD_BYTES, _HELPER_LINE_BYTES = 40, 4, 12
+_STATEMENT_BYTES, _ARGUMENT_BYTES, _FIELD_BYTES, _HELPER_LINE_BYTES = 40, 3, 4, 12
 _WIDTH = 116
 
 
@@ -46,6 +46,7 @@ class Code:
     def checked(self, error: str, function: str, *args: object) -> None:
         """A call that gives zero on success."""
         self.add(*_wrapped(f"if ({function}(", args, "))"), f"    return {self.error(error)};")
+        self.estimated_bytes += _ARGUMENT_BYTES * len(args)
 
     def error(self, name: str) -> str:
         return f"{self.macro_prefix}_ERROR_{name}"
