@@ -76,6 +76,11 @@ class Op:
         return self.scaling in (Scaling.PICK, Scaling.JOIN)
 
     @property
+    def leaves_ties_open(self) -> bool:
+        """Whether it ranks values, and PyTorch does not say in which order equal ones come."""
+        return False
+
+    @property
     def rounds(self) -> bool:
         """Whether it gives whole numbers whatever its operands are."""
         return False
@@ -249,6 +254,16 @@ class Node(Vertex):
     def only_moves(self) -> bool:
         """Whether each of its values is one of its first operand's, in another place."""
         return self.op.moves_data and self.op.scaling is Scaling.PICK
+
+    @property
+    def unmoved(self) -> Node:
+        """What computes its values."""
+        return self.inputs[0].unmoved if self.only_moves else self
+
+    @property
+    def readers(self) -> list[Node]:
+        """Its users, seen through whatever only moves it."""
+        return [reader for user in self.users for reader in (user.readers if user.only_moves else [user])]
 
     @property
     def has_hints(self) -> bool:

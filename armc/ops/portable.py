@@ -69,6 +69,10 @@ class Portable(Op):
     result: int
     needs_extremes = True
 
+    @property
+    def leaves_ties_open(self) -> bool:
+        return self.call.func is torch.ops.aten.topk.default
+
     def evaluate(self, *operands: Tensor) -> Tensor:
         args, kwargs = self.call.arguments(tuple(x.contiguous() for x in operands))
         result: Tensor = pytree.tree_leaves(self.call.func(*args, **kwargs))[self.result]

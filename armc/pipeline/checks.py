@@ -2,9 +2,11 @@
 
 from torch import Tensor
 
+from armc.core.dag import ordered
 from armc.core.errors import ArmcError, InternalError
 from armc.data.samples import Samples
 from armc.frontend.export import Exported
+from armc.ir.graph import Node
 from armc.ir.module import Module
 from armc.pipeline.verify import float_results
 from armc.quantization.observers import running
@@ -19,7 +21,10 @@ def float_results_are_kept(exported: Exported, module: Module, samples: Samples)
     # A quantized model's rounding turns the least difference into whole steps.
     tolerance = 0.3 if exported.is_quantized else 0.02
     for call, (expected, actual) in enumerate(pairs):
-        for port, wanted, found in zip(module.method_for(calls[call]).outputs, expected, actual, strict=True):
+        method = module.method_for(calls[call])
+        for index, (port, wanted, found) in enumerate(zip(method.outputs, expected, actual, strict=True)):
+            if wanted.shape == found.shape and _may_list_ties(method.graph.outputs[index]):
+                continue
             if wanted.shape != found.shape or (not call and _differs(wanted, found, tolerance)):
                 raise InternalError("simplify", f"{port.name} is no longer what the model computes")
             if _differs(wanted, found, tolerance):
@@ -27,6 +32,10 @@ def float_results_are_kept(exported: Exported, module: Module, samples: Samples)
                     f"from its second call on, the model's {port.name} differs from the exported graph's.\n"
                     "It is random, or it keeps state that torch.export cannot see: hold state in register_buffer."
                 )
+
+
+def _may_list_ties(output: Node) -> bool:
+    return not output.is_float and any(node.op.leaves_ties_open for node in ordered([output]))
 
 
 def _differs(expected: Tensor, actual: Tensor, tolerance: float) -> bool:

@@ -23,14 +23,10 @@ def split_steep_gain(node: Node, seen: Mapping[str, Observer]) -> Node | None:
     if not isinstance(node.op, Mul):
         return None
     for x, factor in (node.inputs, node.inputs[::-1]):
-        gain = _unmoved(factor)
+        gain = factor.unmoved
         if isinstance(gain.op, Table) and x is not factor and not gain.bounds and (cap := _useful_gain(gain, seen)):
             return _in_two_steps(node, x, factor, cap, is_signed=seen[gain.name].low < 0)
     return None
-
-
-def _unmoved(node: Node) -> Node:
-    return _unmoved(node.inputs[0]) if node.only_moves else node
 
 
 def _moved_as(node: Node, new: Node) -> Node:
@@ -49,7 +45,7 @@ def _useful_gain(gain: Node, seen: Mapping[str, Observer]) -> float | None:
 
 
 def _in_two_steps(product: Node, x: Node, factor: Node, cap: float, *, is_signed: bool) -> Node:
-    gain = _unmoved(factor)
+    gain = factor.unmoved
     function, (divisor,) = gain.op.function, gain.inputs
 
     def root(y: Tensor) -> Tensor:

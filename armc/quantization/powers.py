@@ -34,7 +34,7 @@ def _flows(draft: Draft) -> list[Node]:
     for node in (node for node in draft.nodes if node.is_float and draft.seen[node].is_finite):
         if is_square(node):
             is_power = any(
-                isinstance(user.op, Add) or (isinstance(user.op, Sum) and _is_filtered(user)) for user in node.users
+                isinstance(user.op, Add) or (isinstance(user.op, Sum) and _is_filtered(user)) for user in node.readers
             )
         elif node.inputs and all(x in found for x in node.inputs):
             is_root = isinstance(node.op, Table) and draft.seen[node].low >= 0
@@ -48,7 +48,7 @@ def _flows(draft: Draft) -> list[Node]:
 
 def _is_filtered(node: Node) -> bool:
     """If not, a sum over an axis is a norm's statistic, which has cheaper rules of its own."""
-    return any(_is_filter_bank(user) or (user.only_moves and _is_filtered(user)) for user in node.users)
+    return any(map(_is_filter_bank, node.readers))
 
 
 def widen_powers(draft: Draft) -> None:

@@ -93,16 +93,8 @@ def _pinned(shared: SharedQParams, dtype: str | None) -> QParams | None:
     return next((pin for pin in pins if dtype in (None, pin.dtype)), None)
 
 
-def _readers(node: Node) -> list[Node]:
-    """Seen through whatever only moves the tensor."""
-    moved = (
-        _readers(user) if user.op.scaling is Scaling.PICK and user.op.moves_data else [user] for user in node.users
-    )
-    return [reader for readers in moved for reader in readers]
-
-
 def _width(draft: Draft, shared: SharedQParams) -> str:
-    target, readers = draft.target, [reader for node in shared.observed for reader in _readers(node)]
+    target, readers = draft.target, [reader for node in shared.observed for reader in node.readers]
     only_multiplied = all(isinstance(x.op, MatMul) for x in readers) and not any(x.exits for x in shared.observed)
     if target.core or (only_multiplied and not (target.has_int16 and target.has_int16_matmul)):
         return "int8"
@@ -153,7 +145,7 @@ def _kept(draft: Draft, shared: SharedQParams, own: QParams, joined: Sequence[QP
 def _needs_extremes(node: Node) -> bool:
     """Whether the largest values are the ones that count: scores that are ranked, here or by the firmware."""
     is_scores = bool(node.exits) and node.size == max(node.shape, default=1)
-    return is_scores or any(x.op.needs_extremes for x in _readers(node))
+    return is_scores or any(x.op.needs_extremes for x in node.readers)
 
 
 def _limits(draft: Draft, nodes: Sequence[Node], low: float, high: float) -> tuple[float, float]:

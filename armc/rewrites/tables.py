@@ -12,9 +12,9 @@ def _is_added_square(node: Node) -> bool:
     """A sum of squares wants them in 16 or 32 bits, which a product gives more cheaply than a table."""
 
     def adds_squares(total: Node) -> bool:
-        return isinstance(total.op, Add) and all(is_square(x) or adds_squares(x) for x in total.inputs)
+        return isinstance(total.op, Add) and all(is_square(x.unmoved) or adds_squares(x.unmoved) for x in total.inputs)
 
-    return is_square(node) and any(isinstance(user.op, Sum) or adds_squares(user) for user in node.users)
+    return is_square(node) and (any(isinstance(x.op, Sum) for x in node.users) or any(map(adds_squares, node.readers)))
 
 
 def _sources(node: Node) -> set[Node] | None:

@@ -25,13 +25,13 @@ FLOAT_OPERATORS = {
     unbind unflatten unfold unsqueeze view view_as vstack zeros_like ones_like full_like new_zeros new_ones new_full
     F.channel_shuffle F.pad F.pixel_shuffle F.pixel_unshuffle F.unfold F.embedding
     gather index_copy index_put index_select take_along_dim repeat_interleave __getitem__
-    amax amin aminmax argmax argmin max min F.upsample_nearest
+    as_strided msort median kthvalue amax amin aminmax argmax argmin max min F.upsample_nearest
     clamp clamp_max clamp_min masked_fill maximum minimum where eq ge gt le lt ne all any""",
     2: """add sub rsub mul mean sum cumsum dot mv mm bmm matmul outer inner tensordot F.avg_pool1d F.avg_pool2d
     F.adaptive_avg_pool1d F.adaptive_avg_pool2d F.prelu softmax F.max_pool1d F.max_pool2d F.max_pool3d
-    F.adaptive_max_pool1d F.adaptive_max_pool2d F.adaptive_max_pool3d""",
+    F.adaptive_max_pool1d F.adaptive_max_pool2d F.adaptive_max_pool3d index_add remainder fmod floor_divide hypot""",
     4: """F.avg_pool3d F.adaptive_avg_pool3d addmm addmv baddbmm addcmul einsum lerp F.linear F.conv1d F.conv2d
-    F.conv3d F.conv_transpose1d
+    F.conv3d F.conv_transpose1d F.embedding_bag atan2
     F.conv_transpose2d F.conv_transpose3d F.interpolate F.upsample_bilinear F.glu log_softmax logsumexp
     true_divide std var std_mean var_mean linalg.vector_norm F.normalize F.cosine_similarity
     F.batch_norm F.group_norm F.instance_norm F.layer_norm F.rms_norm F.scaled_dot_product_attention""",
@@ -40,7 +40,7 @@ FLOAT_OPERATORS = {
 INTEGER_OPERATORS = """abs add sub mul neg div floor_divide remainder fmod maximum minimum clamp eq ge gt le lt ne
     where sum
     cumsum amax amin bitwise_and bitwise_or bitwise_xor bitwise_not bitwise_left_shift bitwise_right_shift cat flip
-    permute gather index_put float bool F.one_hot"""
+    permute gather index_put float bool F.one_hot sort index_add"""
 BOOLEAN_OPERATORS = "logical_and logical_or logical_xor logical_not all any where cat flip permute expand sum float eq"
 # After the first, these operators' tensors are weights.
 WITH_WEIGHTS = ("conv", "linear", "norm", "prelu")

@@ -98,11 +98,13 @@ ROOTS = {
     "powers": lambda x, y: (x**2 + y**2).sqrt(),
     "hypot": torch.hypot,
     "epsilon": lambda x, y: (x * x + y * y + 1e-12).pow(0.5),
+    "broadcast": lambda x, y: torch.hypot(x, y[0]),
+    "transposed": lambda x, y: ((x * x).view(4, 64).T + y * y).sqrt(),
     "mean": lambda x, y: torch.stack([x, y], -1).square().mean(-1).sqrt(),
 }
 
 
-@pytest.mark.parametrize(("name", "target"), list(zip(ROOTS, NPUS * 2, strict=True)))
+@pytest.mark.parametrize(("name", "target"), list(zip(ROOTS, NPUS * 3, strict=True)))
 def test_the_root_of_a_sum_of_squares_is_as_fine_as_its_operands(name, target):
     def sample(gain=1.0):
         return tuple(gain * 10 ** (-3 * torch.rand(64, 4)) * torch.randn(2, 64, 4))

@@ -108,6 +108,12 @@ def test_indices_and_long_axes_are_sorted_on_the_cpu_with_ties_in_order():
     assert_exact(built)
 
 
+def test_among_ties_any_index_of_the_right_value_will_do():
+    x = integers(0, 3, torch.float32)
+    built = build(lambda x: x.kthvalue(30), lambda: (x,), calibrations=1, tests=1)
+    assert torch.equal(x.gather(1, built.actual[1].T), built.expected[0].T)
+
+
 @pytest.mark.parametrize(
     ("pool", "shape"),
     [

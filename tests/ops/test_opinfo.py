@@ -15,6 +15,10 @@ NOT_DELEGATED = {
     "F.adaptive_max_pool2d-float32": [CPU, CPU],
     "F.scaled_dot_product_attention-float32": [REFUSED, REFUSED],
     "addcdiv-float32": [REFUSED, REFUSED],
+    "msort-float32": [CPU, CPU],
+    "kthvalue-float32": [CPU, CPU],
+    "atan2-float32": [NPU, CPU],  # Vela miscompiles this broadcast
+    "sort-int64": [CPU, CPU],
     "div-int64": [CPU, NPU],
     "floor_divide-int64": [CPU, NPU],
     "remainder-int64": [CPU, NPU],
