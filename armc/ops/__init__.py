@@ -23,6 +23,7 @@ from armc.ops import (
     tables,
     transposes,
     views,
+    warping,
 )
 
 __all__ = [
@@ -48,4 +49,5 @@ __all__ = [
     "tables",
     "transposes",
     "views",
+    "warping",
 ]

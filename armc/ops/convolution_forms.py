@@ -55,6 +55,9 @@ def convolution(ctx: Lowering, x: Value, kernel: ConvParams) -> Value:
         for fold in sorted({fold for fold in (2, 3, 4, 6, 8) if 2 * fold <= whole} | {whole} - {1}):
             if fold % window.stride[1] == 0 and fold * min(channels, outputs) <= 32:
                 forms[f"width folded into depth, {fold}"] = functools.partial(_width_folded, kernel=kernel, fold=fold)
+        for rows in sorted({window.stride[0], kernel.taps[0]}):
+            if window.dilation == (1, 1) and channels <= 2 < rows * kernel.taps[1] * channels <= outputs // 2:
+                forms[f"taps gathered into depth, {rows}"] = functools.partial(_gathered, kernel=kernel, rows=rows)
     elif x.shape[1] == kernel.taps[0] == 1 and window.dilation[1] == 2 and window.stride == (1, 1):
         forms["dilation as interleaved convolutions"] = lambda x: _interleaved(ctx, x, kernel)
     return ctx.choose(forms, x)
@@ -101,6 +104,24 @@ def _width_folded(x: Value, kernel: ConvParams, fold: int) -> Value:
     at_most("weight count", folded.weight.size, MAX_TRIAL_WEIGHTS)
     result = convolve(build.reshape(x, (*x.shape[:2], -1, fold * x.shape[3])), folded)
     return build.narrow(build.reshape(result, (x.shape[0], height, -1, len(kernel.weight))), 2, 0, width)
+
+
+def _gathered(x: Value, kernel: ConvParams, rows: int) -> Value:
+    """Each tap of one channel fills one lane of eight or more. A convolution with ones puts taps side by side first.
+
+    It gathers the kernel's whole width, and either its whole height or as many `rows` as the stride is high.
+    """
+    (height, width), window, outputs = kernel.taps, kernel.window, len(kernel.weight)
+    above, top = (0, window.pad[0]) if rows == height else divmod(window.pad[0], rows)
+    blocks, depth = -(-height // rows), rows * width * x.shape[3]
+    needed = _output_size(x, kernel)[0] + blocks - 1 - above
+    made = needed if rows == height else max(min(needed, -(-(top + x.shape[1]) // rows)), 1)
+    bottom = (made - 1) * window.stride[0] + rows - top - x.shape[1]
+    ones = np.eye(depth).reshape(depth, rows, width, -1)
+    gathering = Window(window.stride, (top, bottom, *window.pad[2:]))
+    patches = convolve(x, ConvParams.exact(ones, 1.0, x.qparams, gathering))
+    weight = np.pad(kernel.weight, ((0, 0), (0, -height % rows), (0, 0), (0, 0))).reshape(outputs, blocks, 1, depth)
+    return convolve(patches, replace(kernel, weight=weight, window=Window(pad=(above, needed - made, 0, 0))))
 
 
 def _space_to_depth(ctx: Lowering, x: Value, kernel: ConvParams) -> Value:

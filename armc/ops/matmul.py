@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,12 +15,14 @@ from armc.ir.graph import Lowering, Node, Op, Traced, wide
 from armc.ops.convolution import multiplicand
 from armc.ops.kernels import ACCUMULATORS
 from armc.ops.registry import converts, declare
+from armc.ops.transposes import permuted
 from armc.targets import Target
 from armc.tosa import build
 from armc.tosa.autotuner import Form
 from armc.tosa.dialect import Value
 
 _WORTH_A_TRIAL = 4096  # elements
+_UNFUSED = ("INPUT", "CONCAT", "PAD", "SCATTER")
 _MOST_PARTS, _MOST_SINGLES = 7, 16
 
 
@@ -29,8 +31,10 @@ class MatMul(Op):
     """The leading axes of both operands are the same."""
 
     factor: float = 1.0
+    is_by_rows: bool = False  # the right operand comes transposed, so that rows are multiplied with rows
 
     def evaluate(self, x: Tensor, y: Tensor) -> Tensor:
+        y = y.mT if self.is_by_rows else y
         return x @ y if self.factor == 1 else x @ y * self.factor
 
     def resolution(self, *steps: float) -> float:
@@ -50,21 +54,25 @@ class MatMul(Op):
         if x.dtype != y.dtype:
             x, y = build.as_int16(x), build.as_int16(y)
 
+        if self.is_by_rows and ctx.target.npu and ctx.target.npu.has_chaining and build.viewed(y).op in _UNFUSED:
+            y = build.copied(y)  # or Vela makes a slower copy of its own
+
         def whole(x: Value, y: Value) -> Value:
+            y = _swapped(y) if self.is_by_rows else y
             sums = Value("MATMUL", [x, y], QParams(ACCUMULATORS[x.dtype], x.qparams.scale * y.qparams.scale))
             if x.qparams.is_float:
                 return build.scaled(sums, self.factor)
             return build.rescale(sums, sums.qparams.scale * self.factor / node.qparams.scale, node.qparams)
 
         def transposed(x: Value, y: Value) -> Value:
-            return _swapped(whole(_swapped(y), _swapped(x)))
+            return _swapped(whole(y, x))
 
         def in_parts(x: Value, y: Value, size: int) -> Value:
             starts = range(0, x.shape[0], size)
             return build.concat([whole(build.narrow(x, 0, at, size), build.narrow(y, 0, at, size)) for at in starts], 0)
 
         forms: dict[str, Form] = {"matmul": whole}
-        if not ctx.target.has_int16_matmul and x.size >= _WORTH_A_TRIAL:
+        if self.is_by_rows and not ctx.target.has_int16_matmul and x.size >= _WORTH_A_TRIAL:
             # The U55 holds one int32 product for each element of the left operand, and that usually sets the peak.
             forms["matmul of the transposes"] = transposed
             batch = x.shape[0]
@@ -74,8 +82,23 @@ class MatMul(Op):
         return build.reshape(ctx.choose(forms, x, y, max_slowdown=1.1, scratch_weight=0.5), node.shape)
 
 
+def product_by_rows(node: Node) -> Node | None:
+    """x @ y   becomes   x @ (y.mT).mT
+
+    An NPU multiplies rows with rows, so Vela transposes the right operand. It then cancels the outer transpose, and
+    armc can merge the inner one with those before it.
+    """
+    if not isinstance(node.op, MatMul) or node.op.is_by_rows:
+        return None
+    (x, y), rank = node.inputs, node.rank
+    return replace(node.op, is_by_rows=True).on(x, permuted(y, (*range(rank - 2), rank - 1, rank - 2)))
+
+
 def _swapped(x: Value) -> Value:
-    return Value("TRANSPOSE", [x], x.qparams, perm=(0, 2, 1))
+    """On four axes, or Vela does not see that it undoes its own."""
+    batch, rows, columns = x.shape
+    swapped = Value("TRANSPOSE", [build.reshape(x, (1, *x.shape))], x.qparams, perm=(0, 1, 3, 2))
+    return build.reshape(swapped, (batch, columns, rows))
 
 
 @converts("matmul mm bmm mv dot", lambda target: "" if target.has_int16_matmul else "computed operands are int8")

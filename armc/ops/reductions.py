@@ -163,8 +163,8 @@ class ReduceMinMax(Reduction):
         def in_two_steps(x: Value, depth: int) -> Value:
             return rows_last(build.reshape(along(build.reshape(x, (outer, -1, depth))), (outer, depth, 1)))
 
-        def by_halves(x: Value) -> Value:
-            while (size := x.shape[1]) > 1:  # the halves overlap if the size is odd
+        def by_halves(x: Value, left: int = 1) -> Value:
+            while (size := x.shape[1]) > left:  # the halves overlap if the size is odd
                 halves = [build.narrow(x, 1, start, size - size // 2) for start in (0, size // 2)]
                 x = build.elementwise("MAXIMUM" if self.largest else "MINIMUM", halves, x.qparams)
             return x
@@ -174,6 +174,11 @@ class ReduceMinMax(Reduction):
             return ctx.choose(forms | {"extreme by halves": by_halves}, x)
         if inner < 8 and outer > 1:
             forms["extreme after a transpose"] = rows_last
+        if inner == 1 < outer and count >= 32:
+            for left in sorted({16, 32} - {count}):
+                forms[f"extreme by halves and then after a transpose, {left}"] = functools.partial(
+                    lambda x, left: rows_last(by_halves(x, left)), left=left
+                )
         if inner == 1 and len(own) > 2 and own[-1] == count and 1 < own[-2] < outer:
             forms["extreme after a transpose, by planes"] = lambda x: along(
                 Value(

@@ -59,13 +59,32 @@ def transpose(ctx: Lowering, x: Value, perm: Sequence[int]) -> Value:
         forms["transpose of the axes as they are"] = lambda x: Value(
             "TRANSPOSE", [build.as_produced(x)], x.qparams, perm=finer
         )
+    if _is_written_transposed(ctx, x, shape, merged):
+        swapped = Value("TRANSPOSE", [build.as_produced(x)], x.qparams, perm=(0, 1, 3, 2))
+        return build.reshape(swapped, [x.shape[axis] for axis in perm])
     if merged in ((1, 0), (0, 2, 1), (1, 0, 2), (0, 2, 1, 3)):
         first = int(merged[0] == 0)
         forms |= _swap_forms(math.prod(shape[:first]), shape[first], shape[first + 1], math.prod(shape[first + 2 :]), x)
+        if merged[-1] != len(merged) - 1 and ctx.target.npu and ctx.target.npu.has_chaining and x.qparams.is_narrow:
+            forms["transpose as part of a copy"] = _within_copy
     else:
         forms["transpose in steps"] = lambda x: _in_steps(ctx, x, merged)
     result = ctx.choose(forms, build.reshape(x, shape))
     return build.reshape(result, [x.shape[axis] for axis in perm])
+
+
+def _is_written_transposed(ctx: Lowering, x: Value, shape: Shape, merged: Shape) -> bool:
+    """The U85 swaps the last two axes of a layer's result for nothing, which a trial of the swap alone cannot show."""
+    source = build.viewed(x)
+    is_swap = merged in ((1, 0), (0, 2, 1)) and source.rank == 4 and source.shape[-2:] == shape[-2:]
+    is_fused = source.op == "RESCALE" and source.inputs[0].op == "CONV2D" and source not in ctx.choose.shared
+    return is_swap and is_fused and min(shape[-2:]) >= 32 and bool(ctx.target.npu and ctx.target.npu.has_chaining)
+
+
+def _within_copy(x: Value) -> Value:
+    """Of the last two axes. The U85 can write an elementwise result so, which is faster than its own transpose."""
+    copy = build.copied_as(x, (1,) * (4 - x.rank) + x.shape)
+    return Value("TRANSPOSE", [copy], x.qparams, perm=(0, 1, 3, 2))
 
 
 def _in_steps(ctx: Lowering, x: Value, perm: Shape) -> Value:

@@ -106,7 +106,7 @@ class Autotuner:
         return name
 
     def _trial(self, form: Form, operands: Sequence[Value]) -> Graph[Value]:
-        ports = [build.placeholder(build.viewed(x).shape, x.qparams) for x in operands]
+        ports = [build.placeholder(build.settled_shape(x), x.qparams) for x in operands]
         shared = [port for port, x in zip(ports, operands, strict=True) if build.viewed(x) in self.shared]
         self.shared.update(shared)
         result = build.viewed(form(*(build.reshape(port, x.shape) for port, x in zip(ports, operands, strict=True))))

@@ -57,9 +57,14 @@ def as_produced(x: Value) -> Value:
     return reshape(x, viewed(x).shape)
 
 
+def settled_shape(x: Value) -> Shape:
+    """The one in which a further reader gets a tensor with no copy."""
+    return viewed(x).read_as or viewed(x).shape
+
+
 def as_rows(x: Value, depth: int) -> Value:
     """Any one picture whose pixels are `depth` long."""
-    own, rows = viewed(x).shape, x.size // depth
+    own, rows = settled_shape(x), x.size // depth
     if len(own) == 4 and (own[0], own[3]) == (1, depth) and (own[2] > 1 or rows == 1):
         return reshape(x, own)
     height = 1 if rows <= 4096 else largest_factor(rows, math.isqrt(rows))
@@ -82,7 +87,7 @@ def _is_usable(shape: Shape) -> bool:
 def on_axis(x: Value, axis: int) -> tuple[Value, int]:
     """The tensor in the shape to work on, and the place there of the given axis."""
     wanted = around(x.shape, axis)
-    for shape in (viewed(x).shape, four_axes(x.shape)):
+    for shape in (settled_shape(x), four_axes(x.shape)):
         for at in reversed(range(len(shape) * _is_usable(shape))):
             if around(shape, at) == wanted:
                 return reshape(x, shape), at
@@ -229,8 +234,9 @@ def elementwise(op: str, operands: Sequence[Value], qparams: QParams, **attrs: o
             sizes.append(1)
         sizes[-1] *= shape[axis]
     ends = [math.prod(sizes[: at + 1]) for at in range(len(sizes))]
-    produced = [viewed(x).shape for x in operands if x.op != "CONST" and x.size == math.prod(shape)]
-    choices = [each for each in (*produced, four_axes(shape)) if _is_usable(each)]
+    whole = [viewed(x) for x in operands if x.op != "CONST" and x.size == math.prod(shape)]
+    settled = [*(x.read_as for x in whole if x.read_as), *(x.shape for x in whole)]
+    choices = [each for each in (*settled, four_axes(shape)) if _is_usable(each)]
     for choice in (*choices, four_axes(sizes)):
         own = [math.prod(choice[: axis + 1]) for axis in range(len(choice))]
         if set(ends) <= set(own):
@@ -254,6 +260,12 @@ def copied(x: Value) -> Value:
     if x.dtype == "bool":
         return elementwise("LOGICAL_AND", [x, scalar(True, x)], x.qparams)
     return times_one(x, 1, x.qparams)
+
+
+def copied_as(x: Value, shape: Shape) -> Value:
+    """A copy that is written in this shape, whichever its producer has."""
+    one = raw_constant(np.ones((1,) * len(shape)), QParams(x.dtype))
+    return Value("MUL", [reshape(x, shape), one], x.qparams)
 
 
 def reduce(op: str, x: Value, axis: int, qparams: QParams) -> Value:

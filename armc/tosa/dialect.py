@@ -28,6 +28,7 @@ class Value(Vertex):
     def __init__(self, op: str, inputs: Sequence[Value], qparams: QParams, **attrs: Any) -> None:
         super().__init__(inputs)
         self.op, self.qparams, self.attrs = op, qparams, attrs
+        self.read_as: Shape | None = None  # the shape in which its first reader has taken it
         self.shape: Shape = tuple(map(int, OPERATORS[op].shape(*(x.shape for x in inputs), **attrs)))
         require(bool(self.shape) and min(self.shape) > 0, f"{op} gives the empty shape {self.shape}")
 

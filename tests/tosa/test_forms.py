@@ -12,6 +12,10 @@ from tests.support import U55, U85, build
 ROWS = {
     "width folded into depth": (lambda: nn.Conv2d(3, 16, (3, 5), 2, (1, 2)), (1, 3, 18, 21), 0),
     "width folded into depth, 4": (lambda: nn.Conv2d(1, 8, 3, 1, 1), (1, 1, 9, 4), 0),
+    "taps gathered into depth": (lambda: nn.Conv2d(1, 64, (7, 4), (2, 3), (5, 1)), (1, 1, 19, 12), 0),
+    "taps gathered into depth, 3": (lambda: nn.Conv2d(2, 40, 3, 1, (0, 1)), (2, 2, 6, 7), 0),
+    "transpose as part of a copy": (lambda: lambda x: x.mT, (2, 20, 36), 0),
+    "extreme by halves and then": (lambda: lambda x: x.amax(-1), (3, 5, 75), 0),
     "stride as space-to-depth": (lambda: nn.Conv2d(4, 8, (5, 7), (4, 5), (2, 1)), (2, 4, 8, 19), 0),
     "stride as subsampling": (lambda: nn.Conv2d(8, 8, 5, (4, 6), 2, groups=8), (1, 8, 15, 22), 0),
     "dilation as interleaved convolutions": (lambda: nn.Conv2d(8, 8, 3, 1, (2, 5), (3, 4)), (1, 8, 17, 14), 0),

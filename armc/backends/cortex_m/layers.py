@@ -196,7 +196,8 @@ def _affine(k: Kernels, node: Node, x: Quantized) -> Quantized:
 
 @substitutes(MatMul, kernel="quantized_batch_matmul", serves="matmul, bmm, attention")
 def _matmul(k: Kernels, node: Node, x: Quantized, y: Quantized) -> Quantized:
-    x, y = x.view(-1, *x.shape[-2:]), transposed(k, y.view(-1, *y.shape[-2:]), (0, 2, 1))
+    x, y = x.view(-1, *x.shape[-2:]), y.view(-1, *y.shape[-2:])
+    y = y if node.op.is_by_rows else transposed(k, y, (0, 2, 1))
     scratch = k.scratch("fully_connected", filter_nhwc=[y.shape[2], -1, -1, y.shape[1]])
     rescale = multiplier_of(
         x.qparams.scale * y.qparams.scale * node.op.factor / node.qparams.scale, 255**2 * x.shape[2]
