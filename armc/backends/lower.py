@@ -1,24 +1,25 @@
 """Lower, legalize and emit: one region of primitives as a TOSA graph, and then as a delegate."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from armc.backends.delegates import Compiled, compile_tosa
 from armc.backends.stream_check import check_stream
 from armc.core.dag import Graph, ordered
 from armc.core.errors import InternalError, Refusal
-from armc.core.qparams import QParams
+from armc.core.qparams import INT8, QParams
 from armc.ir.graph import Lowering, Node, Scaling
 from armc.targets import Target
 from armc.targets.vela import Vela
 from armc.tosa import build
-from armc.tosa.autotuner import Choices, Site
+from armc.tosa.autotuner import Choices, Rival, Site
 from armc.tosa.dialect import MAX_RANK, InvalidTosa, Value
 from armc.tosa.rescales import legalize
 from armc.tosa.serialize import Serialized, serialize
 from armc.tosa.tuning import tune
 
-UNSIGNED = QParams("uint8")
+# With this zero point and none after it, Vela can make the change of sign a part of the layer that reads it.
+UNSIGNED = QParams("uint8", 1, 128)
 # Copies of an operator's operands and of its result, across which Vela fuses nothing.
 BARRIERS = {
     "barrier before a miscompiled operator": (True, False),
@@ -47,6 +48,7 @@ class Region:
     tosa: Serialized
     rewrites: list[str]
     choices: Choices
+    rivals: Mapping[Site, list[Rival]]
     compiled: Compiled | None = None  # None if it only hands its inputs on
     checked_inputs: int | None = None
 
@@ -68,7 +70,7 @@ def lower(ctx: Lowering, nodes: Sequence[Node]) -> Region:
     """Raises Refused for what the lowerings refuse, and Refusal for what only shows in the graph as a whole."""
     inside, values, ports = set(nodes), dict[Node, Value](), dict[Value, Node]()
     refusals, lowered = {}, set[Value]()
-    ctx.choose.used, ctx.choose.chosen = [], {}
+    ctx.choose.used, ctx.choose.chosen, ctx.choose.rivals = [], {}, {}
     for node in nodes:
         for x in node.inputs:
             if x not in values and not x.is_constant:
@@ -124,6 +126,7 @@ def lower(ctx: Lowering, nodes: Sequence[Node]) -> Region:
         serialize(graph),
         ctx.choose.used,
         ctx.choose.chosen,
+        ctx.choose.rivals,
     )
 
 
@@ -152,14 +155,14 @@ def _entry(ctx: Lowering, node: Node) -> tuple[Value, Value]:
         shape = build.four_axes(shape)
     if port_dtype(node) == "uint8":
         port = build.placeholder(shape, UNSIGNED)
-        return port, build.reshape(build.rescale(port, 1, node.qparams), node.shape)
+        return port, build.reshape(build.rescale(port, 1, INT8), node.shape, node.qparams)
     port = build.placeholder(shape, node.qparams)
     return port, build.reshape(port, node.shape)
 
 
 def _exit(ctx: Lowering, node: Node, value: Value) -> Value:
     value = build.as_produced(value) if ctx.target.npu or value.rank > MAX_RANK else value
-    return build.rescale(value, 1, UNSIGNED) if port_dtype(node) == "uint8" else value
+    return build.rescale(build.relabel(value, INT8), 1, UNSIGNED) if port_dtype(node) == "uint8" else value
 
 
 def _constant(x: Node, user: Node) -> Value:

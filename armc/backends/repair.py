@@ -1,9 +1,11 @@
 """Builds a region, and where Vela rejects or miscompiles it, finds the operator at fault. Vela does not say which."""
 
 import bisect
+import contextlib
 import itertools
 from collections.abc import Iterator
 
+from armc.backends.context import reconsidered
 from armc.backends.lower import BARRIERS, Refused, Region, barrier_site, lower
 from armc.backends.stream_check import Miscompiled
 from armc.core.errors import Refusal
@@ -22,7 +24,7 @@ def build_region(ctx: Lowering, vela: Vela | None, nodes: list[Node]) -> Region:
     def fault_of(part: list[Node]) -> Refusal | None:
         return outcome if isinstance(outcome := _attempt(ctx, vela, part), Refusal) else None
 
-    while isinstance(whole := _attempt(ctx, vela, nodes), Refusal):
+    while isinstance(whole := _attempt(ctx, vela, nodes, is_whole=True), Refusal):
         if not isinstance(whole, Miscompiled):
             alone = {node: fault_of([node]) for node in nodes if not isinstance(node.op, Reshape)}
             if refusals := {node: why for node, why in alone.items() if why and not isinstance(why, Miscompiled)}:
@@ -40,10 +42,15 @@ def build_region(ctx: Lowering, vela: Vela | None, nodes: list[Node]) -> Region:
     return whole
 
 
-def _attempt(ctx: Lowering, vela: Vela | None, nodes: list[Node]) -> Region | Refusal:
+def _attempt(ctx: Lowering, vela: Vela | None, nodes: list[Node], *, is_whole: bool = False) -> Region | Refusal:
     try:
         region = lower(ctx, nodes)
         region.compile(ctx.target, vela)
+        if is_whole and vela and (better := reconsidered(ctx, vela, region)) is not region:
+            with contextlib.suppress(Miscompiled):
+                if ctx.checks_streams:
+                    better.check()
+                return better
         if ctx.checks_streams:
             region.check()
     except Refusal as refusal:

@@ -1,5 +1,6 @@
 """Layers with weights: convolutions of every kind, and linear layers. The primitives are channels-last."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from armc.ops.kernels import ConvParams, Window, convolve, rounded
 from armc.ops.registry import converts, declare
 from armc.ops.tracing import active
 from armc.ops.transposes import transpose
+from armc.ops.unsigned_inputs import layer_of_unsigned
 from armc.targets import Target
 from armc.tosa import build
 from armc.tosa.autotuner import Form
@@ -75,7 +77,10 @@ class Conv(Op):
         if x.dtype == "int32":
             return self._on_power(ctx, x, node.qparams)
         x = multiplicand(x, node.inputs[0], self.reads_int16(ctx.target))
-        return self.emit(ctx, x, self.kernel(x.qparams, node.qparams))
+        kernel, unsigned = self.kernel(x.qparams, node.qparams), build.unsigned_source(x)
+        if unsigned and ctx.target.npu and build.viewed(x) not in ctx.choose.shared:
+            return layer_of_unsigned(ctx, unsigned, x, kernel, functools.partial(self.emit, ctx), self.reads_padding)
+        return self.emit(ctx, x, kernel)
 
     def _on_power(self, ctx: Lowering, x: Value, out: QParams) -> Value:
         """From 32 bits to 32, with weights that are not negative: the high 15 bits and the low ones, one at a time."""

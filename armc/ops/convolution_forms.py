@@ -55,9 +55,9 @@ def convolution(ctx: Lowering, x: Value, kernel: ConvParams) -> Value:
         for fold in sorted({fold for fold in (2, 3, 4, 6, 8) if 2 * fold <= whole} | {whole} - {1}):
             if fold % window.stride[1] == 0 and fold * min(channels, outputs) <= 32:
                 forms[f"width folded into depth, {fold}"] = functools.partial(_width_folded, kernel=kernel, fold=fold)
-        for rows in sorted({window.stride[0], kernel.taps[0]}):
-            if window.dilation == (1, 1) and channels <= 2 < rows * kernel.taps[1] * channels <= outputs // 2:
-                forms[f"taps gathered into depth, {rows}"] = functools.partial(_gathered, kernel=kernel, rows=rows)
+        for high in sorted({window.stride[0], kernel.taps[0]}):
+            if window.dilation == (1, 1) and channels <= 2 < high * kernel.taps[1] * channels <= outputs // 2:
+                forms[f"taps gathered into depth, {high}"] = functools.partial(_gathered, kernel=kernel, rows=high)
     elif x.shape[1] == kernel.taps[0] == 1 and window.dilation[1] == 2 and window.stride == (1, 1):
         forms["dilation as interleaved convolutions"] = lambda x: _interleaved(ctx, x, kernel)
     return ctx.choose(forms, x)

@@ -114,6 +114,11 @@ def convolve(x: Value, kernel: ConvParams) -> Value:
     dilation = tuple(step if taps > 1 else 1 for step, taps in zip(window.dilation, kernel.taps, strict=True))
     x, pad = window.fit(x, kernel.taps)
     weight, bias = kernel.parameters(x)
+    if build.unsigned_source(x) and x.qparams.zero_point and not any(pad):
+        # Vela reads a uint8 input as it is, but only for a layer with no zero point. So that goes into the bias.
+        offsets = weight.reshape(len(weight), -1).sum(1, np.int64) * x.qparams.zero_point
+        bias = build.raw_constant(bias.attrs["values"] - offsets, bias.qparams)
+        x = build.relabel(x, replace(x.qparams, zero_point=0))
     if kernel.groups > 1:
         op, weight = "DEPTHWISE_CONV2D", weight.reshape(kernel.groups, -1, *kernel.taps).transpose(2, 3, 0, 1)
     operands = [x, build.raw_constant(weight, FLOAT if x.qparams.is_float else INT8), bias]

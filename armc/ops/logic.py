@@ -11,7 +11,7 @@ from torch import Tensor
 from armc.core.errors import Refusal
 from armc.core.qparams import BOOL, INT8, INT32, QParams
 from armc.ir.graph import Lowering, Node, Op, Scaling
-from armc.ops.arithmetic import NARROW_INTEGERS, Operand, aligned, promoted, result_type
+from armc.ops.arithmetic import NARROW_INTEGERS, Maximum, Minimum, Operand, aligned, promoted, result_type
 from armc.ops.casts import as_bits
 from armc.ops.registry import converts
 from armc.targets import Target
@@ -125,6 +125,15 @@ class Select(Op):
 
     def lower(self, ctx: Lowering, node: Node, mask: Value, x: Value, y: Value) -> Value:
         return select(ctx, mask, build.requantize(x, node.qparams), build.requantize(y, node.qparams))
+
+
+def extreme_for_a_choice(node: Node) -> Node | None:
+    """where(x > y, x, y)   becomes   maximum(x, y), which is one operation in the place of six"""
+    if not isinstance(node.op, Select) or not isinstance((test := node.inputs[0]).op, Compare):
+        return None
+    if test.op.relation == "EQUAL" or set(test.inputs) != set(node.inputs[1:]):
+        return None
+    return (Maximum() if test.inputs[0] is node.inputs[1] else Minimum()).on(*node.inputs[1:])
 
 
 def select(ctx: Lowering, mask: Value, x: Value, y: Value) -> Value:

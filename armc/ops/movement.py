@@ -15,10 +15,11 @@ from armc.ops.registry import converts, declare
 from armc.ops.transposes import inverse, transpose
 from armc.ops.views import blank
 from armc.tosa import build
-from armc.tosa.autotuner import Form
+from armc.tosa.autotuner import Form, Site
 from armc.tosa.dialect import Value
 
 aten = torch.ops.aten
+_FEW_PIECES, _MANY_PIXELS = 8, 256
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,17 @@ class Slice(OnAxis):
         return self.axis != node.rank - 1
 
     def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
-        return build.every_nth(x, self.axis, self.start, self.count, self.step)
+        part = build.every_nth(x, self.axis, self.start, self.count, self.step)
+        # The NPU stores 16 channels for each pixel, of this and of all that is computed from it.
+        dense, is_thin = build.four_axes(part.shape), build.viewed(part).shape[-1] == 1 and part.size >= _MANY_PIXELS
+        if is_thin and ctx.target.npu and part.qparams.is_narrow and not node.exits:
+            site = Site(node.name, 0)
+            if (
+                ctx.choose.untried(site, ["channel read in place", "channel copied into rows"])
+                != "channel read in place"
+            ):
+                return build.reshape(build.copied_as(part, dense), part.shape)
+        return part
 
 
 @dataclass(frozen=True)
@@ -266,7 +277,13 @@ def slice_scatter(
         return x.clone()
     first = range(x.shape[dim])[start:end].start
     last = first + (count - 1) * step
-    if step > 1 and count > 1:
+    if step > 1 and count <= _FEW_PIECES:
+        pieces = [
+            (slice_(source, dim, n, n + 1), slice_(x, dim, at + 1, at + step))
+            for n, at in enumerate(range(first, last + 1, step))
+        ]
+        source = torch.cat([piece for pair in pieces for piece in pair][:-1], dim)
+    elif step > 1:
         # Fold the span into rows of `step`; the source is their first column.
         gaps = slice_(x, dim, first, last).unflatten(dim, (count - 1, step))
         rows = torch.cat([slice_(source, dim, 0, -1).unsqueeze(dim + 1), slice_(gaps, dim + 1, 1)], dim + 1)

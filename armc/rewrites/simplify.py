@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from armc.core.dag import Graph, Rule
 from armc.ir.graph import Node
 from armc.ir.module import Method
+from armc.ops.logic import extreme_for_a_choice
 from armc.ops.matmul import product_by_rows
 from armc.ops.normalization import normalize_after_product
 from armc.rewrites import folding, movement, tables
@@ -36,7 +37,7 @@ def simplify(method: Method, target: Target, *, quantized: bool) -> None:
     settle_layout(graph)
     graph.rewrite(rules)
     if quantized:
-        rules.append(tables.one_table_for_a_chain)
+        rules += [extreme_for_a_choice, tables.one_table_for_a_chain]
     graph.rewrite([product_by_rows] if target.npu else [])
     settle_layout(graph)
     graph.rewrite(rules)

@@ -10,6 +10,7 @@ from armc.options import Options, parse_size
 from armc.report.model import Memory, Report
 from armc.targets.vela import Vela
 from armc.tosa.autotuner import Costs
+from armc.tosa.tuning import for_stripes
 
 # Vela takes the arena size as a goal that it may miss, so a few lower ones are tried too.
 _SHARES = (1.0, 0.95, 0.8, 0.6)
@@ -36,10 +37,15 @@ def fit_sram(
     room = limit - sum(use.bytes or 0 for use in first.uses if use.memory == "sram" and "scratch" not in use.name)
     settings = [replace(vela, optimise="Performance", arena_cache_size=max(int(room * share), 0)) for share in _SHARES]
     settings += [replace(vela, optimise="Size")] * (not vela.has_fast_scratch)
+    settings = [each for setting in settings for each in setting.with_and_without_chaining()]
     # Reshaped forms keep Vela from running layers in stripes, so the plain ones may fit where they do not.
-    lowered = [fastest]
+    lowered, rivals = [fastest], {site: each for region in fastest.regions for site, each in region.rivals.items()}
+    changes = [{}, *for_stripes(fastest.choices, rivals)][-1]
+    if changes:
+        overrides = {**fastest.choices, **changes}
+        lowered.append(build(fastest.module, options, costs, overrides, checked=checked))
     if any(region.rewrites for region in fastest.regions):
-        lowered.append(build(fastest.module, options, costs, optimize=False, checked=checked))
+        lowered.append(build(fastest.module, options, costs, changes, optimize=False, checked=checked))
 
     def rescheduled(trial: tuple[Build, Vela]) -> Build:
         try:

@@ -64,6 +64,14 @@ class Vela:
         return self.scratch_memory != "sram"
 
     @property
+    def is_free_with_sram(self) -> bool:
+        """Whether Vela takes as much as it likes, and a goal would be one for the scratch."""
+        return self.optimise == "Performance" and self.arena_cache_size is None and not self.has_fast_scratch
+
+    def with_and_without_chaining(self) -> list["Vela"]:
+        return [self, *[replace(self, chaining=False)] * self.npu.has_chaining]
+
+    @property
     def flags(self) -> list[str]:
         """The flags with which the stock `vela` command gives the same command stream."""
         flags = [f"--accelerator-config={self.accelerator}", f"--config={self.config}", "--output-format=raw"]

@@ -20,6 +20,10 @@ Form = Callable[..., Value]
 
 # A form must win by this much: a plainer one is more likely to fuse and cascade with its neighbours.
 MARGIN = 0.98
+# And by this much where plain forms are asked for: some plain transposes take a thousand times as long as they need.
+_MARGIN_OVER_PLAIN = 0.25
+# A form that loses by less than this may still win beside its neighbours. The plain form has a wider chance.
+_CLOSE, _CLOSE_IF_PLAIN = 1.3, 3.0
 
 
 class Site(NamedTuple):
@@ -30,6 +34,13 @@ class Site(NamedTuple):
 
 
 Choices = Mapping[Site, str]
+
+
+class Rival(NamedTuple):
+    """A form that lost a close call."""
+
+    name: str
+    stake: float | None  # the winner's cycles, less the more clearly it won. None if no trial could tell
 
 
 class Costs:
@@ -56,7 +67,7 @@ class Costs:
 class Autotuner:
     """Builds each form alone, asks its cost, and keeps the cheapest, unless `overrides` names one.
 
-    The first form is the plain one. It wins if there are no costs, or if `optimize` is off and it runs.
+    The first form is the plain one. It wins if there are no costs, or if `optimize` is off and it is not far worse.
     """
 
     def __init__(
@@ -72,6 +83,7 @@ class Autotuner:
         self.used: list[str] = []  # the forms that are not the plain one, as the report names them
         self.chosen: dict[Site, str] = {}
         self.passed_over: dict[Site, list[str]] = {}
+        self.rivals: dict[Site, list[Rival]] = {}
         self.shared: set[Value] = set()  # tensors with other readers, which makes a reshape of them a copy
         self.next_site: Site | None = None  # None during a trial
 
@@ -86,9 +98,11 @@ class Autotuner:
         name = self.overrides.get(site, "") if site else ""
         try:
             if name not in forms:
-                name = (
-                    self._choose(forms, operands, max_slowdown, scratch_weight) if len(forms) > 1 else next(iter(forms))
-                )
+                name, rivals = next(iter(forms)), list[Rival]()
+                if len(forms) > 1:
+                    name, rivals = self._choose(forms, operands, max_slowdown, scratch_weight)
+                if site and rivals:
+                    self.rivals[site] = rivals
         finally:
             self.next_site = site and site._replace(number=site.number + 1)
         if site and len(forms) > 1:
@@ -102,6 +116,7 @@ class Autotuner:
         """A choice that no trial of a part can make: the first name, unless `overrides` has another."""
         name = self.overrides[site] if self.overrides.get(site) in names else names[0]
         self.chosen[site], self.passed_over[site] = name, [other for other in names if other != name]
+        self.rivals[site] = [Rival(other, None) for other in self.passed_over[site]]
         self.used += [name] * (name != names[0])
         return name
 
@@ -121,7 +136,7 @@ class Autotuner:
 
     def _choose(
         self, forms: Mapping[str, Form], operands: Sequence[Value], max_slowdown: float, scratch_weight: float
-    ) -> str:
+    ) -> tuple[str, list[Rival]]:
         trials: dict[str, Graph[Value]] = {}
         refusals, used = [], list(self.used)
         for name, form in forms.items():
@@ -133,17 +148,29 @@ class Autotuner:
                 break
         self.used = used
         if len(trials) == 1:
-            return next(iter(trials))
-        best, lowest, allowed = None, math.inf, math.inf
+            return next(iter(trials)), []
+        best, lowest, allowed, prices = None, math.inf, math.inf, dict[str, Cost]()
+        margin = MARGIN if self.optimize else _MARGIN_OVER_PLAIN
         for name, cost in zip(trials, self.costs(list(trials.values())) if self.costs else (), strict=True):
             if isinstance(cost, Refusal):
                 refusals.append(cost)
-            elif (weight := cost.weighed(scratch_weight)) < lowest * MARGIN and cost.cycles <= allowed:
-                allowed = allowed if best else cost.cycles * max_slowdown if self.optimize else -1
+                continue
+            prices[name] = cost
+            if (weight := cost.weighed(scratch_weight)) < lowest * margin and cost.cycles <= allowed:
+                allowed = allowed if best else cost.cycles * max_slowdown
                 best, lowest = name, weight
         if best is None:
             raise refusals[0]
-        return best
+        return best, _rivals(prices, best)
+
+
+def _rivals(prices: Mapping[str, Cost], best: str) -> list[Rival]:
+    rivals = []
+    for place, (name, cost) in enumerate(prices.items()):
+        reach, loss = _CLOSE if place else _CLOSE_IF_PLAIN, max(cost.weighed() / prices[best].weighed(), 1)
+        if name != best and loss < reach:
+            rivals.append(Rival(name, prices[best].cycles * (1 - math.log(loss, reach))))
+    return rivals
 
 
 def _content(graph: Graph[Value]) -> Hashable:

@@ -94,6 +94,14 @@ def on_axis(x: Value, axis: int) -> tuple[Value, int]:
     return (reshape(x, (1, 1, *wanted[:2])), 3) if wanted[2] == 1 else (reshape(x, (1, *wanted)), 2)
 
 
+def unsigned_source(x: Value) -> Value | None:
+    """The uint8 input of which this is the int8 form, if it is one."""
+    signed = viewed(x)
+    return (
+        signed.inputs[0] if signed.op == "RESCALE" and (signed.inputs[0].dtype, x.dtype) == ("uint8", "int8") else None
+    )
+
+
 def relabel(x: Value, qparams: QParams) -> Value:
     """The same codes with another meaning. Nothing is emitted for it."""
     return reshape(x, x.shape, qparams)

@@ -1,37 +1,36 @@
 """Rewrites of a legal graph that change none of its codes, and only what Vela makes of it."""
 
 import functools
+import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from armc.core.dag import Graph
 from armc.core.qparams import INT16
+from armc.targets import Npu
 from armc.tosa import build
-from armc.tosa.autotuner import Autotuner, Form, Site
+from armc.tosa.autotuner import Autotuner, Choices, Form, Rival, Site
 from armc.tosa.dialect import Value
 from armc.tosa.rescales import legalize
-from armc.tosa.workarounds import avoid_faults
+from armc.tosa.workarounds import avoid_faults, keeps_no_room_for_tables
 
 # For smaller tensors, the start of an operation costs more than its work.
-_WORTHWHILE_SIZE = 1024
+_WORTHWHILE_SIZE = 128
 _ACTIVATIONS = ("RESCALE", "CLAMP", "TABLE")
 _PER_CHANNEL = ("DEPTHWISE_CONV2D", "MAX_POOL2D", "AVG_POOL2D")
 _CHANNEL_BLOCK = 16
 _MIDDLE_ENTRY = 256  # of a 16-bit table: the one for zero
-BRANCH_FIRST, SHORTCUT_FIRST = "branches before shortcuts", "shortcuts before branches"
-
-
-def order_site(region: str) -> Site:
-    return Site(f"order in {region}", 0)
+_BRANCH_FIRST, _SHORTCUT_FIRST = "branches before shortcuts", "shortcuts before branches"
+_WHOLE, _IN_SLICES = "whole", "wide layers in slices of channels"
 
 
 def tune(graph: Graph[Value], choose: Autotuner, region: str) -> None:
     """`region` is the name of its first node."""
-    _order_operands(graph, choose, order_site(region))
+    _order_operands(graph, choose, Site(f"order in {region}", 0))
     choose.next_site = Site(f"region of {region}", 0)
-    _pair_tables(graph)
+    _pair_tables(graph, choose.npu)
     graph.rewrite([rescale_before_resize])
     if choose.optimize:
         _slice_widest_layers(graph, choose)
@@ -41,6 +40,13 @@ def tune(graph: Graph[Value], choose: Autotuner, region: str) -> None:
         avoid_faults(graph, choose.npu)
 
 
+def for_stripes(choices: Choices, rivals: Mapping[Site, list[Rival]]) -> list[Choices]:
+    """Changes that may let Vela run more layers in stripes, each with those before it."""
+    whole = {site: _WHOLE for site, name in choices.items() if name == _IN_SLICES}
+    order = {site: _BRANCH_FIRST for site, others in rivals.items() if any(x.name == _BRANCH_FIRST for x in others)}
+    return [*[whole] * bool(whole), *[whole | order] * bool(order)]
+
+
 def _order_operands(graph: Graph[Value], choose: Autotuner, site: Site) -> None:
     """Vela schedules a sum's operands in their order, and carries stripes through the first alone."""
     depths: dict[Value, int] = {}
@@ -48,7 +54,7 @@ def _order_operands(graph: Graph[Value], choose: Autotuner, site: Site) -> None:
         depths[node] = max((depths[x] for x in node.inputs), default=0) + ("CONV" in node.op)
     sums = [x for x in depths if x.op == "ADD" and x.inputs[0].shape == x.inputs[1].shape]
     sums = [x for x in sums if depths[x.inputs[0]] != depths[x.inputs[1]] and all(each.inputs for each in x.inputs)]
-    orders = {BRANCH_FIRST: True, SHORTCUT_FIRST: False}
+    orders = {_BRANCH_FIRST: True, _SHORTCUT_FIRST: False}
     others = [
         name
         for name, is_deeper_first in orders.items()
@@ -59,9 +65,12 @@ def _order_operands(graph: Graph[Value], choose: Autotuner, site: Site) -> None:
             node.inputs = tuple(sorted(node.inputs, key=depths.__getitem__, reverse=orders[name]))
 
 
-def _pair_tables(graph: Graph[Value]) -> None:
+def _pair_tables(graph: Graph[Value], npu: Npu | None) -> None:
     """A 16-bit table takes 2 KiB. One that is read below zero alone can share it with one that is read above."""
     tables = [node for node in graph.nodes() if node.op == "TABLE" and node.attrs.get("reads")]
+    later = itertools.dropwhile(lambda node: node not in tables[:1], graph.nodes())
+    if npu and keeps_no_room_for_tables(npu) and any(node.op == "TRANSPOSE" for node in later):
+        return  # a transpose overwrites the table there, and Vela does not load it again
     kinds = defaultdict[tuple[range, bytes], list[Value]](list)
     for node in tables:
         kinds[node.attrs["reads"], node.inputs[1].attrs["values"].tobytes()].append(node)
@@ -156,8 +165,8 @@ def _slice_widest_layers(graph: Graph[Value], choose: Autotuner) -> None:
     for chain in (chain for chain in chains if _footprint(chain, 1) > 1.1 * floor):
         slices = next(n for n in counts[chain[0]] if _footprint(chain, n) <= floor)
         forms: dict[str, Form] = {
-            "whole": functools.partial(_in_slices, chain=chain, slices=1),
-            "wide layers in slices of channels": functools.partial(_in_slices, chain=chain, slices=slices),
+            _WHOLE: functools.partial(_in_slices, chain=chain, slices=1),
+            _IN_SLICES: functools.partial(_in_slices, chain=chain, slices=slices),
         }
         graph.replace(chain[-1], choose(forms, chain[0].inputs[0], max_slowdown=1.03))
 

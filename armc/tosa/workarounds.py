@@ -294,9 +294,13 @@ def broadcast_from_copies(node: Value) -> Value | None:
     return _from_copies(node) if is_double else None
 
 
-@_workaround("table past the end", lambda npu: _u55(npu) and npu.macs <= 64)
+def keeps_no_room_for_tables(npu: Npu) -> bool:
+    return _u55(npu) and npu.macs <= 64
+
+
+@_workaround("table past the end", keeps_no_room_for_tables)
 def table_apart_from_transpose(node: Value) -> Value | None:
-    """These keep no room for tables. One that is fused into a transpose is loaded past the end of their memory."""
+    """A table that is fused into a transpose is loaded past the end of their memory."""
     if node.op != "TABLE" or build.viewed(node.inputs[0]).op != "TRANSPOSE":
         return None
     return _with_inputs(node, [build.copied(node.inputs[0]), node.inputs[1]])

@@ -39,6 +39,6 @@ def test_weights_that_the_user_made_coarse_stay_small(coarsen, target):
 def test_the_two_tables_of_a_softmax_are_stored_as_one(monkeypatch, target):
     samples = [(scale * torch.randn(4, 12),) for scale in (0, 0.1, 1, 5, 30)]
     one = build(lambda x: F.softmax(x, -1), (4, 12), target, calibrations=samples, tests=samples, strip=True)
-    monkeypatch.setattr(tuning, "_pair_tables", lambda graph: None)
+    monkeypatch.setattr(tuning, "_pair_tables", lambda graph, npu: None)
     two = build(lambda x: F.softmax(x, -1), (4, 12), target, calibrations=samples, tests=samples, strip=True)
     assert torch.equal(one.actual[0], two.actual[0]) and len(one.program.data) < len(two.program.data) - 1900

@@ -32,7 +32,7 @@ RULES = {
     "square_of_a_root": (lambda: Function(lambda x: x.exp().sqrt() ** 2), "Table"),
     "scale_and_offset_into_the_layer_before": (with_layer(lambda m, x: m(x) * ROW - 2), "Linear"),
     "scale_and_offset_into_the_layer_after": (with_layer(lambda m, x: m(x * ROW - 2)), "Linear"),
-    "factor_into_the_scales": (lambda: Function(lambda x: (x * 0.5) @ x.mT * 3), "Permute MatMul"),
+    "factor_into_the_scales": (lambda: Function(lambda x: (x * 0.5) @ x.mT * 3), "MatMul"),
     "padding_into_the_convolution": (
         with_layer(lambda m, x: m(F.pad(x, (2, 0, 1, 1))), conv()),
         "Permute Conv Permute",
@@ -67,9 +67,11 @@ RULES = {
     ),
     "skip_broadcast_copy": (lambda: Function(lambda x: x * x[:, :1].expand_as(x)), "Slice Mul"),
     "one_table_for_a_chain": (lambda: Function(lambda x: x * F.relu6(x + 3) / 6), "Table"),
+    "product_by_rows": (lambda: Function(lambda x: x @ x.permute(0, 3, 2, 1)), "Permute MatMul"),
+    "extreme_for_a_choice": (lambda: Function(lambda x: torch.where(x <= (y := x.mT), x, y)), "Permute Minimum"),
     "normalize_after_product": (
         lambda: Function(lambda x: x.softmax(-1) @ x),
-        "ReduceMinMax Sub Table MatMul Sum Table Mul",
+        "ReduceMinMax Sub Table Permute MatMul Sum Table Mul",
     ),
 }
 

@@ -66,7 +66,7 @@ def test_every_form_gives_the_plain_forms_values(monkeypatch, family):
         if not any(name.startswith(family) for name in forms):
             return original(self, forms, *rest)
         names.extend(name for name in forms if name not in names)
-        return forced[0] if forced[0] in forms else next(iter(forms))
+        return forced[0] if forced[0] in forms else next(iter(forms)), []
 
     monkeypatch.setattr(Autotuner, "_choose", choose)
 

@@ -143,7 +143,7 @@ def built_with(fault, monkeypatch):
     monkeypatch.setattr(
         Autotuner,
         "_choose",
-        lambda self, forms, *rest: fault.form if fault.form in forms else choose(self, forms, *rest),
+        lambda self, forms, *rest: (fault.form, []) if fault.form in forms else choose(self, forms, *rest),
     )
     built = build(fault.make(), fault.inputs, fault.target, int16=fault.int16, calibrations=32)
     assert built.snr_db > 25
