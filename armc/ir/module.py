@@ -87,10 +87,6 @@ class Module:
 
     methods: list[Method]
 
-    @property
-    def main(self) -> Method:
-        return self.methods[0]
-
     def method_for(self, sample: Sample) -> Method:
         return next(method for method in self.methods if method_of(sample) in (None, method.name))
 

@@ -42,7 +42,8 @@ def _run(block: Block, values: Values, step: Step, rows: int | None) -> None:
     last_reader, kept = {x: each for each in block.steps for x in each.inputs}, set(block.results)
     for each in block.steps:
         if isinstance(each, Node):
-            values[each] = step(each, _operands(each.inputs, values))
+            value = step(each, _operands(each.inputs, values))
+            values[each] = value if rows is None else value.expand(rows, *value.shape[1:])
         elif rows is not None:
             values |= _run_flow(each, values, step, rows)
         else:

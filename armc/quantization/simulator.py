@@ -91,6 +91,8 @@ def in_float(node: Node, operands: Sequence[Tensor], op: Op | None = None) -> Te
         return operands[0]
     function: Callable[..., Tensor] = (op or node.op).evaluate
     axes = tuple(None if x.is_constant else 0 for x in node.inputs)
+    if 0 not in axes:  # such as a constant that is written to a state
+        return function(*operands)[None]
     try:
         return torch.vmap(function, axes)(*operands)
     except RuntimeError:  # an operator that reads its operands' values, such as a portable kernel's

@@ -90,6 +90,12 @@ def test_a_state_has_one_scale_and_one_place_and_counts_once():
     assert "step stores 256 weights again: layer" in html_page(report, "m")
 
 
+def test_the_error_is_explained_and_a_format_can_be_for_one_method():
+    fill, step = compiled.__wrapped__(M55, input_format={"fill.x": "int8"}, explain_error=True)[1].report.methods[:2]
+    assert (fill.inputs[0].dtype, step.inputs[0].dtype) == ("int8", "float32")
+    assert {"layer", "head"} <= {each.module for each in fill.layer_errors}
+
+
 def test_one_method_keeps_its_one_arena():
     sample = ("step", (torch.randn(1, 16),))
     program = armc.compile(Memory(), target=TOSA_INT, methods=dict([sample]), calibration=[sample])

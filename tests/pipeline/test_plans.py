@@ -25,8 +25,8 @@ from tests.support import M55, U55, U85, Function
 def calibrated(model, samples, options):
     with torch.no_grad():
         module = decompose(export(Model.of(model.eval(), samples[0])), options, quantized=True, warn=pytest.fail)
-        simplify(module.main, options.resolved_target, quantized=True)
-        edges.mark_stored_tensors(module.main, samples)
+        simplify(module.methods[0], options.resolved_target, quantized=True)
+        edges.mark_stored_tensors(module.methods[0], samples)
         return calibrate(module.freeze(), samples, options)
 
 
@@ -61,7 +61,7 @@ def test_the_same_overrides_give_the_same_bytes_whatever_came_between():
     assert len(first) < len(built(Overrides(), {})[0])
     assert calibration.module.as_text() == before
     with pytest.raises(AssertionError, match="frozen"):
-        calibration.module.main.graph.replace(*calibration.module.nodes()[:2])
+        calibration.module.methods[0].graph.replace(*calibration.module.nodes()[:2])
 
 
 def test_an_override_beats_a_preference_and_not_a_constraint():
