@@ -83,6 +83,11 @@ def poor_outputs(report: Report, options: Options) -> Iterator[str]:
 def faulty_parts(report: Report, options: Options) -> Iterator[str]:
     for method in (method for method in report.methods if not method.accuracy):
         yield f"no test sample calls {method.name}, so it was not verified"
+    for method in report.methods:
+        counts = method.accuracy.samples_by_branch if method.accuracy else []
+        for branch in (branch for branch, count in zip(method.branches, counts, strict=False) if not count):
+            part = "the loop" if branch.name == "loop" else f"the {branch.name} branch"
+            yield f"{part} at {branch.source} was not verified: add test samples that take it, or --verify-samples"
     for name, method, output in _outputs(report):
         if output.ruined and not output.is_poor:
             yield f"{name} reads {output.snr_db:.1f} dB, but has {output.ruined}. {_remedy(method, options)}"

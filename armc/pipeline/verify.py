@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -34,7 +35,11 @@ KEPT_CASES = 4
 # A core's quantize kernel may round an input one step away from the host's, and a later layer may widen that.
 TOLERATED_STEPS = 2
 
-Call = tuple[list[Tensor], list[Tensor]]  # inputs and outputs, as the program sees them
+
+class Call(NamedTuple):
+    inputs: list[Tensor]  # as the program sees them
+    outputs: list[Tensor]
+    arms: list[bool]  # whether it took each
 
 
 def products(node: Node) -> int:
@@ -77,7 +82,8 @@ def _run(
     def call(executors: Mapping[str, Executor], sample: Sample) -> Call:
         method = module.method_for(sample)
         inputs = [port.encode(port.from_model(tensor)) for port, tensor in zip(method.inputs, sample, strict=True)]
-        return inputs, executors[method.name](inputs)
+        executor = executors[method.name]
+        return Call(inputs, executor(inputs), executor.arms_taken)
 
     chosen = iter(samples)
     if module.states or not any(method.delegates for method in written):
@@ -128,15 +134,16 @@ def verify(
     for at, (call, expected) in enumerate(zip(calls, float_results(exported, module, tests), strict=True)):
         method = module.method_for(tests[at])
         kept += [call] * (at < len(cases))
-        actual = [port.decode(x) for port, x in zip(method.outputs, call[1], strict=True)]
+        actual = [port.decode(x) for port, x in zip(method.outputs, call.outputs, strict=True)]
         judges[method.name].add(expected, actual, numbers[at])
+        judges[method.name].arms.append(call.arms)
         counter(at + 1, len(numbers))
     on_board = samples.tests.select(cases)
     if cases != numbers[: len(cases)]:
         on_board.starts = {0}
         kept = list(_run(written, runners.__getitem__, module, on_board))
     vectors = TestVectors(
-        [([x.numpy() for x in inputs], [x.numpy() for x in outputs]) for inputs, outputs in kept],
+        [([x.numpy() for x in inputs], [x.numpy() for x in outputs]) for inputs, outputs, _ in kept],
         TOLERATED_STEPS * max([1e-4, *(step for method in module.methods for step in _output_steps(method))]),
         [module.method_for(sample).name for sample in on_board],
     )
@@ -157,6 +164,7 @@ class _Judge:
         self.parts = [Parts() for _ in self.ports]
         self.chosen_rows = find_chosen_rows(exported.programs[method.name], list(method.loops))
         self.numbers: list[int] = []
+        self.arms: list[list[bool]] = []
         self.task: Task | None = None
         self.kept: tuple[list[object], list[object]] = ([], [])
 
@@ -190,7 +198,8 @@ class _Judge:
     def accuracy(self) -> Accuracy:
         outputs = list(map(self._output, range(len(self.ports))))
         score = TaskScore(self.task.name, *map(self.task.total, self.kept)) if self.task else None
-        return Accuracy(len(self.numbers), len(self.own_tests), self.samples.source, outputs, score)
+        by_branch = [sum(taken) for taken in zip(*self.arms, strict=True)]
+        return Accuracy(len(self.numbers), len(self.own_tests), self.samples.source, outputs, score, by_branch)
 
     def _output(self, index: int) -> OutputAccuracy:
         parts = self.parts[index]

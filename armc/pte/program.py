@@ -95,5 +95,11 @@ class Method:
         return [each.delegate for each in self.instructions if each.delegate]
 
     @property
+    def arms(self) -> list[range]:
+        """What lies between each forward jump and its destination: a branch, or a loop's body."""
+        jumps = ((at, each.destination or 0) for at, each in enumerate(self.instructions))
+        return [range(at + 1, to) for at, to in jumps if to > at]
+
+    @property
     def is_constant(self) -> bool:
         return not self.inputs and not self.instructions

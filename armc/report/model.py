@@ -97,6 +97,7 @@ class Accuracy:
     source: str  # "test", "calibration" or "example"
     outputs: list[OutputAccuracy]
     task: TaskScore | None = None
+    samples_by_branch: list[int] = field(default_factory=list)  # that took each of the method's branches
 
     @property
     def snr_db(self) -> float | None:

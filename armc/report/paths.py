@@ -3,15 +3,13 @@
 from collections.abc import Callable, Sequence
 
 from armc.pte.flat import Damaged
-from armc.pte.program import Instruction
+from armc.pte.program import Method
 from armc.report.model import Branch
 
 
 class Paths:
-    def __init__(self, instructions: Sequence[Instruction], branches: Sequence[Branch]) -> None:
-        """Each of the record's branches lies between a forward jump and its destination."""
-        self.instructions = instructions
-        self.spans = [range(at + 1, to) for at, each in enumerate(instructions) if (to := each.destination or 0) > at]
+    def __init__(self, method: Method, branches: Sequence[Branch]) -> None:
+        self.instructions, self.spans = method.instructions, method.arms
         if branches and len(branches) != len(self.spans):
             raise Damaged("its record describes other branches than it has")
         self.trips = {span.start - 1: each.most_trips or 1 for span, each in zip(self.spans, branches, strict=False)}

@@ -124,7 +124,7 @@ def _method(method: Method, facts: Facts, system: System | None, family: str | N
         if delegate.backend == "EthosUBackend":
             described.scratch_bytes = ethos_u.scratch_size(delegate.blob)
     paths, cycles_of = (
-        Paths(method.instructions, facts.branches),
+        Paths(method, facts.branches),
         iter(each.npu_cycles or 0 for each in facts.delegates),
     )
     cycles = [next(cycles_of) if each.delegate else 0 for each in method.instructions]

@@ -31,6 +31,7 @@ class Executor:
         self.arenas = [torch.full((size,), 0x7F, dtype=torch.uint8) for size in method.arenas]
         if shared is not None:
             self.arenas[SHARED_ARENA] = shared
+        self._entered: set[int] = set()  # where the last call went on after its jumps
         self.tensors = {tensor: self._allocate(tensor) for tensor in method.tensors}
 
     def _allocate(self, tensor: Tensor) -> torch.Tensor:
@@ -53,11 +54,13 @@ class Executor:
         for port, tensor in zip(self.method.inputs, inputs, strict=True):
             self.tensors[port].copy_(tensor)
         at = trips = 0
+        self._entered = set()
         while at < len(self.method.instructions):
             instruction, at = self.method.instructions[at], at + 1
             if instruction.destination is not None:
                 if not torch.as_tensor(self._value(instruction.args[0])).all():
                     at, trips = instruction.destination, trips + (instruction.destination < at)
+                self._entered.add(at)
                 if trips > MAX_TRIPS:
                     raise ArmcError(
                         f"a loop in {self.method.name} has not ended after {MAX_TRIPS:,} trips. "
@@ -68,6 +71,11 @@ class Executor:
             else:
                 self._call_kernel(instruction)
         return [torch.as_tensor(self._value(each)).clone() for each in self.method.outputs]
+
+    @property
+    def arms_taken(self) -> list[bool]:
+        """By the last call."""
+        return [arm.start in self._entered for arm in self.method.arms]
 
     def _call_delegate(self, runner: Runner, args: list[Tensor]) -> None:
         stored = [self.tensors[arg].permute(arg.dim_order or list(range(len(arg.shape)))) for arg in args]
