@@ -1,5 +1,6 @@
 """Reads and writes at indices. Constant indices become slices; computed ones, GATHER and SCATTER."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from armc.core.errors import Refusal, Untraceable, at_most
 from armc.core.qparams import INT8, INT32, QParams
 from armc.ir.graph import Lowering, Node, Op, Scaling, Traced, wide
 from armc.ops.convolution import along, dense
-from armc.ops.kernels import ConvParams
+from armc.ops.kernels import ACCUMULATORS, ConvParams
 from armc.ops.logic import compare, select
 from armc.ops.movement import slice_, take
 from armc.ops.registry import converts, declare
@@ -26,6 +27,7 @@ from armc.tosa.dialect import Value
 
 aten = torch.ops.aten
 MAX_PRODUCT_WORK = 2**18
+_WORTH_A_TRIAL = 4096  # elements
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,10 @@ class Scatter(Op):
         if ctx.target.has_gather and count <= rows:
             negative = build.requantize(compare(ctx, "GREATER", build.scalar(0, indices), indices), INT32)
             wrapped = Value("ADD", [indices, Value("MUL", [negative, build.scalar(rows, indices)], INT32)], INT32)
-            return _on_numbers("SCATTER", values, build.concat([_within(wrapped, rows)] * batch, 0), updates)
+            forms: dict[str, Form] = {"scatter": _scattered}
+            if ctx.target.npu and node.is_float and values.size >= _WORTH_A_TRIAL:
+                forms["write as a selection"] = functools.partial(_selected, ctx)
+            return ctx.choose(forms, values, _within(wrapped, rows), updates)
 
         ramps = build.constant(np.stack([np.arange(rows), np.arange(rows) - rows], 1)[..., None], INT32)
         hits = build.requantize(compare(ctx, "EQUAL", ramps, build.reshape(indices, (1, 1, count))), INT8)
@@ -102,6 +107,23 @@ class Scatter(Op):
             mask = build.requantize(mask, ctx.truth)
             values = select(ctx, mask, build.narrow(updates, 1, at, 1), values)
         return values
+
+
+def _scattered(values: Value, indices: Value, updates: Value) -> Value:
+    return _on_numbers("SCATTER", values, build.concat([indices] * values.shape[0], 0), updates)
+
+
+def _selected(ctx: Lowering, values: Value, indices: Value, updates: Value) -> Value:
+    """SCATTER copies the rows that stay one element at a time, which is slow in DRAM."""
+    (batch, rows, _), count = values.shape, indices.shape[1]
+    ramp = build.constant(np.arange(rows).reshape(1, rows, 1), INT32)
+    hits = compare(ctx, "EQUAL", ramp, build.reshape(indices, (1, 1, count)))
+    if count == 1:
+        return select(ctx, hits, updates, values)
+    one_hot = build.concat([build.requantize(hits, QParams(values.dtype))] * batch, 0)
+    sums = Value("MATMUL", [one_hot, updates], QParams(ACCUMULATORS[values.dtype], values.qparams.scale))
+    is_written = build.requantize(Value("REDUCE_MAX", [build.requantize(hits, INT8)], INT8, axis=2), ctx.truth)
+    return select(ctx, is_written, build.rescale(sums, 1, values.qparams), values)
 
 
 def _within(indices: Value, rows: int) -> Value:

@@ -41,6 +41,7 @@ from armc.report.gates import Gates
 from armc.report.model import Facts, Gate, LayerError, Report
 from armc.report.reading import report_of, system_of
 from armc.report.trades import Traded
+from armc.rewrites.lookups import narrow_tables
 from armc.rewrites.simplify import simplify
 from armc.search.building import Builder
 from armc.search.recipe import Recipe
@@ -138,6 +139,8 @@ class _Run:
                 if self.quantized:
                     edges.mark_stored_tensors(method, samples.calibration)
                     grids.pin_grids(method, samples.calibration, int16=options.int16)
+                    if options.int16 and options.resolved_target.has_gather:
+                        narrow_tables(method)
             self.dump("simplify", module.freeze().as_text)
             self.weights = repeats.fingerprints(module)
             checks.float_results_are_kept(exported, module, samples.calibration)

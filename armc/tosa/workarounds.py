@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from armc.core.dag import Graph, Rule
+from armc.core.dag import Graph, Rule, ordered
 from armc.core.qparams import INT32, QParams
 from armc.targets import Npu
 from armc.tosa import build
@@ -322,6 +322,20 @@ def padding_as_constants(node: Value) -> Value | None:
     return Value(node.op, [x, *node.inputs[1:]], node.qparams, **node.attrs | {"pad": tuple(pad)})
 
 
+def copy_transposed_outputs(graph: Graph[Value]) -> None:
+    """A MATMUL transposes its second operand. If that undoes a transpose of an output, Vela drops the output."""
+    for at, output in enumerate(graph.outputs):
+        source = build.viewed(output)
+        swaps = [x for x, _ in _readers(source) if x.op == "TRANSPOSE" and x.attrs["perm"][-1] != x.rank - 1]
+        is_undone = any(user.op == "MATMUL" and user.inputs[1] is x for swap in swaps for user, x in _readers(swap))
+        if is_undone and source.op != "INPUT":
+            graph.outputs[at] = build.reshape(build.copied(source), output.shape, output.qparams)
+            for made in (x for x in ordered(graph.outputs[at : at + 1]) if not x.origins):
+                made.origins = source.origins
+            graph.link()
+            legalize(graph)
+
+
 def distinguish_tied_layers(graph: Graph[Value]) -> None:
     """Layers with equal weights and scales get the first one's bias. A last bit of a multiplier tells them apart."""
     tied = defaultdict[object, dict[bytes, list[Value]]](lambda: defaultdict(list))
@@ -347,3 +361,4 @@ def _nudged(node: Value, number: int, count: int) -> Value:
 
 
 WORKAROUNDS.append(Workaround("tied biases", _all, distinguish_tied_layers))
+WORKAROUNDS.append(Workaround("lost output", _u85, copy_transposed_outputs))

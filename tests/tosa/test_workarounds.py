@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from armc.backends import stream_check
+from armc.backends import delegates, lower, stream_check
+from armc.core.errors import Refusal
 from armc.tosa import workarounds
 from armc.tosa.autotuner import Autotuner
 from tests.support import U55, U85, Function, build
@@ -124,17 +125,27 @@ FAULTS = [
         (2, 35, 2),
         form="transpose",
     ),
+    Fault("lost output", U85, lambda: lambda q, k: (q @ (k := k.tanh()).mT, k), [(1, 2, 8, 16)] * 2),
     Fault("empty input", U85, lambda: nn.Conv2d(16, 16, 2, 1, 1, 3), (1, 16, 2, 2), form="convolution"),
 ]
 
 
 @pytest.fixture
 def caught(monkeypatch):
-    """What the check of the command stream has found."""
+    """What the checks of a delegate's outputs and of its command stream have found."""
     found, original = [], stream_check.Miscompiled.__init__
     monkeypatch.setattr(
         stream_check.Miscompiled, "__init__", lambda self, why: found.append(why) or original(self, why)
     )
+
+    def compiled(*args):
+        try:
+            return delegates.compile_tosa(*args)
+        except Refusal as refusal:
+            found.append(refusal)
+            raise
+
+    monkeypatch.setattr(lower, "compile_tosa", compiled)
     return found
 
 
