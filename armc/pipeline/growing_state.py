@@ -28,11 +28,12 @@ def growing_state(plan: Plan, seen: Observations, samples: Samples) -> Iterator[
         if write.is_float and plan.tensors[write].qparams.is_narrow and not plan.tensors[write].refusal
     }
     longest = max(samples.sequences, key=len)
-    sequence, found = samples.select(longest), {}
+    sequence, found = samples.select(longest), dict[str, tuple[float, float]]()
     for (write, sign), peaks in _steady_peaks(plan.module, sequence, list(itertools.product(names, (-1, 1)))).items():
         low, high = min(seen[write].range[0], 0), max(seen[write].range[1], 0)
         if _extrapolated(peaks) > max(sign * low, sign * high) + _OVERSHOOT * (high - low):
-            found[names[write]] = sign * peaks[0], sign * peaks[-1]
+            course = sign * peaks[0], sign * peaks[-1]
+            found[names[write]] = max(found.get(names[write], course), course, key=lambda each: abs(each[1]))
     for name, (first, last) in list(found.items())[:3]:
         yield (
             f"the state {name} is still growing when calibration ends: it reaches {first:.3g} in "
