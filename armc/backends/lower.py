@@ -162,7 +162,7 @@ def _entry(ctx: Lowering, node: Node) -> tuple[Value, Value]:
 
 def _exit(ctx: Lowering, node: Node, value: Value) -> Value:
     value = build.as_produced(value) if ctx.target.npu or value.rank > MAX_RANK else value
-    return build.rescale(build.relabel(value, INT8), 1, UNSIGNED) if port_dtype(node) == "uint8" else value
+    return build.requantize(value, QParams("uint8")) if port_dtype(node) == "uint8" else value
 
 
 def _constant(x: Node, user: Node) -> Value:

@@ -7,6 +7,7 @@ import numpy as np
 
 from armc.core.dag import Graph
 from armc.core.errors import Refusal
+from armc.core.qparams import QParams
 from armc.ir.graph import Node
 from armc.report.words import plural
 from armc.runtime.ethos_u import Interpreter
@@ -71,15 +72,16 @@ def _probes(graph: Graph[Value], sources: Sequence[Node]) -> Iterator[list[np.nd
 
     def probe(port: Value, source: Node, number: int) -> np.ndarray:
         example = source.example.numpy()
+        qparams = QParams("uint8") if port.dtype == "uint8" else port.qparams  # whose codes are the values themselves
         if number == 1 or (number % 2 and not source.is_float and example.dtype != bool):
-            return port.qparams.encode(example).reshape(port.shape)
+            return qparams.encode(example).reshape(port.shape)
         if example.dtype == bool:
-            return port.qparams.encode(random.random(port.shape) < 0.6)
+            return qparams.encode(random.random(port.shape) < 0.6)
         if not source.is_float:
             low, high = source.plan.seen or (example.min(), example.max())
-            return port.qparams.encode(random.integers(int(low), int(high), port.shape, endpoint=True))
+            return qparams.encode(random.integers(int(low), int(high), port.shape, endpoint=True))
         loudness = 1 if number % 3 == 2 else 0.3
-        return port.qparams.encode(loudness * random.uniform(*port.qparams.bounds, port.shape))
+        return qparams.encode(loudness * random.uniform(*qparams.bounds, port.shape))
 
     for number in range(2 * _MOST_CASES):
         yield [probe(port, source, number) for port, source in zip(graph.inputs, sources, strict=True)]

@@ -91,7 +91,11 @@ def merge_rescales(outer: Value) -> Value | None:
     if inner.op != "RESCALE" or not (inner.is_private and seen.is_private):
         return None
     source = inner.inputs[0]
-    if source.op == "TABLE" or source.dtype == "uint8" or seen.qparams.zero_point != inner.qparams.zero_point:
+    if (
+        source.op == "TABLE"
+        or "uint8" in (source.dtype, outer.dtype)
+        or seen.qparams.zero_point != inner.qparams.zero_point
+    ):
         return None  # an int16 TABLE fuses with its own 2**-7 alone
     # The inner saturation may be a folded ReLU, so it goes only where the outer one saturates first.
     ends = np.outer(np.subtract(seen.qparams.limits, seen.qparams.zero_point), outer.attrs["factors"])

@@ -322,18 +322,45 @@ def padding_as_constants(node: Value) -> Value | None:
     return Value(node.op, [x, *node.inputs[1:]], node.qparams, **node.attrs | {"pad": tuple(pad)})
 
 
+def _undone_transpose_of_output(node: Value) -> Value | None:
+    if node.op != "TRANSPOSE" or (first := node.inputs[0]).op != "TRANSPOSE":
+        return None
+    (x,) = first.inputs
+    is_undone = np.array_equal(np.take(first.attrs["perm"], node.attrs["perm"]), range(node.rank))
+    return x if is_undone and build.viewed(x).exits else None
+
+
 def copy_transposed_outputs(graph: Graph[Value]) -> None:
-    """A MATMUL transposes its second operand. If that undoes a transpose of an output, Vela drops the output."""
+    """Vela drops an output whose transpose is undone: by another, or by a MATMUL, as its second operand."""
+    graph.rewrite([_undone_transpose_of_output])
     for at, output in enumerate(graph.outputs):
         source = build.viewed(output)
         swaps = [x for x, _ in _readers(source) if x.op == "TRANSPOSE" and x.attrs["perm"][-1] != x.rank - 1]
-        is_undone = any(user.op == "MATMUL" and user.inputs[1] is x for swap in swaps for user, x in _readers(swap))
+        readers = [each for swap in swaps for each in _readers(swap)]
+        is_undone = any(user.op == "TRANSPOSE" or (user.op == "MATMUL" and user.inputs[1] is x) for user, x in readers)
         if is_undone and source.op != "INPUT":
-            graph.outputs[at] = build.reshape(build.copied(source), output.shape, output.qparams)
-            for made in (x for x in ordered(graph.outputs[at : at + 1]) if not x.origins):
-                made.origins = source.origins
-            graph.link()
-            legalize(graph)
+            _give_a_copy(graph, at)
+
+
+def copy_masks_that_leave(graph: Graph[Value]) -> None:
+    """Inside the NPU, true is -1. Vela makes it 1 in an output, for the readers inside too."""
+    for at, output in enumerate(graph.outputs):
+        if output.dtype == "bool" and (source := build.viewed(output)).op != "INPUT" and any(_readers_of_bytes(source)):
+            _give_a_copy(graph, at)
+
+
+def _readers_of_bytes(node: Value) -> Iterator[Value]:
+    for user in node.users:
+        yield from _readers_of_bytes(user) if user.op == "RESHAPE" else [user]
+
+
+def _give_a_copy(graph: Graph[Value], at: int) -> None:
+    source = build.viewed(output := graph.outputs[at])
+    graph.outputs[at] = build.reshape(build.copied(source), output.shape, output.qparams)
+    for made in (x for x in ordered(graph.outputs[at : at + 1]) if not x.origins):
+        made.origins = source.origins
+    graph.link()
+    legalize(graph)
 
 
 def distinguish_tied_layers(graph: Graph[Value]) -> None:
@@ -362,3 +389,4 @@ def _nudged(node: Value, number: int, count: int) -> Value:
 
 WORKAROUNDS.append(Workaround("tied biases", _all, distinguish_tied_layers))
 WORKAROUNDS.append(Workaround("lost output", _u85, copy_transposed_outputs))
+WORKAROUNDS.append(Workaround("mask that leaves", _u85, copy_masks_that_leave))

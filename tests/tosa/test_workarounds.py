@@ -126,6 +126,12 @@ FAULTS = [
         form="transpose",
     ),
     Fault("lost output", U85, lambda: lambda q, k: (q @ (k := k.tanh()).mT, k), [(1, 2, 8, 16)] * 2),
+    Fault(
+        "mask that leaves",
+        U85,
+        lambda: lambda x, y: (torch.where(mask := x > 0, x, y), mask),
+        lambda: (torch.randn(4, 16).sign(), torch.randn(4, 16)),
+    ),
     Fault("empty input", U85, lambda: nn.Conv2d(16, 16, 2, 1, 1, 3), (1, 16, 2, 2), form="convolution"),
 ]
 
@@ -180,6 +186,14 @@ def test_without_its_workaround_the_fault_is_caught_and_the_program_is_still_rig
         each.reason.startswith(("Vela miscompiles it", "it only moves")) for each in method.undelegated_operators
     )
     assert all(each.checked_inputs for each in method.delegates)
+
+
+def test_the_check_tries_the_whole_range_of_an_unsigned_input(monkeypatch):
+    probes, evaluate = [], stream_check.evaluate
+    monkeypatch.setattr(stream_check, "evaluate", lambda graph, x: probes.append(x[0]) or evaluate(graph, x))
+    pixels = torch.arange(256, dtype=torch.uint8)
+    build(lambda x: x // 2, lambda: (pixels,), calibrations=1)
+    assert probes[0].min() < 16 and probes[0].max() > 240 and probes[1].ravel().tolist() == pixels.tolist()
 
 
 @pytest.mark.parametrize("bits", [0, 1, 7, 30, 31])
