@@ -1,7 +1,11 @@
 """--minimize and --plan: which samples fit and which judge, the search or the file, and what the report is told."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
+
+import torch
+from torch import Tensor
 
 from armc.backends.builds import Build
 from armc.core.errors import ArmcError
@@ -10,7 +14,9 @@ from armc.data.scores import Unscorable
 from armc.frontend.model import Model
 from armc.frontend.sample_sets import task_for
 from armc.ir.module import Module
+from armc.pipeline import verify
 from armc.pipeline.traded import traded
+from armc.pte import reader, writer
 from armc.quantization.planning import Plan
 from armc.quantization.simulator import Batches, Outputs, Simulator
 from armc.report.gates import Gates
@@ -25,7 +31,7 @@ from armc.search.planner import Planner
 from armc.search.recipe import Recipe
 from armc.search.trials import Trials, figures_of, measure
 
-_MOST_JUDGED = 1024
+_MOST_JUDGED, _MOST_ATTEMPTS = 1024, 4
 
 
 class Searching:
@@ -65,8 +71,14 @@ class Searching:
 
         floors = self._floors(model, gates, self._in_model_layout(batches.run(self.module)))
         trials = Trials(self.planner, self.builder, simulate, floors, gates_of, self._show)
-        minimizer = Minimizer(trials, figure, may_use_cpu=not gates.require_full_delegation)
-        chosen = minimizer.run()
+        for attempt in range(_MOST_ATTEMPTS):
+            minimizer = Minimizer(trials, figure, may_use_cpu=not gates.require_full_delegation, is_brief=attempt > 0)
+            if not (chosen := minimizer.run()).verdict.holds or attempt == _MOST_ATTEMPTS - 1:
+                break
+            outputs = self._as_executed(chosen.recipe, simulate(self.planner(chosen.recipe)))
+            if (verdict := floors(outputs, is_trial=False)).holds:
+                break
+            trials.distrust(chosen.verdict.slack_db - verdict.slack_db)
         shortfalls = minimizer.shortfalls(chosen)
         self.recipe, self._untraded = chosen.recipe, (minimizer.untraded.report, minimizer.untraded.figures)
         tried = [
@@ -79,6 +91,18 @@ class Searching:
                 f"--minimize found no build that is sure to keep the floor, going by {len(self.judged_on)} samples. "
                 "This is the most accurate one: lower the floor, or give more calibration samples."
             )
+
+    def _as_executed(self, recipe: Recipe, simulated: Outputs) -> Outputs:
+        """The finalist's own results take the place of the simulator's, for as many samples as there is time for."""
+        built = self.builder(self.builder.applied(self.planner(recipe), recipe), recipe)[0]
+        written, tosa = reader.read(writer.write(built.packaged(self.options))), [x.tosa.data for x in built.regions]
+        samples = self.judged_on.select(range(min(len(self.judged_on), verify.affordable_samples(self.module))))
+        rows = defaultdict[tuple[str, int], list[Tensor]](list)
+        for name, outputs in verify.executed(written, tosa, built.module, samples):
+            for number, output in enumerate(outputs):
+                rows[name, number].append(output)
+        real = self._in_model_layout({key: torch.stack(each) for key, each in rows.items()})
+        return simulated | {key: torch.cat([x, simulated[key][len(x) :]]) for key, x in real.items()}
 
     def _in_model_layout(self, outputs: Outputs) -> Outputs:
         ports = {method.name: method.outputs for method in self.module.methods}

@@ -9,13 +9,12 @@ from torch import Tensor
 from armc import native
 from armc.data.parts import Parts
 from armc.data.samples import Sample, Samples
-from armc.data.scores import Error, Task, Unscorable
+from armc.data.scores import Task, Unscorable
 from armc.frontend.export import Exported, Reference
 from armc.frontend.sample_sets import SampleSets, task_for
 from armc.ir.graph import Node
 from armc.ir.module import Method, Module
 from armc.ops.convolution import Conv
-from armc.ops.matmul import MatMul
 from armc.pipeline.chosen_rows import find_chosen_rows
 from armc.pte import program
 from armc.pte.bundle import TestVectors
@@ -24,8 +23,6 @@ from armc.runtime.delegates import Runner, runner_for
 from armc.runtime.ethos_u import Interpreter
 from armc.runtime.executor import Executor
 from armc.runtime.machine import load_methods
-
-__all__ = ["Error"]
 
 # In multiply-accumulates, of which the reference model does about half a billion in a second.
 WORK = 2_000_000_000
@@ -42,16 +39,10 @@ class Call(NamedTuple):
     arms: list[bool]  # whether it took each
 
 
-def products(node: Node) -> int:
-    if isinstance(node.op, Conv):
-        return node.size * node.op.weight[0].numel()
-    return node.size * node.inputs[0].shape[-1] if isinstance(node.op, MatMul) else 0
-
-
 def affordable_samples(module: Module, npu_operations: int = 0) -> int:
     def work(node: Node) -> int:
         weights = node.op.weight.numel() if isinstance(node.op, Conv) else 0
-        return products(node) + 30 * node.size + 20 * weights + 100_000
+        return node.op.products(node) + 30 * node.size + 20 * weights + 100_000
 
     least = MIN_CALLS_WITH_STATE if module.states else 1
     each_call = (sum(map(work, module.nodes())) + 50_000 * npu_operations) // len(module.methods)
@@ -95,6 +86,21 @@ def _run(
         yield from native.in_parallel(lambda sample: call(load_methods(written, runner_of), sample), batch)
 
 
+def _runners(written: Sequence[program.Method], tosa: Sequence[bytes]) -> dict[program.Delegate, Runner]:
+    tosa_of = dict(zip((each for method in written for each in method.delegates), tosa, strict=True))
+    return {delegate: runner_for(delegate, tosa_of.__getitem__) for delegate in tosa_of}
+
+
+def executed(
+    written: Sequence[program.Method], tosa: Sequence[bytes], module: Module, samples: Samples
+) -> Iterator[tuple[str, list[Tensor]]]:
+    """For each sample, the method that it calls and the program's outputs as real numbers."""
+    written = written[: len(module.methods)]
+    for sample, call in zip(samples, _run(written, _runners(written, tosa).__getitem__, module, samples), strict=True):
+        method = module.method_for(sample)
+        yield method.name, [port.decode(x) for port, x in zip(method.outputs, call.outputs, strict=True)]
+
+
 def _chosen(module: Module, tests: Samples, count: int) -> list[int]:
     """About `count` samples, and more if it takes more to reach each method."""
     firsts = [number for method in module.methods for number in tests.numbers_of(method.name)[:1]]
@@ -124,8 +130,7 @@ def verify(
 ) -> tuple[list[Accuracy | None], TestVectors]:
     """The accuracy of each method that a sample calls."""
     written = written[: len(module.methods)]
-    tosa_of = dict(zip((each for method in written for each in method.delegates), tosa, strict=True))
-    runners = {delegate: runner_for(delegate, tosa_of.__getitem__) for delegate in tosa_of}
+    runners = _runners(written, tosa)
     operations = sum(len(each.operations) for each in runners.values() if isinstance(each, Interpreter))
     numbers = _chosen(module, samples.tests, min(count or affordable_samples(module, operations), len(samples.tests)))
     tests, cases = samples.tests.select(numbers), _test_cases(module, samples.tests, numbers)

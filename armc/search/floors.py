@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy import optimize
 from torch import Tensor
 
 from armc.core.errors import ArmcError
@@ -17,7 +16,9 @@ from armc.report import words
 from armc.report.gates import Gates
 from armc.report.model import POOR_DB
 
-_STANDARD_ERRORS = 3.0  # more than is usual, since the best of some twenty trials is also a lucky one
+_STANDARD_ERRORS = 1.5
+_OF_THE_LUCKIEST = 3.0  # the best of some twenty trials is also a lucky one
+_LEAST_MARGIN_DB = 0.25
 # A test set's own luck counts too, and its size must not change the bytes. So the margin is for one of this size.
 _TESTS, _TEST_ERRORS = 1000, 1.3
 _GRID = 256
@@ -53,9 +54,9 @@ class Floors:
             flag = "--max-drop" if gates.min_agreement is None else "--min-agreement"
             raise ArmcError(f"--minimize cannot keep to {flag}, since no output has classes: use --min-snr")
 
-    def __call__(self, actual: Outputs) -> Verdict:
-        gates = self.gates
-        ratios = {key: _snr(wanted, actual[key]) for key, wanted in self.expected.items()}
+    def __call__(self, actual: Outputs, *, is_trial: bool = True) -> Verdict:
+        gates, errors = self.gates, _OF_THE_LUCKIEST if is_trial else _STANDARD_ERRORS
+        ratios = {key: _snr(wanted, actual[key], errors) for key, wanted in self.expected.items()}
         picks = [_picks(self.expected[key], actual[key]) for key in self.classifiers]
         slacks, drop = [], None
         if gates.min_snr is not None:
@@ -66,7 +67,7 @@ class Floors:
         if gates.min_agreement is not None:
             slacks += [_slack(each.most_flips, 1 - gates.min_agreement / 100) for each in picks]
         if gates.max_drop is not None and self.task:
-            drop, most = self._metric_drop(self.task, actual)
+            drop, most = self._metric_drop(self.task, actual, errors)
             # A score says little of how near the limit is, so the steps that it asks for are short.
             slacks.append(6 * math.tanh((gates.max_drop - most) / max(abs(gates.max_drop), 0.1)))
         elif gates.max_drop is not None:
@@ -76,7 +77,7 @@ class Floors:
         agreement = min(each.agreement for each in picks) if is_asked else None
         return Verdict(min(snr for snr, _ in ratios.values()), agreement, drop, min(*slacks, _REACH_DB))
 
-    def _metric_drop(self, task: Task, actual: Outputs) -> tuple[float, float]:
+    def _metric_drop(self, task: Task, actual: Outputs, standard_errors: float) -> tuple[float, float]:
         """And the most that it may be, by a paired bootstrap."""
         keys = [key for key in self.expected if key[0] == next(iter(self.expected))[0]]
         calls = [zip(*(side[key] for key in keys), strict=True) for side in (self.expected, actual)]
@@ -94,7 +95,7 @@ class Floors:
                     continue
 
         found = drop(range(count := len(self.labels)))
-        return found, found + _STANDARD_ERRORS * float(np.std([found, *resampled()]))
+        return found, found + standard_errors * float(np.std([found, *resampled()]))
 
 
 def _axis(rows: Tensor) -> int | None:
@@ -102,7 +103,7 @@ def _axis(rows: Tensor) -> int | None:
     return None if axis is None else axis + 1
 
 
-def _snr(expected: Tensor, actual: Tensor) -> tuple[float, float]:
+def _snr(expected: Tensor, actual: Tensor, standard_errors: float) -> tuple[float, float]:
     """In dB, and the least that it may be on other samples."""
     signal, noise = (each.reshape(len(each), -1).sum(1) for each in squares(expected, actual))
     if not noise.sum():
@@ -110,11 +111,12 @@ def _snr(expected: Tensor, actual: Tensor) -> tuple[float, float]:
     deviations = noise / noise.mean() - signal / signal.mean().clamp(min=1e-30)
     error = float(deviations.std(correction=len(noise) > 1)) / math.sqrt(len(noise))
     snr = decibels(float(signal.sum()), float(noise.sum()))
-    return snr, snr - 10 * math.log10(1 + _STANDARD_ERRORS * error)
+    return snr, snr - 10 * math.log10(1 + standard_errors * error) - _LEAST_MARGIN_DB
 
 
 def _slack(bound: Callable[[float], float], limit: float) -> float:
     """The gain on the errors, in dB, at which a bound that rises with them reaches the limit."""
+    from scipy import optimize  # which takes long to load
 
     def excess(gain_db: float) -> float:
         return bound(10 ** (gain_db / 20)) - limit

@@ -23,7 +23,8 @@ _STEPS_BELOW_FLOOR, _REFINEMENTS = 6, 2
 
 
 class Minimizer:
-    def __init__(self, trials: Trials, figure: str, *, may_use_cpu: bool) -> None:
+    def __init__(self, trials: Trials, figure: str, *, may_use_cpu: bool, is_brief: bool = False) -> None:
+        self.is_brief = is_brief
         self.trials, self.figure, self.trades = trials, figure, Trades(trials.planner)
         self.options, self.module = trials.planner.options, trials.planner.module
         self.untraded = trials.build(Recipe())
@@ -60,7 +61,7 @@ class Minimizer:
             start = self._best_of([start, *(replace(start, bands=each) for each in bands.candidates(self.module))])
         products = sum(x.op.products(x) for x in self.module.nodes()) * self.trials.planner.fitting.count
         tried = []
-        for caution in _CAUTIONS[: 2 if products > _PRODUCTS_OF_A_LARGE_FIT else None]:
+        for caution in _CAUTIONS[: 1 if self.is_brief else 2 if products > _PRODUCTS_OF_A_LARGE_FIT else None]:
             # Where no byte of a weight counts, caution changes nothing.
             if (first := self.trades.recipe(start, savings, self._first_noise(), caution)) not in tried:
                 tried.append(first)

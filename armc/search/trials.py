@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from armc.backends.builds import Build
 from armc.quantization.planning import Plan
@@ -70,12 +70,20 @@ class Trials:
         self.gates_of, self.show = gates_of, show
         self._verdicts: dict[str, Verdict] = {}
         self.built: list[Trial] = []
+        self._handicap_db = 0.0
 
     def judge(self, recipe: Recipe) -> Verdict:
         if (key := recipe.numerics) not in self._verdicts:
-            self._verdicts[key] = self.floors(self.simulate(self.planner(recipe)))
+            verdict = self.floors(self.simulate(self.planner(recipe)))
+            self._verdicts[key] = replace(verdict, slack_db=verdict.slack_db - self._handicap_db)
             self.show(len(self._verdicts), self._verdicts[key], None)
         return self._verdicts[key]
+
+    def distrust(self, decibels: float) -> None:
+        """Execution has shown that the simulator is too hopeful by so much."""
+        self._handicap_db += decibels
+        self._verdicts = {key: replace(x, slack_db=x.slack_db - decibels) for key, x in self._verdicts.items()}
+        self.built = [replace(trial, verdict=self.judge(trial.recipe)) for trial in self.built]
 
     def build(self, recipe: Recipe) -> Trial:
         if known := next((trial for trial in self.built if trial.recipe == recipe), None):

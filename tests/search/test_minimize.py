@@ -161,3 +161,23 @@ def test_wrong_usage(target, options, message):
 def test_too_few_samples_are_an_error():
     with pytest.raises(armc.ArmcError, match=r"16 calibration samples or more.*there are 15"):
         compiled(minimize="flash", min_snr=20, calibration=CALIBRATION[0][:15])
+
+
+class Triggered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.ear, self.large, self.small = nn.Linear(32, 32), nn.Linear(32, 64), nn.Linear(32, 64)
+        self.register_buffer("level", torch.zeros(1, 32))
+
+    def forward(self, x):
+        self.level.copy_(self.level / 2 + self.ear(x).tanh())
+        return torch.cond(x[0, 0] > 0, lambda y: self.large(y).relu(), lambda y: self.small(y), (self.level + x,))
+
+
+def test_branches_and_state_are_searched_too():
+    def sample():
+        return (torch.cat([torch.randn(1, 1).sign(), torch.randn(1, 31)], 1),)
+
+    found = build(Triggered(), sample, calibrations=96, tests=16, minimize="flash", min_snr=20, verify=True)
+    assert 20 <= found.snr_db < 25 and found.method.fully_delegated
+    assert {layer.layer for layer in found.program.report.traded.layers} == {"ear", "large", "small"}
