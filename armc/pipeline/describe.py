@@ -1,7 +1,7 @@
 """The facts about a compiled method that go into its record."""
 
 import hashlib
-from collections import Counter
+from collections import Counter, defaultdict
 
 from armc.backends.emitter import dtype_name
 from armc.backends.lower import Region
@@ -12,6 +12,7 @@ from armc.ir import module as ir
 from armc.ir.graph import Node
 from armc.ops.views import Reshape
 from armc.options import Options
+from armc.pipeline.limits import bound_of, cycles_by_use
 from armc.report.model import Branch, Delegate, Facts, Layer, Port, Undelegated
 
 
@@ -69,6 +70,8 @@ def _delegate(region: Region) -> Delegate:
     if vela:
         described.scratch_bytes, described.fast_scratch_bytes = vela.scratch, vela.fast_scratch
         described.npu_cycles, described.checked_inputs = vela.cycles, region.checked_inputs
+        described.decoder_wait_cycles, described.cycles_by_use = vela.decoder_waits, cycles_by_use(vela)
+        described.floor_cycles = vela.settings.npu.cycles_for(sum(node.op.products(node) for node in region.nodes))
     return described
 
 
@@ -86,6 +89,7 @@ def _layers(method: ir.Method, placement: Placement, units: dict[Node, str]) -> 
     places: dict[Origin, int] = {}
     layers: list[Layer] = []
     sources: dict[Node, set[int]] = {}
+    products: Counter[int] = Counter()
     for node in method.graph.nodes():
         sources[node] = {place for x in node.inputs for place in sources[x]}
         if node in units and not isinstance(node.op, Reshape) and (node.origins or not node.op.is_view):
@@ -96,15 +100,22 @@ def _layers(method: ir.Method, placement: Placement, units: dict[Node, str]) -> 
             layer.reads = sorted({*layer.reads, *sources[node]} - {place})
             layer.runs_on = units[node] if node in placement.refusals else layer.runs_on
             sources[node] = {place}
+            products[place] += node.op.products(node)
+    bounds = defaultdict[int, Counter[str]](Counter)
     for region in placement.regions:
         if region.compiled and (vela := region.compiled.vela):
             operators = {row["id"]: int(row["ext_key"]) for row in vela.tables.get("source", [])}
             for row in vela.tables.get("perf", []):
                 value = region.tosa.operators[operators.get(row["source_id"], -1)]
                 origin = next((each for each in (value.origins if value else ()) if each in places), EDGE)
-                if places.setdefault(origin, len(layers)) == len(layers):
+                if (place := places.setdefault(origin, len(layers))) == len(layers):
                     layers.append(Layer(origin.operator, "", "", "npu", []))
-                layer = layers[places[origin]]
+                layer = layers[place]
+                bounds[place][bound_of(row, vela.settings) if products[place] else "elementwise"] += int(
+                    row["op_cycles"]
+                )
+                layer.bound = bounds[place].most_common(1)[0][0]
+                layer.floor_cycles = vela.settings.npu.cycles_for(products[place])
                 layer.npu_cycles = (layer.npu_cycles or 0) + int(row["op_cycles"])
                 layer.sram_bytes = max(layer.sram_bytes or 0, int(row["staging_usage"]))
     return layers

@@ -25,7 +25,7 @@ from armc.frontend.model import Model
 from armc.frontend.sample_sets import SampleSets, read_sample_sets
 from armc.ir.module import Module
 from armc.options import Options
-from armc.pipeline import advice, checks, diagnose, explain, repeats, verify
+from armc.pipeline import advice, checks, diagnose, explain, limits, repeats, verify
 from armc.pipeline.describe import describe
 from armc.pipeline.growing_state import growing_state
 from armc.pipeline.hidden_state import refuse_hidden_state
@@ -192,6 +192,9 @@ class _Run:
             methods, facts = built.packaged(options), self.facts(built)
             for each, method in zip(facts, methods, strict=False):
                 each.is_least_sram, each.weights_sha256 = is_least, record.hash_of_weights(method)
+            if options.verify and not self.is_trial:
+                for each, setting in zip(facts, limits.best_settings(built, options, self.report_with), strict=True):
+                    each.best_setting = setting
         tosa = [region.tosa.data for region in built.regions]
         if options.verify:
             with self.stage("verify"):
@@ -236,6 +239,9 @@ class _Run:
 
     def report_of(self, built: Build) -> Report:
         return self.finish(built, built.packaged(self.options), self.facts(built))[1]
+
+    def report_with(self, built: Build, options: Options) -> Report:
+        return _Run(options, self.stack, is_trial=True).report_of(built)
 
     def finish(self, built: Build, methods: Sequence[Method], facts: list[Facts]) -> tuple[bytes, Report]:
         options = self.options

@@ -36,6 +36,8 @@ class Layer:
     npu_cycles: int | None = None
     sram_bytes: int | None = None  # of scratch, or on a Cortex-M of the arena, that is in use while it runs
     cpu_instructions: int | None = None
+    bound: str | None = None  # what most of its NPU cycles go to: "MACs", "weight fetch", "memory" or "elementwise"
+    floor_cycles: int | None = None  # its multiply-accumulates, over those that the NPU does in a cycle
 
     @property
     def name(self) -> str:
@@ -136,6 +138,15 @@ class Advice:
 
 
 @dataclass
+class Setting:
+    """The change to Vela's settings that saves most cycles, as measured on the same TOSA graphs."""
+
+    flags: str
+    npu_cycles: int  # with the waits for the weight decoder
+    sram_bytes: int | None
+
+
+@dataclass
 class System:
     """Vela's settings, resolved."""
 
@@ -160,6 +171,9 @@ class Delegate:
     sha256: str | None = None
     tosa_sha256: str | None = None
     checked_inputs: int | None = None  # on which its command stream gave the very bytes of its TOSA graph
+    decoder_wait_cycles: int | None = None  # which Vela's total leaves out
+    floor_cycles: int | None = None
+    cycles_by_use: dict[str, int] = field(default_factory=dict)  # under the names of a layer's bounds
 
 
 @dataclass
@@ -209,6 +223,7 @@ class Facts:
     is_least_sram: bool = False  # --max-sram could not be met, and this is the smallest schedule
     branches: list[Branch] = field(default_factory=list)  # each before those inside it
     repeated_weights: dict[str, int] = field(default_factory=dict)  # of each layer that an earlier delegate holds too
+    best_setting: Setting | None = None
 
 
 @dataclass(kw_only=True)
@@ -222,6 +237,8 @@ class MethodReport(Facts):
     cpu_copy_bytes: int
     npu_cycles: int | None  # with branches, of the longest path, as are the other costs
     least_npu_cycles: int | None
+    corrected_npu_cycles: int | None  # with the waits for the weight decoder
+    floor_cycles: int | None
     npu_milliseconds: float | None
     cpu_instructions: int | None  # an estimate for a core of the program's family; they are not cycles
     unestimated_kernels: dict[str, int]  # the calls that cpu_instructions leaves out

@@ -143,8 +143,12 @@ def _details(method: MethodReport) -> Iterator[_Markup]:
     counted_in, timed = words.layer_costs(method)
     if timed:
         most = max(cost for _, cost in timed)
-        costs = ((layer.name, layer.operator, f"{cost:,}", _bar(cost / most)) for layer, cost in timed)
-        yield _section(f"{counted_in.capitalize()} per layer", _table(("layer", "operator", counted_in, ""), costs))
+        costs = ((x.name, x.operator, f"{cost:,}", _bar(cost / most), words.bound([x])) for x, cost in timed)
+        yield _section(
+            f"{counted_in.capitalize()} per layer",
+            *(_tag("p", sentence) for sentence in words.limits(method)),
+            _table(("layer", "operator", counted_in, "", "bound" * bool(method.delegates)), costs),
+        )
         caption = _tag("p", f"The {words.working_memory(method)} in use while each layer runs.")
         yield _section("Memory over time", caption, _memory_chart(timed, counted_in))
     errors = [

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import fields, replace
 
 from armc.core.errors import ArmcError
@@ -123,12 +123,16 @@ def _method(method: Method, facts: Facts, system: System | None, family: str | N
     for described, delegate in zip(facts.delegates, method.delegates, strict=True):
         if delegate.backend == "EthosUBackend":
             described.scratch_bytes = ethos_u.scratch_size(delegate.blob)
-    paths, cycles_of = (
-        Paths(method, facts.branches),
-        iter(each.npu_cycles or 0 for each in facts.delegates),
-    )
-    cycles = [next(cycles_of) if each.delegate else 0 for each in method.instructions]
+    paths = Paths(method, facts.branches)
+
+    def by_instruction(figures: Iterable[int | None]) -> list[int]:
+        supply = iter(figures)
+        return [next(supply) or 0 if each.delegate else 0 for each in method.instructions]
+
+    cycles = by_instruction(each.npu_cycles for each in facts.delegates)
+    corrected = by_instruction((each.npu_cycles or 0) + (each.decoder_wait_cycles or 0) for each in facts.delegates)
     has_cycles = system and all(each.npu_cycles is not None for each in facts.delegates)
+    has_limits = system and all(each.floor_cycles is not None for each in facts.delegates)
     npu_cycles = paths.most(cycles) if has_cycles else None
     estimates = [instructions_of(each, family) if family and each.kernel else 0 for each in method.instructions]
     counts = [count or 0 for count in estimates]
@@ -150,6 +154,8 @@ def _method(method: Method, facts: Facts, system: System | None, family: str | N
         cpu_copy_bytes=paths.most(list(map(_copied_bytes, method.instructions))),
         npu_cycles=npu_cycles,
         least_npu_cycles=paths.least(cycles) if has_cycles else None,
+        corrected_npu_cycles=paths.most(corrected) if has_limits else None,
+        floor_cycles=paths.most(by_instruction(x.floor_cycles for x in facts.delegates)) if has_limits else None,
         npu_milliseconds=1000 * npu_cycles / system.clock_hz
         if system and system.clock_hz > 0 and npu_cycles is not None
         else None,

@@ -187,6 +187,7 @@ def _speed(report: Report, method: MethodReport, bar: str) -> Lines:
                 "dim",
             )
         )
+        yield from map(_line, words.limits(method))
         if method.cpu_instructions:
             yield _line(
                 (f"The CPU adds {words.instructions(method)}. {words.basis_of_instructions(report, method)}", "dim")
@@ -208,7 +209,11 @@ def _speed(report: Report, method: MethodReport, bar: str) -> Lines:
     for layer, cost in words.layer_costs(method)[1]:
         costs[layer.name, layer.operator] += cost
     if total := costs.total():
-        yield _bars([(*key, f"{cost:,}", cost / total) for key, cost in (+costs).most_common(_LAYERS)], bar)
+        rows = []
+        for (name, operator), cost in (+costs).most_common(_LAYERS):
+            bound = words.bound([x for x in method.layers if (x.name, x.operator) == (name, operator)])
+            rows.append((name, f"{operator}{': ' * bool(bound)}{bound}", f"{cost:,}", cost / total))
+        yield _bars(rows, bar)
     if method.rewrites:
         yield _table([(("rewrites", "dim"), (words.counted(method.rewrites), "dim"))])
 

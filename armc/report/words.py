@@ -1,5 +1,6 @@
 """How figures and names are written, in every view."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -140,6 +141,28 @@ def layer_costs(method: MethodReport) -> tuple[str, list[tuple[Layer, int]]]:
     """What the layers' time is counted in, and those that have a count."""
     costs = [(layer, layer.npu_cycles if method.delegates else layer.cpu_instructions) for layer in method.layers]
     return "cycles" if method.delegates else "instructions", [(layer, cost) for layer, cost in costs if cost]
+
+
+def limits(method: MethodReport) -> Iterator[str]:
+    """What holds the NPU back, and what would help."""
+    cycles, corrected = method.npu_cycles, method.corrected_npu_cycles
+    if not cycles or not corrected:
+        return
+    if corrected > cycles:
+        yield f"With the waits for the weight decoder, which Vela leaves out: {corrected:,} cycles."
+    uses = sum((Counter(each.cycles_by_use) for each in method.delegates), Counter[str]())
+    shares = (f"{use} {count / uses.total():.0%}" for use, count in uses.most_common() if 100 * count > uses.total())
+    floor = f" The floor set by its MACs is {method.floor_cycles:,}." * bool(method.floor_cycles)
+    yield f"Spent on {', '.join(shares)}.{floor}"
+    if better := method.best_setting:
+        effect = f"{better.npu_cycles:,} cycles ({better.npu_cycles / corrected - 1:+.0%})"
+        yield f"With {better.flags}: {effect}, SRAM {size(better.sram_bytes)}."
+
+
+def bound(layers: Sequence[Layer]) -> str:
+    """Of one layer, or of the calls of one."""
+    costliest, floor = max(layers, key=lambda x: x.npu_cycles or 0), sum(x.floor_cycles or 0 for x in layers)
+    return (costliest.bound or "") + f", floor\u00a0{floor:,}" * bool(floor)
 
 
 def branches(method: MethodReport) -> list[tuple[str, str, str]]:

@@ -17,6 +17,10 @@ class Npu:
     has_chaining: bool = False
     has_sparsity: bool = False  # it takes half the time where two of each four weights are zero
 
+    def cycles_for(self, products: int) -> int:
+        """With every multiplier busy."""
+        return -(-products // (self.macs * self.cores))
+
 
 @dataclass(frozen=True)
 class Core:
