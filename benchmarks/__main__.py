@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 from armc import native
-from armc.pipeline.verify import Error
+from armc.data.scores import Error
 from armc.pte import ethos_u, reader
 from armc.report.reading import report_of
 from armc.runtime.ethos_u import Interpreter
@@ -35,6 +35,7 @@ class Figures:
     mebibytes: float
     cycles: int = 0
     scratch: int = 0
+    flash: int = 0
     snr_db: float = 0
     cpu_operators: int = 0
 
@@ -56,24 +57,37 @@ def compile_with(compiler, target, folder):
 def measure(compiler, target, model):
     with tempfile.TemporaryDirectory() as name, native.helpers():
         figures, data = compile_with(compiler, target, Path(name)), Path(name, "model.pte").read_bytes()
-        report, method = report_of(data), reader.read(data)[0]
         graphs = [path.read_bytes() for path in Path(name).rglob("*.tosa")]
-        run, error = Executor(method, lambda delegate: Interpreter(delegate.blob)), Error()
-        for inputs in model["TestInputs"]:
-            error.add(model["ModelUnderTest"](*inputs), run(inputs)[0])
-        vela = configure(find_target(target))
-        compiled = (replace(vela, fast_decoder=fast).compile(graph) for graph in graphs for fast in (True, False))
-        cycles = {each.commands: each.cycles for each in compiled}
-        figures.cycles = sum(cycles[bytes(ethos_u.unpack(each.blob)["cmd_data"])] for each in method.delegates)
-    figures.scratch = max(each.scratch_bytes for each in report.main.delegates)
-    figures.snr_db, figures.cpu_operators = error.snr_db, sum(report.main.cpu_operators.values())
-    return figures
+        return replace(figures, **figures_of(data, graphs, target, model))
+
+
+def figures_of(data, graphs, target, model):
+    """Those that depend on the program alone."""
+    report, method = report_of(data), reader.read(data)[0]
+    run, error = Executor(method, lambda delegate: Interpreter(delegate.blob)), Error()
+    for inputs in model["TestInputs"]:
+        error.add(model["ModelUnderTest"](*inputs).detach(), run(inputs)[0])
+    vela = configure(find_target(target))
+    cycles = 0
+    for delegate in method.delegates:
+        flags = dict(each.partition("=")[::2] for each in delegate.specs["compile_flags"].decode().split())
+        own = replace(vela, fast_decoder="--disable-fwd" not in flags, chaining="--disable-chaining" not in flags)
+        own = replace(own, arena_cache_size=int(flags["--arena-cache-size"])) if "--arena-cache-size" in flags else own
+        commands = bytes(ethos_u.unpack(delegate.blob)["cmd_data"])
+        cycles += next(each.cycles for each in map(own.compile, graphs) if each.commands == commands)
+    return {
+        "cycles": cycles,
+        "scratch": max(each.scratch_bytes for each in report.main.delegates),
+        "flash": len(data),
+        "snr_db": error.snr_db,
+        "cpu_operators": sum(report.main.cpu_operators.values()),
+    }
 
 
 def print_comparison(target, names):
-    columns = {"cycles": ",", "scratch": ",", "snr_db": ".1f", "seconds": ".1f", "mebibytes": ".0f"}
-    print(f"\n| {target} | cycles | scratch, B | signal to noise, dB | wall time, s | peak memory, MiB |")
-    print("|---|" + "---:|" * 5)
+    columns = {"cycles": ",", "scratch": ",", "flash": ",", "snr_db": ".1f", "seconds": ".1f", "mebibytes": ".0f"}
+    print(f"\n| {target} | cycles | scratch, B | flash, B | signal to noise, dB | wall time, s | peak memory, MiB |")
+    print("|---|" + "---:|" * len(columns))
     pairs = []
     for name in names:
         os.environ["BENCHMARK_MODEL"] = name

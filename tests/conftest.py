@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side
@@ -10,6 +11,8 @@ from armc import native
 
 @pytest.fixture(autouse=True, scope="session")
 def _shared_helpers():
+    gc.freeze()  # or each collection walks all that torch has loaded
+    gc.set_threshold(20_000)
     with native.helpers():
         yield
 

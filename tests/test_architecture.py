@@ -50,6 +50,16 @@ def test_no_module_imports_itself_through_others():
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
 
 
+def test_torchs_private_names_are_used_in_one_module():
+    def private_names(module):
+        dotted = (ast.unparse(node) for node in ast.walk(MODULES[module]) if isinstance(node, ast.Attribute))
+        pattern = r"(torch|Tensor|nn|fx)(\.\w+)*\._[A-Za-z].*|.*\._(schema|op_dk)"
+        return [name for name in (*imports(module), *dotted) if re.fullmatch(pattern, name)]
+
+    found = {module: names for module in MODULES if (names := private_names(module))}
+    assert found.pop(PRIVATE) and not found
+
+
 def test_no_module_lies_loose_but_the_entry_points_and_the_options():
     assert {path.stem for path in PACKAGE.glob("*.py")} == {"__init__", "__main__", "api", "cli", "options"}
 

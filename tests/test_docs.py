@@ -7,7 +7,9 @@ import shlex
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import click
 import numpy as np
@@ -17,8 +19,10 @@ from torch import nn
 
 import armc
 from armc import cli
+from armc.ops import registry
 from armc.pipeline import catalog
 from armc.report import model, typed
+from tests.support import build
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -88,6 +92,17 @@ def test_the_python_example_runs():
     (example,) = blocks(ROOT / "docs/commands.md", "python")
     exec(example, {})
     assert armc.read_report("model.pte").main.fully_delegated
+
+
+def test_the_example_of_a_new_operator_works():
+    (example,) = blocks(ROOT / "docs/architecture.md", "python")
+    with mock.patch.dict(registry.CONVERSIONS):
+        registry.CONVERSIONS.pop("dist", None)
+        exec(example, {"converts": registry.converts, "Tensor": torch.Tensor, "__name__": "armc.ops.reductions"})
+        added = registry.CONVERSIONS["dist"]
+        registry.CONVERSIONS["dist"] = replace(added, function=(spy := mock.Mock(wraps=added.function)))
+        built = build(torch.dist, [(4, 8), (4, 8)])
+    assert spy.called and built.is_whole and built.snr_db > 30
 
 
 def test_the_whole_applications_compile(tmp_path):

@@ -70,7 +70,7 @@ def test_strict_growth_and_changes_of_interface(command):
     assert command("compile", "m.py", *INT, "--strict")[0] == 0
     assert command("report", "m.pte", "--against", "m.pte", "--max-growth", "0")[0] == 0
     status, out, err = command("compile", "big.py", *INT, "--strict", "--against", "m.pte", "--max-growth", "5%")
-    assert status == 3 and "--strict: 1 warning" in err and "--max-growth: NPU cycles went from" in err
+    assert status == 3 and "--strict: 1 warning" in err and "--max-growth: bytes of SRAM went from" in err
     assert "output 0 was output_0 float32 2x3, and is output_0 float32 2x300" in " ".join(out.split())
     assert command("report", "big.pte", "--strict")[0] == 3
 

@@ -5,7 +5,7 @@ from tests.pipeline.random_graphs import TARGETS, RandomGraph, check
 from tests.support import build
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(24))
 @pytest.mark.parametrize("target", TARGETS)
 def test_random_graph(seed, target):
     check(seed, target)

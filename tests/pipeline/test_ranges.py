@@ -75,5 +75,5 @@ def test_a_divisor_that_stays_away_from_zero_takes_one_product_or_one_kernel():
     def sample():
         return torch.randn(64, 3), 1 + torch.rand(64, 3)
 
-    assert build(torch.div, sample).operators["MUL"] == 1
+    assert build(torch.div, sample, "TOSA-1.0+INT+int16").operators["MUL"] == 1
     assert build(torch.div, sample, M55).method.cpu_operators == {"cortex_m::quantized_div": 1}

@@ -80,7 +80,7 @@ RULES = {
 def test_rule(name):
     make, expected = RULES[name]
     module, x, options = make(), torch.randn(1, 8, 8, 8), Options(U55, int8=True)
-    network = decompose(export(Model.of(module, x)), options, quantized=True, warn=pytest.fail).main
+    network = decompose(export(Model.of(module, x)), options, quantized=True, warn=pytest.fail).methods[0]
     simplify(network, options.resolved_target, quantized=True)
     left = [type(node.op).__name__ for node in network.graph.nodes() if node.inputs]
     assert [kind for kind in left if kind != "Reshape"] == expected.split()

@@ -4,6 +4,7 @@ import random
 import struct
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from armc.pte import ethos_u, reader
 from armc.runtime.ethos_u import Interpreter
 from armc.runtime.ethos_u.stream import StreamFault
 from armc.targets import TARGETS
+from armc.targets.vela import Vela
 from tests.support import U55, U85, build
 
 
@@ -49,7 +51,10 @@ def test_every_size_orders_its_weights_in_its_own_way(target, int16):
 @pytest.mark.parametrize("target", [U85, "ethos-u85-1024"])
 @pytest.mark.parametrize("levels", [3, 15, 255])
 @pytest.mark.parametrize("is_sparse", [False, True])
-def test_fast_and_sparse_weights(target, levels, is_sparse):
+def test_fast_and_sparse_weights(target, levels, is_sparse, monkeypatch):
+    monkeypatch.setattr(
+        Vela, "compile", lambda vela, tosa, tables=False: replace(vela, fast_decoder=True)._run(tosa, tables)
+    )
     layer = nn.Linear(256, 256, bias=False)
     layer.weight.data = torch.randint(-(levels // 2), levels // 2 + 1, (256, 256)) / levels
     layer.weight.data[:, ::2] *= not is_sparse
