@@ -388,5 +388,5 @@ def _nudged(node: Value, number: int, count: int) -> Value:
 
 
 WORKAROUNDS.append(Workaround("tied biases", _all, distinguish_tied_layers))
-WORKAROUNDS.append(Workaround("lost output", _u85, copy_transposed_outputs))
+WORKAROUNDS.append(Workaround("lost output", _all, copy_transposed_outputs))
 WORKAROUNDS.append(Workaround("mask that leaves", _u85, copy_masks_that_leave))

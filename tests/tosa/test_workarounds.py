@@ -125,7 +125,10 @@ FAULTS = [
         (2, 35, 2),
         form="transpose",
     ),
-    Fault("lost output", U85, lambda: lambda q, k: (q @ (k := k.tanh()).mT, k), [(1, 2, 8, 16)] * 2),
+    *(
+        Fault("lost output", npu, lambda: lambda q, k: (q @ (k := k.tanh()).mT, k), [(1, 2, 8, 16)] * 2)
+        for npu in (U55, U85)
+    ),
     Fault(
         "mask that leaves",
         U85,
