@@ -44,11 +44,6 @@ class Target:
     has_slow_flash: bool = False  # constants come over a narrow port of their own
     tosa_spec: str = ""
 
-    @property
-    def unit(self) -> str:
-        """Where the user wants every operator to run."""
-        return "NPU" if self.npu else "CMSIS-NN kernels" if self.core else "delegate"
-
 
 def _ethos_u(series: int, macs: int, system_config: str, memory_mode: str) -> Target:
     cores = 2 if (series, macs) == (65, 512) else 1
