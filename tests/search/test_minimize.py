@@ -66,7 +66,7 @@ def test_a_plan_gives_the_same_bytes_with_no_search(tmp_path):
         (r'name = "4:Conv"', 'name = "head:Conv"', "it has head:Conv where this one has 4:Conv"),
         (r"ethos-u55-128", "ethos-u85-256", "is a plan for ethos-u85-256"),
         (r"step =", "steps =", "no decision steps. Did you mean step"),
-        (r"step = \S+", 'step = "fine"', "is no plan: str in place of float"),
+        (r"step = \S+", 'step = "fine"', "is no plan: step has str in place of float"),
         (r"step = ", "step = -", "cannot have the step -"),
         (r"step = ", "sparse = true\nstep = ", "cannot be sparse"),
         (r'layers."2:Conv"', 'layers."3:Conv"', "3:Conv is not in the model"),
