@@ -25,8 +25,9 @@ class Channels:
     """Of the last axis."""
 
     def __init__(self, count: int, *, ranges: bool) -> None:
-        self.count, self.has_ranges = 0, ranges
+        self.count, self.samples, self.has_ranges = 0, 0, ranges
         self.low, self.high, self.sums, self.squares = torch.zeros(4, count).clone().unbind()
+        self.peaks = torch.zeros(2, count, dtype=torch.float64)  # the sum of the samples' peaks, and of their squares
 
     @property
     def mean(self) -> Tensor:
@@ -36,16 +37,25 @@ class Channels:
     def variance(self) -> Tensor:
         return (self.squares / max(self.count, 1) - self.mean**2).clamp(min=0)
 
+    @property
+    def witnesses(self) -> Tensor:
+        """How many samples its range rests on: all if they peak alike, and one if only one excites it."""
+        return (self.peaks[0] ** 2 / self.peaks[1]).nan_to_num(self.samples).float()
+
     def only(self, kept: Tensor) -> "Channels":
         part = copy.copy(self)
         part.low, part.high, part.sums, part.squares = (x[kept] for x in (self.low, self.high, self.sums, self.squares))
+        part.peaks = self.peaks[:, kept]
         return part
 
     def observe(self, tensor: Tensor) -> None:
         rows = tensor.reshape(-1, tensor.shape[-1])
         self.count, self.sums = self.count + len(rows), self.sums + rows.sum(0)
         if self.has_ranges:
-            self.low, self.high = torch.minimum(self.low, rows.amin(0)), torch.maximum(self.high, rows.amax(0))
+            low, high = rows.amin(0), rows.amax(0)
+            self.low, self.high = torch.minimum(self.low, low), torch.maximum(self.high, high)
+            peak = torch.maximum(-low, high).double()
+            self.samples, self.peaks = self.samples + 1, self.peaks + torch.stack([peak, peak**2])
             self.squares = self.squares + rows[::_STRIDE].square().mean(0) * len(rows)
 
 

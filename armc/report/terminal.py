@@ -12,7 +12,7 @@ from rich.text import Text
 
 from armc.report import words
 from armc.report.model import Change, Comparison, MethodReport, Report
-from armc.report.trades import LAYER_TITLES, Search, Traded
+from armc.report.trades import Search, Traded
 
 _LAYERS, _UNDELEGATED, _TRADES, _BAR = 5, 12, 32, 10
 _FIGURES = {
@@ -276,9 +276,8 @@ def _traded(traded: Traded, search: Search | None) -> Lines:
     for gain in (*traded.gains, *traded.schedule):
         yield _line(gain)
     shown = sorted(traded.layers, key=lambda each: -each.bytes_saved)[:_TRADES]
-    if rows := [each.cells for each in traded.layers if each in shown]:
-        titles = [(title * any(column), "dim") for title, *column in zip(LAYER_TITLES, *rows, strict=True)]
-        yield _table([titles, *rows], right=[1, 2, 3, 4], wraps=0)
+    if rows := [(each.layer, each.summary) for each in traded.layers if each in shown]:
+        yield _table(rows)
     if len(traded.layers) > _TRADES:
         yield _line((f"and {len(traded.layers) - _TRADES} more, which --json and --html list", "dim"))
     if search:

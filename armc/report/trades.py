@@ -38,6 +38,12 @@ class LayerTrade:
         texts = (" > ".join(f"{each:,}" for each in dict.fromkeys(pair or ())) for pair in pairs)
         return self.layer, *texts, ", ".join(self.changes)
 
+    @property
+    def summary(self) -> str:
+        """For a terminal, which is too narrow for the cells of a large model."""
+        parts = zip(self.cells[1:], LAYER_TITLES[1:], strict=True)
+        return ", ".join(f"{cell} {title}".strip() for cell, title in parts if cell and (" > " in cell or not title))
+
 
 @dataclass
 class Traded:

@@ -25,6 +25,22 @@ def test_equalization_rescues_quiet_channels(monkeypatch):
     assert equalized.snr_db > build(model, IMAGE).snr_db + 10
 
 
+def test_equalization_leaves_headroom_to_channels_that_few_samples_excite(monkeypatch):
+    model = nn.Sequential(nn.Conv2d(8, 128, 1), nn.ReLU(), nn.Conv2d(128, 16, 1, bias=False))
+    model[0].weight.data /= model[0].weight.data.norm(dim=1, keepdim=True)
+    model[0].bias.data[1:], model[0].bias.data[0], model[2].weight.data[:, 0] = -3, 1, 0
+    calibration, tests = ([(torch.randn(IMAGE),) for _ in range(count)] for count in (16, 32))
+
+    def snr():
+        return build(model, IMAGE, calibrations=calibration, tests=tests).snr_db
+
+    cautious = snr()
+    monkeypatch.setattr(equalize, "_DOUBT", 0)
+    trusting = snr()
+    monkeypatch.setattr(equalize, "_factors", lambda *_: None)
+    assert cautious > snr() - 1 > trusting + 5
+
+
 def test_bias_correction_removes_the_mean_of_the_rounding(monkeypatch):
     layer = nn.Linear(256, 32)
     layer.bias.data = -10 * layer.weight.data.sum(1)

@@ -1,3 +1,5 @@
+import re
+
 from armc import cli
 from tests.support import U55
 
@@ -14,6 +16,7 @@ def test_the_command_saves_a_plan_and_builds_from_it(tmp_path, monkeypatch, capf
     assert cli.status_of([*command, *search]) == 0
     shown = capfd.readouterr()
     assert "What was traded?" in shown.out and "Searching: build 2" in shown.err
+    assert re.search(r"^  0  [\d.]+ > [\d.]+ bits, [\d,]+ > [\d,]+ weight bytes", shown.out, re.MULTILINE)
     assert cli.status_of([*command, "--plan", "p.toml", "-o", "again.pte"]) == 0
     assert (tmp_path / "again.pte").read_bytes() == (tmp_path / "m.pte").read_bytes()
     assert "is poor" in capfd.readouterr().err  # nothing says here that so little is enough
