@@ -10,7 +10,7 @@ from torch import Tensor
 
 _BLOCK = 64
 _ADMM_ROUNDS = 24
-_DAMPING, _DAMPING_BY_DOUBT = 0.002, 0.1
+_DAMPING, _DAMPING_BY_DOUBT = 0.002, 0.3
 _DEAD_ZONE, _WIDEST_DEAD_ZONE = 0.04, 2.0  # in steps
 
 
@@ -20,6 +20,7 @@ class Moments:
 
     mean: Tensor
     covariance: Tensor
+    unseen: float  # from 0 to 1, as the columns outnumber the rows. A column that seems quiet may then be only rare.
 
     @staticmethod
     def of(patches: Tensor, effective_rows: float) -> "Moments":
@@ -28,8 +29,9 @@ class Moments:
         covariance = centred.mT @ centred / patches.shape[1]
         variances, doubt = covariance.diagonal(dim1=1, dim2=2), patches.shape[2] / effective_rows
         typical = variances.mean(1, keepdim=True) + 1e-3 * variances.mean() + 1e-20
-        variances += (variances + typical / 4) * (_DAMPING + _DAMPING_BY_DOUBT * doubt)
-        return Moments(mean, covariance)
+        unseen = doubt / (1 + doubt)
+        variances += (variances + typical * (0.25 + unseen)) * (_DAMPING + _DAMPING_BY_DOUBT * doubt)
+        return Moments(mean, covariance, unseen)
 
 
 class Factored:
@@ -42,6 +44,7 @@ class Factored:
         roots = self.lower.diagonal(dim1=1, dim2=2)[:, None].clone()
         self.lower /= roots
         self.variances = roots**2  # of each column, less what the quieter ones tell of it
+        self.dead_zone = _DEAD_ZONE * (1 - moments.unseen) ** 3
 
     def _sorted(self, weight: Tensor) -> Tensor:
         return weight.take_along_dim(self.order, 2)
@@ -67,7 +70,7 @@ class Factored:
         aims, codes = wanted.clone(), torch.empty_like(wanted)
         limits = 127 * (torch.ones_like(wanted) if kept is None else self._sorted(kept).mT.float())
         # A column that tells little is drawn towards zero, which takes the fewest bits.
-        dead_zones = (_DEAD_ZONE * self.variances.mean(2, keepdim=True) / self.variances).clamp(
+        dead_zones = (self.dead_zone * self.variances.mean(2, keepdim=True) / self.variances).clamp(
             max=_WIDEST_DEAD_ZONE
         ).mT * is_coarse
         for end in range(wanted.shape[1], 0, -_BLOCK):

@@ -16,6 +16,7 @@ from armc.search.widening import reach_floor
 _NEAR_DB = 0.35  # above the floor
 _MOST_STEPS = 6
 _LONGEST_STEP = 8.0  # as a factor on the noise
+_STEP_BEYOND, _MISSES_BEYOND, _MOST_BEYOND = 1.5, 3, 8
 _CAUTIONS = (1.0, 4.0, 0.25, math.inf)
 _PRODUCTS_OF_A_LARGE_FIT = 5e10
 _BUDGET_WEIGHTS = (1.0, 8.0)
@@ -60,12 +61,13 @@ class Minimizer:
         if "sram" in weights and self.options.vela:
             start = self._best_of([start, *(replace(start, bands=each) for each in bands.candidates(self.module))])
         products = sum(x.op.products(x) for x in self.module.nodes()) * self.trials.planner.fitting.count
-        tried = []
+        tried, ends = [], []
         for caution in _CAUTIONS[: 1 if self.is_brief else 2 if products > _PRODUCTS_OF_A_LARGE_FIT else None]:
             # Where no byte of a weight counts, caution changes nothing.
             if (first := self.trades.recipe(start, savings, self._first_noise(), caution)) not in tried:
                 tried.append(first)
-                self.trials.build(self._descend(start, savings, caution))
+                ends.append((self.trials.build(self._descend(start, savings, caution)), self._first_noise(), caution))
+        self._look_beyond(start, savings, *min(ends, key=lambda end: end[0].figures.of(self.figure))[1:])
         best = self.best.recipe
         self.trials.build(replace(best, plain_forms=True))
         if "cycles" in weights and self.options.vela and self.options.vela.npu.has_fast_decoder:
@@ -102,6 +104,17 @@ class Minimizer:
             if low and high < math.inf:
                 noise = min(max(noise, low**0.75 * high**0.25), low**0.25 * high**0.75)
         return best
+
+    def _look_beyond(self, start: Recipe, savings: Savings, noise: float, caution: float) -> None:
+        """On few samples, verdicts scatter by decibels, and one unlucky trial ends a descent early."""
+        misses = 0
+        for _ in range(0 if self.is_brief else _MOST_BEYOND):
+            noise *= _STEP_BEYOND
+            if self.trials.judge(recipe := self.trades.recipe(start, savings, noise, caution)).holds:
+                misses = 0
+                self.trials.build(recipe)
+            elif (misses := misses + 1) == _MISSES_BEYOND:
+                break
 
     def shortfalls(self, chosen: Trial) -> dict[str, str]:
         """For each budget that the chosen build misses: at what accuracy it would be met."""

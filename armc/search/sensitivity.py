@@ -92,7 +92,8 @@ def sensitivities(module: Module, aims: Mapping[str, Aim], fitting: FittingSet) 
     scale = total / max(rows, 1) ** 2
     found = {}
     for name, each in ((name, each * scale) for name, each in noises.items() if 0 < each.sum() * scale < torch.inf):
-        to_step, variances = each + _QUIETEST * each.mean(), factors[name].variances.sum(2) / 12
+        to_step = each + (_QUIETEST + aims[name].moments.unseen) * each.mean()
+        variances = factors[name].variances.sum(2) / 12
         found[name] = Sensitivity(to_step, (to_step.reshape(len(variances), -1) / variances).flatten())
     return found
 
