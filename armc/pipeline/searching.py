@@ -64,13 +64,15 @@ class Searching:
         return recipes.as_text(self.recipe, self.module, self.options.resolved_target.name)
 
     def minimize(self, figure: str, model: Model, gates: Gates, gates_of: Callable[[Report], list[Gate]]) -> None:
-        batches, target = Batches(self.module, self.judged_on), self.options.resolved_target
+        judges = [self._judge(model, gates, self.judged_on)]
+        if self.module.states:  # a few sequences may all be easy ones, so those that were fitted on can object too
+            judges.append(self._judge(model, gates, self.fitted_on.select(range(len(self.fitted_on))[:_MOST_JUDGED])))
+        simulate, floors = judges[0]
 
-        def simulate(plan: Plan) -> Outputs:
-            return self._in_model_layout(batches.run(plan.module, Simulator(plan, target)))
+        def verdict_on(plan: Plan) -> Verdict:
+            return min((judge(run(plan)) for run, judge in judges), key=lambda each: each.slack_db)
 
-        floors = self._floors(model, gates, self._in_model_layout(batches.run(self.module)))
-        trials = Trials(self.planner, self.builder, simulate, floors, gates_of, self._show)
+        trials = Trials(self.planner, self.builder, verdict_on, gates_of, self._show)
         for attempt in range(_MOST_ATTEMPTS):
             minimizer = Minimizer(trials, figure, may_use_cpu=not gates.require_full_delegation, is_brief=attempt > 0)
             if not (chosen := minimizer.run()).verdict.holds or attempt == _MOST_ATTEMPTS - 1:
@@ -92,6 +94,14 @@ class Searching:
                 "This is the most accurate one: lower the floor, or give more calibration samples."
             )
 
+    def _judge(self, model: Model, gates: Gates, samples: Samples) -> tuple[Callable[[Plan], Outputs], Floors]:
+        batches = Batches(self.module, samples)
+
+        def simulate(plan: Plan) -> Outputs:
+            return self._in_model_layout(batches.run(plan.module, Simulator(plan, self.options.resolved_target)))
+
+        return simulate, self._floors(model, gates, samples, self._in_model_layout(batches.run(self.module)))
+
     def _as_executed(self, recipe: Recipe, simulated: Outputs) -> Outputs:
         """The finalist's own results take the place of the simulator's, for as many samples as there is time for."""
         built = self.builder(self.builder.applied(self.planner(recipe), recipe), recipe)[0]
@@ -108,11 +118,12 @@ class Searching:
         ports = {method.name: method.outputs for method in self.module.methods}
         return {key: x.movedim(-1, 2) if ports[key[0]][key[1]].format.nhwc else x for key, x in outputs.items()}
 
-    def _floors(self, model: Model, gates: Gates, expected: Outputs) -> Floors:
+    def _floors(self, model: Model, gates: Gates, samples: Samples, expected: Outputs) -> Floors:
+        has_state = bool(self.module.states)
         if not model.metric or gates.max_drop is None:
-            return Floors(gates, expected)
+            return Floors(gates, expected, has_state=has_state)
         method = next(method for method in self.module.methods if method.name == next(iter(expected))[0])
-        own = self.judged_on.of(method.name)
+        own = samples.of(method.name)
         examples = [x[0] for (name, _), x in expected.items() if name == method.name]
         try:
             task = task_for(model, own, [port.name for port in method.outputs], examples)
@@ -120,7 +131,7 @@ class Searching:
             raise ArmcError(
                 f"--minimize judges Metric on calibration samples, and {reason}: give CalibrationLabels"
             ) from None
-        return Floors(gates, expected, task, own.labels)
+        return Floors(gates, expected, task, own.labels, has_state=has_state)
 
     def _show(self, number: int, verdict: Verdict, figures: Figures | None) -> None:
         accuracy = str(verdict) + ", under the floor and its margin" * (not verdict.holds)

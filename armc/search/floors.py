@@ -21,6 +21,7 @@ _OF_THE_LUCKIEST = 3.0  # the best of some twenty trials is also a lucky one
 _LEAST_MARGIN_DB = 0.25
 # A test set's own luck counts too, and its size must not change the bytes. So the margin is for one of this size.
 _TESTS, _TEST_ERRORS = 1000, 1.3
+_STRETCHES = 8  # with state, neighbouring calls err alike, so only stretches of them count as samples
 _GRID = 256
 _RESAMPLES = 32
 _REACH_DB = 60.0
@@ -46,8 +47,16 @@ class Verdict:
 class Floors:
     """`task` and `labels` are for a Metric of the user's. A drop of top-1 needs no labels."""
 
-    def __init__(self, gates: Gates, expected: Outputs, task: Task | None = None, labels: Sequence[Any] = ()) -> None:
-        self.gates, self.expected, self.task, self.labels = gates, expected, task, labels
+    def __init__(
+        self,
+        gates: Gates,
+        expected: Outputs,
+        task: Task | None = None,
+        labels: Sequence[Any] = (),
+        *,
+        has_state: bool = False,
+    ) -> None:
+        self.gates, self.expected, self.task, self.labels, self.has_state = gates, expected, task, labels, has_state
         self.classifiers = [key for key, x in expected.items() if _axis(x) is not None or not x.is_floating_point()]
         needs_classes = gates.min_agreement is not None or (gates.max_drop is not None and not task)
         if needs_classes and not self.classifiers:
@@ -56,7 +65,7 @@ class Floors:
 
     def __call__(self, actual: Outputs, *, is_trial: bool = True) -> Verdict:
         gates, errors = self.gates, _OF_THE_LUCKIEST if is_trial else _STANDARD_ERRORS
-        ratios = {key: _snr(wanted, actual[key], errors) for key, wanted in self.expected.items()}
+        ratios = {key: _snr(wanted, actual[key], errors, self.has_state) for key, wanted in self.expected.items()}
         picks = [_picks(self.expected[key], actual[key]) for key in self.classifiers]
         slacks, drop = [], None
         if gates.min_snr is not None:
@@ -103,13 +112,14 @@ def _axis(rows: Tensor) -> int | None:
     return None if axis is None else axis + 1
 
 
-def _snr(expected: Tensor, actual: Tensor, standard_errors: float) -> tuple[float, float]:
+def _snr(expected: Tensor, actual: Tensor, standard_errors: float, has_state: bool) -> tuple[float, float]:
     """In dB, and the least that it may be on other samples."""
     signal, noise = (each.reshape(len(each), -1).sum(1) for each in squares(expected, actual))
     if not noise.sum():
         return EXACT_DB, EXACT_DB
     deviations = noise / noise.mean() - signal / signal.mean().clamp(min=1e-30)
-    error = float(deviations.std(correction=len(noise) > 1)) / math.sqrt(len(noise))
+    stretches = torch.stack([each.mean() for each in deviations.chunk(_STRETCHES)]) if has_state else deviations
+    error = max(float(each.std(correction=len(each) > 1)) / math.sqrt(len(each)) for each in (deviations, stretches))
     snr = decibels(float(signal.sum()), float(noise.sum()))
     return snr, snr - 10 * math.log10(1 + standard_errors * error) - _LEAST_MARGIN_DB
 

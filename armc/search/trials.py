@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 
 from armc.backends.builds import Build
 from armc.quantization.planning import Plan
-from armc.quantization.simulator import Outputs
 from armc.report.model import Gate, Report
 from armc.report.trades import Figures
 from armc.search.building import Builder
-from armc.search.floors import Floors, Verdict
+from armc.search.floors import Verdict
 from armc.search.planner import Planner
 from armc.search.recipe import Recipe
 
@@ -61,12 +60,11 @@ class Trials:
         self,
         planner: Planner,
         builder: Builder,
-        simulate: Callable[[Plan], Outputs],
-        floors: Floors,
+        verdict_on: Callable[[Plan], Verdict],
         gates_of: Callable[[Report], list[Gate]],
         show: Callable[[int, Verdict, Figures | None], None],
     ) -> None:
-        self.planner, self.builder, self.simulate, self.floors = planner, builder, simulate, floors
+        self.planner, self.builder, self.verdict_on = planner, builder, verdict_on
         self.gates_of, self.show = gates_of, show
         self._verdicts: dict[str, Verdict] = {}
         self.built: list[Trial] = []
@@ -74,7 +72,7 @@ class Trials:
 
     def judge(self, recipe: Recipe) -> Verdict:
         if (key := recipe.numerics) not in self._verdicts:
-            verdict = self.floors(self.simulate(self.planner(recipe)))
+            verdict = self.verdict_on(self.planner(recipe))
             self._verdicts[key] = replace(verdict, slack_db=verdict.slack_db - self._handicap_db)
             self.show(len(self._verdicts), self._verdicts[key], None)
         return self._verdicts[key]
