@@ -9,6 +9,7 @@ from typing import Any
 from armc.backends.builds import Build
 from armc.core.errors import ArmcError, Refusal
 from armc.options import Options
+from armc.report import words
 from armc.report.model import Report, Setting
 from armc.targets import TARGETS
 from armc.targets.vela import Vela, VelaResult
@@ -63,7 +64,7 @@ def best_settings(
 
 
 def _candidates(report: Report, vela: Vela, options: Options) -> Iterator[tuple[str, dict[str, Any]]]:
-    uses = sum((Counter(each.cycles_by_use) for method in report.methods for each in method.delegates), Counter[str]())
+    uses = words.cycles_by_use(report.methods)
     may_move = vela.weight_memory != "sram" and sum(uses[use] for use in _WAITS) >= _LEAST_GAIN * uses.total()
     if may_move:
         yield "--memory-mode Sram_Only", {"memory_mode": "Sram_Only"}

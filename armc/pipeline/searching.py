@@ -38,10 +38,7 @@ class Searching:
     def __init__(self, module: Module, samples: Samples, builder: Builder) -> None:
         self.module, self.builder, self.options = module, builder, builder.options
         self.fitted_on, judged_on = split(samples, has_state=bool(module.states))
-        count = min(len(judged_on), _MOST_JUDGED)
-        self.judged_on = judged_on.select(
-            n * (count if module.states else len(judged_on)) // count for n in range(count)
-        )
+        self.judged_on = self._few_enough(judged_on)
         self.recipe = Recipe()
         self.summary: Search | None = None
         self._untraded: tuple[Report, Figures] | None = None
@@ -66,7 +63,7 @@ class Searching:
     def minimize(self, figure: str, model: Model, gates: Gates, gates_of: Callable[[Report], list[Gate]]) -> None:
         judges = [self._judge(model, gates, self.judged_on)]
         if self.module.states:  # a few sequences may all be easy ones, so those that were fitted on can object too
-            judges.append(self._judge(model, gates, self.fitted_on.select(range(len(self.fitted_on))[:_MOST_JUDGED])))
+            judges.append(self._judge(model, gates, self._few_enough(self.fitted_on)))
         simulate, floors = judges[0]
 
         def verdict_on(plan: Plan) -> Verdict:
@@ -93,6 +90,11 @@ class Searching:
                 f"--minimize found no build that is sure to keep the floor, going by {len(self.judged_on)} samples. "
                 "This is the most accurate one: lower the floor, or give more calibration samples."
             )
+
+    def _few_enough(self, samples: Samples) -> Samples:
+        """The first ones if state joins them, and otherwise an even spread."""
+        count = min(len(samples), _MOST_JUDGED)
+        return samples.select(n * (count if self.module.states else len(samples)) // count for n in range(count))
 
     def _judge(self, model: Model, gates: Gates, samples: Samples) -> tuple[Callable[[Plan], Outputs], Floors]:
         batches = Batches(self.module, samples)

@@ -143,6 +143,10 @@ def layer_costs(method: MethodReport) -> tuple[str, list[tuple[Layer, int]]]:
     return "cycles" if method.delegates else "instructions", [(layer, cost) for layer, cost in costs if cost]
 
 
+def cycles_by_use(methods: Sequence[MethodReport]) -> Counter[str]:
+    return sum((Counter(each.cycles_by_use) for method in methods for each in method.delegates), Counter[str]())
+
+
 def limits(method: MethodReport) -> Iterator[str]:
     """What holds the NPU back, and what would help."""
     cycles, corrected = method.npu_cycles, method.corrected_npu_cycles
@@ -150,7 +154,7 @@ def limits(method: MethodReport) -> Iterator[str]:
         return
     if corrected > cycles:
         yield f"With the waits for the weight decoder, which Vela leaves out: {corrected:,} cycles."
-    uses = sum((Counter(each.cycles_by_use) for each in method.delegates), Counter[str]())
+    uses = cycles_by_use([method])
     shares = (f"{use} {count / uses.total():.0%}" for use, count in uses.most_common() if 100 * count > uses.total())
     floor = f" The floor set by its MACs is {method.floor_cycles:,}." * bool(method.floor_cycles)
     yield f"Spent on {', '.join(shares)}.{floor}"
