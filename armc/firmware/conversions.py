@@ -23,11 +23,14 @@ static void quantize_{dtype}(any_{type} *codes, const any_float *reals, int32_t 
     int32_t zero_point, int32_t low, int32_t high)
 {{
 #ifdef HAS_HELIUM_FLOAT
+    /* GCC takes a predicated load or store for one element, and would move other accesses past it. */
+    __asm volatile("" ::: "memory");
     for (; count > 0; count -= 4, reals += 4, codes += 4) {{
         mve_pred16_t lanes = vctp32q((uint32_t)count);
         int32x4_t steps = vcvtnq_s32_f32(vmulq_n_f32(vldrwq_z_f32(reals, lanes), steps_per_unit));
         steps = vminq_s32(vmaxq_s32(steps, vdupq_n_s32(low)), vdupq_n_s32(high));
         {store}codes, vaddq_n_s32(steps, zero_point), lanes);
+        __asm volatile("" ::: "memory");
     }}
 #else
     const float least = (float)low, most = (float)high;

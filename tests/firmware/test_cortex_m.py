@@ -107,6 +107,15 @@ def test_an_outputs_own_scales_and_offsets_are_restored_in_place_and_never_fused
     assert program.report.firmware.sram_bytes == 40 * 8 * 4
 
 
+@pytest.mark.parametrize(("toolchain", "level"), [("gcc", "-O2"), ("gcc", "-O3"), ("clang", "-O2")])
+def test_no_compiler_reads_codes_before_helium_has_stored_them(toolchain, level, tmp_path):
+    torch.manual_seed(0)
+    samples = [(torch.randn(1, 8),) for _ in range(8)]
+    program = armc.compile(nn.Sequential(nn.Tanh(), nn.Linear(8, 4)), samples[0], "cortex-m55", calibration=samples)
+    expected = b"".join(executor_of(program)(sample)[0].numpy().tobytes() for sample in samples)
+    assert on_board(written(program, tmp_path), "cortex-m55", samples, level, toolchain=toolchain) == (0, expected)
+
+
 def test_other_arithmetic_on_a_tensor_has_no_form(tmp_path):
     program = armc.compile(Function(lambda x, y: x * y), (torch.ones(4, dtype=torch.int32),) * 2, M0)
     with pytest.raises(armc.ArmcError, match=r"aten::mul\.out, and C does that only for a single value"):

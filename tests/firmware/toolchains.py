@@ -19,6 +19,8 @@ from armc.runtime.ethos_u import Interpreter
 BOARD = Path(__file__).parents[2] / "examples/qemu"
 STRICT = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror", "-Wshadow", "-Wdouble-promotion", "-O2"]
 MACHINES = {"cortex-m0plus": "mps2-an385", "cortex-m4": "mps2-an386", "cortex-m55": "mps3-an547"}
+TOOLCHAINS, LEVELS = ("gcc", "clang"), ("-O0", "-Os", "-O2", "-O3")
+_WITHOUT_FPU = ("cortex-m0", "cortex-m0plus", "cortex-m3", "cortex-m23")
 _SIZE = ctypes.c_size_t
 
 
@@ -36,17 +38,27 @@ def run(*command, **settings):
     return done.stdout
 
 
-def compiler(core=None):
+@functools.cache
+def _newlib():
+    """Clang brings no C library for bare metal, so it reads the headers of GCC's."""
+    listing = run("arm-none-eabi-gcc", "-xc", "-M", "-include", "newlib.h", "-")
+    return Path(re.search(r"\S+/newlib\.h", listing)[0]).parent
+
+
+def compiler(core=None, toolchain="gcc"):
     if core is None:
         return ["cc", "-fPIC"]
-    return ["arm-none-eabi-gcc", "-mthumb", f"-mcpu={core}", f"-mfloat-abi={'soft' if 'm0' in core else 'hard'}"]
+    flags = ["-mthumb", f"-mcpu={core}", f"-mfloat-abi={'soft' if core in _WITHOUT_FPU else 'hard'}"]
+    if toolchain == "clang":
+        return ["clang", "--target=arm-none-eabi", "-fshort-enums", "-isystem", _newlib(), *flags]
+    return ["arm-none-eabi-gcc", *flags]
 
 
-def compiled(source, core=None, *flags):
-    """Given only the vendor's include folders, and only those that it asks for."""
+def compiled(source, core=None, *flags, toolchain="gcc"):
+    """Given only the vendor's include folders, and only those that it asks for. A level in `flags` replaces -O2."""
     headers = {"arm_nnfunctions.h": "cmsis-nn/Include", "ethosu_driver.h": "ethos-u-core-driver/include"}
     includes = [f"-I{vendor(folder)}" for header, folder in headers.items() if header in source.read_text()]
-    run(*compiler(core), *STRICT, *includes, *flags, "-c", source, "-o", source.with_suffix(".o"))
+    run(*compiler(core, toolchain), *STRICT, *includes, *flags, "-c", source, "-o", source.with_suffix(".o"))
     return source.with_suffix(".o")
 
 
@@ -182,7 +194,7 @@ int main(void) {{
 """
 
 
-def on_board(source, core, samples, *flags):
+def on_board(source, core, samples, *flags, toolchain="gcc"):
     """The exit status, which is the self-test's if that fails, and the bytes of every sample's outputs."""
     folder, (function, sides) = source.parent, next(iter(pointers(source.with_suffix(".h")).items()))
     reads, writes = (
@@ -193,7 +205,10 @@ def on_board(source, core, samples, *flags):
     (folder / "main.c").write_text(main)
     (folder / "in.bin").write_bytes(b"".join(np.asarray(x).tobytes() for sample in samples for x in sample))
     link = ["--specs=rdimon.specs", "-nostartfiles", f"-T{BOARD}/board.ld", "-Wl,--gc-sections", "-o", "image.elf"]
-    run(*compiler(core), BOARD / "start.c", "main.c", compiled(source, core, *flags), cmsis_nn(core), *link, cwd=folder)
+    objects = [compiled(source, core, *flags, toolchain=toolchain)]
+    if "arm_nnfunctions.h" in source.read_text():
+        objects.append(cmsis_nn(core))
+    run(*compiler(core), BOARD / "start.c", "main.c", *objects, *link, cwd=folder)
     qemu = [
         "qemu-system-arm",
         "-M",
