@@ -27,6 +27,7 @@ _STEPS = {
     "explain": "Measuring each layer's error",
     "lower": "Lowering and compiling",
     "package": "Packaging",
+    "settings": "Trying other settings of the NPU",
     "verify": "Verifying on the host",
     "advise": "Trying other flags",
 }

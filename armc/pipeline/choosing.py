@@ -1,0 +1,110 @@
+"""Chooses how a prepared model is quantized and built."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from armc.backends.builds import Build
+from armc.frontend import grids
+from armc.ir.module import Module
+from armc.options import Options
+from armc.pipeline import diagnose, explain, verify
+from armc.pipeline.assembling import price
+from armc.pipeline.growing_state import growing_state
+from armc.pipeline.journal import Journal
+from armc.pipeline.preparing import Prepared
+from armc.pipeline.searching import Searching
+from armc.quantization.calibration import Calibration, calibrate
+from armc.quantization.idle_channels import without_idle_channels
+from armc.quantization.planning import Plan, float_plan
+from armc.report.gates import Gates
+from armc.report.model import Gate, LayerError, Report
+from armc.report.trades import Search, Traded
+from armc.search.building import Builder
+from armc.search.recipe import Recipe
+
+GatesOf = Callable[[Report], list[Gate]]
+
+
+@dataclass
+class Chosen:
+    module: Module  # with its plan applied
+    built: Build
+    is_least_sram: bool  # --max-sram is out of reach, and no build that was tried is smaller
+    layer_errors: list[LayerError] = field(default_factory=list)
+    traded: Traded | None = None
+    search: Search | None = None
+    plan_file: str | None = None
+
+
+def choose(prepared: Prepared, options: Options, gates: Gates, gates_of: GatesOf, journal: Journal) -> Chosen:
+    builder = Builder(options, lambda built: price(built, prepared, options))
+    if not prepared.quantized:
+        with journal.stage("quantize"):
+            plan = float_plan(prepared.module, prepared.samples.calibration, options)
+        return _built(plan, Recipe(), builder, prepared, journal)
+    if options.minimize or options.plan:
+        return _searched(prepared, builder, gates, gates_of, journal)
+    with journal.stage("quantize"):
+        calibration = calibrate(prepared.module, prepared.samples.calibration, options)
+        calibration, plan = without_idle_channels(calibration, options)
+        journal.warnings += _range_warnings(prepared, calibration, plan, options)
+    errors = _layer_errors(prepared, calibration, plan, options, journal)
+    chosen = _built(plan, Recipe(), builder, prepared, journal)
+    chosen.layer_errors = errors
+    return chosen
+
+
+def _searched(prepared: Prepared, builder: Builder, gates: Gates, gates_of: GatesOf, journal: Journal) -> Chosen:
+    options = builder.options
+    with journal.stage("search" if options.minimize else "fit"):
+        searching = Searching(prepared.module, prepared.samples.calibration, builder)
+        if options.minimize:
+            searching.minimize(options.minimize, prepared.exported.model, gates, gates_of)
+    calibration = searching.planner.calibration
+    with journal.stage("quantize"):
+        journal.warnings += _range_warnings(prepared, calibration, searching.planner.untraded, options)
+        plan = searching.planner(searching.recipe)
+    errors = _layer_errors(prepared, calibration, plan, options, journal)
+    chosen = _built(plan, searching.recipe, builder, prepared, journal)
+    chosen.layer_errors = errors
+    chosen.traded = searching.traded(chosen.built)
+    chosen.search = searching.summary
+    chosen.plan_file = searching.plan_file
+    return chosen
+
+
+def _built(plan: Plan, recipe: Recipe, builder: Builder, prepared: Prepared, journal: Journal) -> Chosen:
+    with journal.stage("lower"):
+        module = builder.applied(plan, recipe)
+        if prepared.quantized:
+            grids.check_grids(module)
+            journal.keep_graph("quantize", module.as_text)
+        built, is_least_sram = builder(module, recipe)
+        journal.keep_graph("place", lambda: module.as_text(built.refusals))
+        journal.keep_delegates(built)
+    return Chosen(module, built, is_least_sram)
+
+
+def _sample_count(prepared: Prepared, options: Options) -> int:
+    return min(options.verify_samples or verify.affordable_samples(prepared.module), len(prepared.samples.tests))
+
+
+def _range_warnings(prepared: Prepared, calibration: Calibration, plan: Plan, options: Options) -> list[str]:
+    samples = prepared.samples
+    unseen = samples.tests if samples.source == "test" and options.verify else None
+    return [
+        *diagnose.range_warnings(plan, calibration.seen, unseen, _sample_count(prepared, options)),
+        *growing_state(plan, calibration.seen, samples.calibration),
+    ]
+
+
+def _layer_errors(
+    prepared: Prepared, calibration: Calibration, plan: Plan, options: Options, journal: Journal
+) -> list[LayerError]:
+    if not options.explain_error:
+        return []
+    with journal.stage("explain"):
+        count = _sample_count(prepared, options)
+        return explain.layer_errors(
+            prepared.module, calibration, plan, prepared.samples.tests, count, options.resolved_target
+        )
