@@ -1,6 +1,6 @@
 """What armc compiles for. Code asks what a target can do, never what it is called."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from armc.core.errors import UsageError, did_you_mean
@@ -47,15 +47,28 @@ class Target:
 
 def _ethos_u(series: int, macs: int, system_config: str, memory_mode: str) -> Target:
     cores = 2 if (series, macs) == (65, 512) else 1
-    target = Target(
+    is_u85 = series == 85
+    npu = Npu(
+        f"EthosU{series}",
+        macs // cores,
+        system_config,
+        memory_mode,
+        cores,
+        has_fast_decoder=is_u85,
+        has_chaining=is_u85,
+        has_sparsity=is_u85,
+    )
+    return Target(
         f"ethos-u{series}-{macs}",
         f"Ethos-U{series} NPU with {macs} MACs a cycle",
         "EthosUBackend",
-        Npu(f"EthosU{series}", macs // cores, system_config, memory_mode, cores, *[series == 85] * 3),
+        npu,
+        has_bool=is_u85,
+        has_gather=is_u85,
+        has_int16_matmul=is_u85,
         has_slow_flash=series == 55,
-        tosa_spec="TOSA-1.0+INT+int16+int4+" + ("cf" if series == 85 else "u55"),
+        tosa_spec="TOSA-1.0+INT+int16+int4+" + ("cf" if is_u85 else "u55"),
     )
-    return target if series == 85 else replace(target, has_bool=False, has_gather=False, has_int16_matmul=False)
 
 
 CORES = {
@@ -97,6 +110,7 @@ def find_target(name: str) -> Target:
 
 
 def find_core(name: str) -> Core:
-    if core := CORES.get(_plain(name)) or CORES.get(f"cortex-{_plain(name)}"):
+    core = CORES.get(_plain(name)) or CORES.get(f"cortex-{_plain(name)}")
+    if core:
         return core
     raise UsageError(f"unknown core {name!r}.{did_you_mean(name, CORES)} It is one of {', '.join(CORES)}, or none.")

@@ -1,6 +1,7 @@
 """Vela's settings, resolved from an ini file, and the call that compiles a TOSA graph with them."""
 
 import configparser
+import contextlib
 import importlib.util
 import os
 from dataclasses import dataclass, replace
@@ -69,16 +70,22 @@ class Vela:
         return self.optimise == "Performance" and self.arena_cache_size is None and not self.has_fast_scratch
 
     def with_and_without_chaining(self) -> list["Vela"]:
-        return [self, *[replace(self, chaining=False)] * self.npu.has_chaining]
+        return [self, replace(self, chaining=False)] if self.npu.has_chaining else [self]
 
     @property
     def flags(self) -> list[str]:
         """The flags with which the stock `vela` command gives the same command stream."""
         flags = [f"--accelerator-config={self.accelerator}", f"--config={self.config}", "--output-format=raw"]
         flags += [f"--system-config={self.system_config}", f"--memory-mode={self.memory_mode}"]
-        flags += [f"--optimise={self.optimise}"] * (self.optimise != "Performance")
-        flags += ["--disable-fwd"] * (self.fast_decoder is False) + ["--disable-chaining"] * (not self.chaining)
-        return flags + [f"--arena-cache-size={self.arena_cache_size}"] * (self.arena_cache_size is not None)
+        if self.optimise != "Performance":
+            flags.append(f"--optimise={self.optimise}")
+        if self.fast_decoder is False:
+            flags.append("--disable-fwd")
+        if not self.chaining:
+            flags.append("--disable-chaining")
+        if self.arena_cache_size is not None:
+            flags.append(f"--arena-cache-size={self.arena_cache_size}")
+        return flags
 
     def compile(self, tosa: bytes, *, tables: bool = False) -> VelaResult:
         """Raises `native.NativeError` if Vela rejects the graph."""
@@ -90,11 +97,15 @@ class Vela:
         return min(compact, replace(self, fast_decoder=True)._run(tosa, tables), key=lambda each: each.cost.weighed())
 
     def _run(self, tosa: bytes, tables: bool) -> VelaResult:
-        disabled = ["Grouping"] * (not self.chaining) + ["FWD"] * (self.fast_decoder is False)
+        disabled = []
+        if not self.chaining:
+            disabled.append("Grouping")
+        if self.fast_decoder is False:
+            disabled.append("FWD")
         limits = (self.arena_cache_size, self.mode_cache_size, _address_space(self.npu))
         system = (
             f"[architecture]\nmacs={self.npu.macs}\ncores={self.npu.cores}\n"
-            f"[vela]\nsystem_config_name={self.system_config}\nmemory_mode_name={self.memory_mode}\n{self.ini}"
+            f"[vela]\nsystem_config_name={_system_name(self.npu)}\nmemory_mode_name={self.memory_mode}\n{self.ini}"
         )
         options = (
             "[compiler]\noutput_format=Raw\ncop_format=COP1\n"
@@ -103,6 +114,14 @@ class Vela:
             f"disable_feature={'|'.join(disabled)}\ncpu_tensor_alignment=16\ntensor_allocator=HillClimb\n"
         )
         return VelaResult(**native.call("vela", self.npu.family, tosa, system, options), settings=self)
+
+
+def _system_name(npu: Npu) -> str:
+    """Vela 5.2 takes a port for 8 bytes wide if its system's name begins with Ethos_U55, and otherwise for 16.
+
+    The width is a fact about the NPU, and most vendors name their systems otherwise, so Vela gets a name of armc's.
+    """
+    return npu.family.replace("EthosU", "Ethos_U")
 
 
 def _address_space(npu: Npu) -> int:
@@ -132,17 +151,15 @@ def configure(
         return _MEMORIES[system[port]]
 
     def number(section: dict[str, str], key: str) -> float:
-        try:
-            if 0 <= (value := float(section[key])) < float("inf"):
-                return value
-        except (KeyError, ValueError):
-            pass
+        with contextlib.suppress(KeyError, ValueError):
+            if 0 <= float(section[key]) < float("inf"):
+                return float(section[key])
         raise ArmcError(f"{name}: {key} must be a number, not {section.get(key)!r}")
 
     if memory("arena") == "flash" or memory("cache") != "sram":
         raise UsageError(f"{memory_mode} does not suit {system_config}: its scratch would not be in writable memory")
     # Vela's own parser reads less than Python's does, so it gets the two sections in their plainest form.
-    sections = {f"System_Config.{system_config}": system, f"Memory_Mode.{memory_mode}": mode}
+    sections = {f"System_Config.{_system_name(target.npu)}": system, f"Memory_Mode.{memory_mode}": mode}
     ini = "".join(f"[{title}]\n" + "".join(f"{k}={v}\n" for k, v in keys.items()) for title, keys in sections.items())
     for key in system.keys() - {"axi0_port", "axi1_port"}:
         if key.endswith(("_scale", "_length", "_latency", "_reads", "_writes", "_used")):

@@ -1,8 +1,10 @@
 """The settings that armc chooses for Vela: each is chosen by cost, and stock Vela repeats it from the flags."""
 
+import csv
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 from torch import nn
@@ -11,6 +13,8 @@ from armc.pte import ethos_u, reader
 from armc.targets import find_target
 from armc.targets.vela import configure
 from tests.support import U55, U85, build
+
+VENDOR = Path(__file__).parents[1] / "data/vendor.ini"
 
 
 def flags_of(built):
@@ -54,3 +58,19 @@ def test_weights_that_are_read_once_keep_the_fast_decoder():
 
 def test_the_u55_has_no_decoder_to_choose():
     assert not any("disable" in flag for flag in flags_of(build(nn.Conv2d(32, 32, 3), (1, 32, 8, 8), U55)))
+
+
+def test_the_width_of_a_port_goes_by_the_npu_and_not_by_the_systems_name(tmp_path):
+    built = build(nn.Linear(256, 256), (1, 256), U55, config=VENDOR, system_config="Board", memory_mode="Base")
+    (tmp_path / "m.tosa").write_bytes(built.program.tosa[0])
+
+    def stock_cycles(name):
+        (tmp_path / "board.ini").write_text(VENDOR.read_text().replace("Board", name))
+        flags = [f"--config={tmp_path}/board.ini", f"--system-config={name}", "--memory-mode=Base"]
+        command = [sys.executable, "-m", "ethosu.vela", f"--accelerator-config={U55}", *flags, "m.tosa"]
+        subprocess.run([*command, "--output-format=raw"], cwd=tmp_path, check=True, capture_output=True)
+        (summary,) = csv.DictReader((tmp_path / f"output/m_summary_{name}.csv").read_text().splitlines())
+        return float(summary["cycles_total"])
+
+    assert built.method.npu_cycles == stock_cycles("Ethos_U55_Board") > 1.8 * stock_cycles("Board")
+    assert built.program.report.system.system_config == "Board"
