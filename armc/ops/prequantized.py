@@ -1,4 +1,4 @@
-"""Grids that are given rather than calibrated: those of a model that arrives quantized, and of its outputs."""
+"""Scales and zero points that are given, not calibrated: those of a quantized model, and of its outputs."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from armc.core.errors import AtTheEdge, Refusal, Untraceable
 from armc.core.qparams import QParams
-from armc.ir.graph import Lowering, Node, Op, Scaling, Traced, node_of, tensor_of
+from armc.ir.graph import TRACER, Lowering, Node, Op, Scaling, Traced, node_of, tensor_of
 from armc.ops.arithmetic import Clamp
 from armc.ops.registry import converts
 from armc.ops.tracing import active
@@ -18,7 +18,7 @@ from armc.tosa.dialect import Value
 
 @dataclass(frozen=True)
 class Requantize(Op):
-    """The same values, on the given grid or on one that calibration finds."""
+    """The same values, with the given scale and zero point, or with those that calibration finds."""
 
     qparams: QParams | None = None
     scaling, pointwise, moves_data, is_view = Scaling.JOIN, True, True, True
@@ -41,7 +41,7 @@ def fake_quantize(x: Tensor, qparams: QParams) -> Tensor:
 
 @dataclass(frozen=True)
 class Quantize(Op):
-    """A tensor's codes as integers. The grid must be the one that its operand is on."""
+    """A tensor's codes as integers. Its operand must have the same scale and zero point."""
 
     qparams: QParams
     pointwise, moves_data = True, True
@@ -120,28 +120,37 @@ def quantize(x: Tensor, scale: Any, zero_point: Any, low: int, high: int, dtype:
 
 @converts("dequantize_per_tensor", "from PT2E or QAT; the scales are kept", is_direct=True)
 def dequantize(codes: Tensor, scale: Any, zero_point: Any, *_: Any, **__: Any) -> Tensor:
-    node, grid = node_of(codes), (float(scale), int(zero_point))
-    if isinstance(node.op, Quantize) and (node.op.qparams.scale, node.op.qparams.zero_point) == grid:
+    node, scale, zero_point = node_of(codes), float(scale), int(zero_point)
+    if isinstance(node.op, Quantize) and (node.op.qparams.scale, node.op.qparams.zero_point) == (scale, zero_point):
         return tensor_of(node.inputs[0])
-    real = (codes.float() - grid[1]) * grid[0]
-    if node.is_constant:
-        _remember(real, codes.int() - grid[1], torch.tensor(grid[:1]))
-    return real
+    return dequantize_channels(codes, torch.tensor([scale]), torch.tensor([zero_point]), axis=0)
 
 
 @converts("dequantize_per_channel", "of weights; the scales are kept", is_direct=True)
 def dequantize_channels(
     codes: Tensor, scales: Tensor, zero_points: Tensor | None, axis: int, *_: Any, **__: Any
 ) -> Tensor:
-    shape = [-1 if dim == axis % codes.dim() else 1 for dim in range(codes.dim())]
-    centred = codes.float() if zero_points is None else codes.float() - zero_points.reshape(shape)
-    real = centred * scales.float().reshape(shape)
-    if not isinstance(real, Traced):
-        _remember(real, centred, scales.float())
+    shape = [-1 if dim in (axis, axis + codes.dim()) else 1 for dim in range(codes.dim())]
+    centred = codes.float() if zero_points is None else codes.float() - zero_points.float().reshape(shape)
+    scales = scales.float().reshape(shape)
+    real = centred * scales
+    tracer = TRACER.get(None)
+    if tracer and not isinstance(real, Traced):
+        # Filed under its storage, so that the layer finds the scales behind any transpose or slice of the weight.
+        real = real.contiguous()
+        tracer.weight_scales[real.untyped_storage().data_ptr()] = real, scales.expand(real.shape).contiguous()
     return real
 
 
-def _remember(weight: Tensor, centred: Tensor, scales: Tensor) -> None:
-    """Weights with a zero point may not fit int8 once it is taken out. Those are quantized anew."""
-    if centred.numel() and centred.min() >= -128 and centred.max() <= 127:
-        active().weight_scales[id(weight)] = weight, scales
+def given_scales(weight: Tensor, outputs: int, axis: int = 0) -> Tensor | None:
+    """For a weight that arrived quantized: the scale of each output channel. Those lie along `axis`, in each group."""
+    _, stored = active().weight_scales.get(weight.untyped_storage().data_ptr(), (None, None))
+    if stored is None:
+        return None
+    scales = stored.as_strided(weight.shape, weight.stride(), weight.storage_offset()).movedim(axis, 0).flatten(1)
+    if not bool((scales == scales[:, :1]).all()):
+        return None
+    channels, scales = weight.movedim(axis, 0).flatten(1), scales[:, 0]
+    # Once its zero point is taken out, a channel may not fit int8. Only such a channel is rounded anew.
+    fits = (channels.amin(1) / scales > -128.5) & (channels.amax(1) / scales < 127.5)
+    return torch.where(fits, scales, channels.abs().amax(1) / 127).repeat(outputs // len(scales))
