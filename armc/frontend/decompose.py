@@ -40,11 +40,15 @@ def decompose(exported: Exported, options: Options, *, quantized: bool, warn: Ca
     }
     interpreter = _Interpreter(Tracer(options.resolved_target, quantized=quantized), exported, options.cpu_layer)
     methods = [_method(name, exported, interpreter, mutated, warn) for name in exported.programs]
-    _check_patterns("--cpu-layer", options.cpu_layer, interpreter.origins)
-    inputs = Module(methods).input_origins.values()
+    module = Module(methods)
+    check_layer_flags(options, module, interpreter.origins)
+    return module
+
+
+def check_layer_flags(options: Options, module: Module, origins: Sequence[Origin]) -> None:
+    _check_patterns("--cpu-layer", options.cpu_layer, origins)
     looped = [Origin.of_input(name, is_state=True) for name in options.state]
-    _check_patterns("--int16-layer", options.int16_layer, [*interpreter.origins, *inputs, *looped])
-    return Module(methods)
+    _check_patterns("--int16-layer", options.int16_layer, [*origins, *module.input_origins.values(), *looped])
 
 
 def _own_path(path: str | None) -> str:
@@ -163,6 +167,8 @@ class _Interpreter:
                 args, kwargs = strides.on_storage(node, values), {}
             if isinstance(func, HigherOrderOperator):
                 result = self.control.trace(origin, args)
+            elif isinstance(func, OpOverload) and origin.operator.startswith("dequantize_per"):
+                result = self.tracer.dispatch(func, args, kwargs)  # on constants too, to keep a weight's scales
             elif func is torch.ops.aten.detach_.default:
                 result = args[0]
             elif func is torch.ops.aten.select.int and isinstance(args[2], Tensor):

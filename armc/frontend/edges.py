@@ -138,7 +138,7 @@ def _assign_formats(
 ) -> None:
     given = {_find(flag, name, ports): Format.parse(spec) for name, spec in specs.items()}
     for index, (port, node) in enumerate(zip(ports, nodes, strict=False)):
-        format = given.get(index, Format())
+        format = _over_own(flag, given.get(index, Format()), port)
         if options.int_io and node.is_float and not format.dtype:
             format = replace(format, dtype="int16" if options.int16 else "int8")
         if options.nhwc_io and node.rank == 4 and format.nhwc is None:
@@ -159,6 +159,18 @@ def _assign_formats(
         if format.normalises and Slot(port.name, node.shape, node.dtype, format).channel_axis < 0:
             raise UsageError(f"{flag}: mean and std need one number, or one for each channel, and {tensor}")
         port.format = format
+
+
+def _over_own(flag: str, asked: Format, port: Port) -> Format:
+    """A .tflite's edges are channels-last already, and keep their type and scale unless the user names others."""
+    own = port.format
+    if own.nhwc is False:
+        if asked.nhwc is False:
+            raise UsageError(f"{flag}: {port.name} keeps the layout that it has in the file, so drop nchw")
+        asked = replace(asked, nhwc=False)
+    if asked.dtype in (None, own.dtype) and not asked.scale and not asked.normalises:
+        asked = replace(asked, dtype=own.dtype, scale=own.scale, zero_point=own.zero_point)
+    return asked
 
 
 def _formatted(port: Port, old: Node) -> tuple[Node, Node]:

@@ -36,6 +36,10 @@ class Arm:
     def name(self) -> str:
         return "loop" if self.fork.is_loop else str(self.when).lower()
 
+    def __str__(self) -> str:
+        part = "the body" if self.fork.is_loop else f"the {self.name} branch"
+        return f"{part} of {self.fork.origin}"
+
     @property
     def depth(self) -> int:
         return 1 + (self.fork.inside.depth if self.fork.inside else 0)
@@ -114,6 +118,13 @@ class Block:
         for flow in (step for step in self.steps if isinstance(step, Flow)):
             yield flow
             yield from (inner for block in flow.arms.values() for inner in block.flows())
+
+    def branches(self) -> Iterator[tuple[Arm, Block]]:
+        """In the order of the program's jumps: each before those inside it."""
+        for flow in (step for step in self.steps if isinstance(step, Flow)):
+            for branch, block in flow.arms.items():
+                yield branch, block
+                yield from block.branches()
 
 
 @dataclass(eq=False)

@@ -14,6 +14,7 @@ from armc.data.samples import Sample, Slot, method_of
 from armc.ir.graph import Node, Visitor
 from armc.ir.walk import evaluate
 from armc.options import Format
+from armc.report.streams import Stream
 
 
 @dataclass
@@ -60,6 +61,7 @@ class Method:
     origins: list[Origin]  # of each operator that does work on the inputs
     loops: dict[int, int] = field(default_factory=dict)  # for --state: the model's own input for each such output
     rewrites: list[str] = field(default_factory=list)  # as the report names them
+    stream: Stream | None = None  # set by --stream
 
     @property
     def state_nodes(self) -> list[tuple[Node, Node]]:
@@ -104,6 +106,11 @@ class Module:
         return found
 
     @property
+    def warm_up_calls(self) -> int:
+        """A stream's first calls in each sequence only fill its state. They are neither observed nor judged."""
+        return max((method.stream.warm_up_calls for method in self.methods if method.stream), default=0)
+
+    @property
     def input_origins(self) -> dict[Node, Origin]:
         """No operator makes an input or a state, but the report shows them, and a flag can name them."""
         return {
@@ -124,10 +131,11 @@ class Module:
         taken, counts = {node.name for node in self.nodes()}, Counter[str]()
         for method in self.methods:
             method.graph.freeze()
+            prefix = f"{method.name}/" if len(self.methods) > 1 else ""
             for node in (node for node in method.graph.nodes() if not node.name):
                 origin = next(iter(node.origins), None)
                 place = (origin.module or origin.operator) if origin else getattr(node.op, "name", "")
-                stem = name = f"{method.name}/" * (len(self.methods) > 1) + f"{place}:{node.kind}"
+                stem = name = f"{prefix}{place}:{node.kind}"
                 while name in taken:
                     counts[stem] += 1
                     name = f"{stem}#{counts[stem] + 1}"
@@ -143,12 +151,15 @@ class Module:
             yield index in starts, method, [port.from_model(x) for port, x in zip(method.inputs, sample, strict=True)]
 
     def run(self, samples: Iterable[Sample], visit: Visitor | None = None) -> Iterator[list[Tensor]]:
-        """The float outputs for each sample, with state carried along."""
+        """The float outputs for each sample, with state carried along. `visit` does not see the warm-up calls."""
         for is_start, method, inputs in self.calls(samples):
             if is_start:
                 state = {name: each.initial for name, each in self.states.items()}
+                calls = 0
+            calls += 1
+            operands = [*inputs, *(state[each.name] for each in method.states)]
             with torch.inference_mode():
-                results = evaluate(method.graph, [*inputs, *(state[each.name] for each in method.states)], visit)
+                results = evaluate(method.graph, operands, visit if calls > self.warm_up_calls else None)
             state.update(zip((each.name for each in method.states), results[len(method.outputs) :], strict=True))
             yield results[: len(method.outputs)]
 
