@@ -1,4 +1,4 @@
-"""Holds a delegate's command stream to its TOSA graph, bit for bit. Vela miscompiles some graphs without a word."""
+"""Holds a command stream to the hardware's rules, and to its TOSA graph bit for bit. Vela breaks both without a word."""
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -32,8 +32,10 @@ def check_stream(blob: bytes | memoryview, fast_scratch: int, graph: Graph[Value
         loading = beside.submit(Interpreter, blob, fast_scratch)
         cases = _cases(graph, sources)
     try:
+        interpreter = loading.result()
+        interpreter.check_rules()
         for inputs, outputs in cases:
-            _compare(loading.result()(inputs), outputs)
+            _compare(interpreter(inputs), outputs)
     except StreamFault as fault:
         raise Miscompiled(fault) from fault
     return len(cases)

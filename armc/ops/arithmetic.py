@@ -317,7 +317,7 @@ def promoted(x: Operand, y: Operand) -> list[Tensor]:
     return aligned(x, y, dtype=result_type(x, y))
 
 
-# Below this, a constant is taken for a mask that stands in for minus infinity.
+# Below this, a constant may be a mask that stands in for minus infinity. `rewrites/large_constants.py` decides.
 MASKED = -1e4
 
 

@@ -15,9 +15,8 @@ from armc.tosa import build
 from armc.tosa.autotuner import Form
 from armc.tosa.build import largest_factor
 from armc.tosa.dialect import Value
+from armc.tosa.limits import MAX_DILATION, MAX_STRIDE
 
-# Past these, Vela splits a convolution into many small ones.
-MAX_STRIDE, MAX_DILATION = 3, 2
 # Forms that add zeros to the weights are tried only while the weights stay small.
 MAX_TRIAL_WEIGHTS = 2**19
 

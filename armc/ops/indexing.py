@@ -212,14 +212,21 @@ def embedding_bag(
         and torch.equal(offsets * bags, torch.arange(len(offsets)) * len(indices))
     ):
         return (torch.sum, torch.mean, torch.amax)[mode](rows.unflatten(0, (bags, -1)), 1), *[offsets[:0]] * 3
-    places, ends = torch.arange(len(indices)), F.pad(offsets, (0, 1), value=len(indices))[1 : bags + 1]
-    inside = (places >= offsets[:bags, None]) & (places < ends[:, None])
-    inside = inside if padding is None else inside & (indices != padding % len(table))
+    places, starts = torch.arange(len(indices)), offsets[:bags, None]
+    ends = F.pad(offsets[:bags], (0, 1), value=len(indices))[1:, None]
+    inside = (places >= starts) & (places < ends)
+    if padding is not None:
+        inside = inside & (indices != padding % len(table))
     if mode == 2:
         pooled = torch.where(inside[..., None], rows, rows.amin(0)).amax(1) * inside.any(1, keepdim=True)
+    elif has_end and padding is None:
+        # Only this sum of PyTorch's stops at the last offset. Its counts and its maxima run to the last index.
+        pooled = (inside & (places < offsets[bags:])).float() @ rows
     else:
         pooled = inside.float() @ rows
-    return pooled / wide(inside.sum(1, keepdim=True).clamp(min=1).float()) if mode == 1 else pooled, *[places[:0]] * 3
+    if mode == 1:
+        pooled = pooled / wide(inside.sum(1, keepdim=True).clamp(min=1).float())
+    return pooled, *[places[:0]] * 3
 
 
 @converts("gather", _read_limits)

@@ -1,6 +1,7 @@
 """Operators that move elements without changing them: slices, joins, padding, flips and repeats."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -19,7 +20,7 @@ from armc.tosa.autotuner import Form, Site
 from armc.tosa.dialect import Value
 
 aten = torch.ops.aten
-_FEW_PIECES, _MANY_PIXELS = 8, 256
+_FEW_PIECES, _MOST_SLICES, _MANY_PIXELS = 8, 64, 256
 
 
 @dataclass(frozen=True)
@@ -99,21 +100,40 @@ class Reverse(OnAxis):
         return x.flip(self.axis)
 
     def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
-        outer, size, inner = build.around(x.shape, self.axis)
+        rows = build.reshape(x, (1, *build.around(x.shape, self.axis)))
+        return build.reshape(_reversed_rows(ctx, rows), x.shape)
 
-        def direct(x: Value) -> Value:
-            return Value("REVERSE", [x], x.qparams, axis=2)
 
-        forms: dict[str, Form] = {"reverse": direct}
+def _reversed_rows(ctx: Lowering, x: Value) -> Value:
+    """Along the third of four axes."""
+    _, outer, size, inner = x.shape
+
+    def direct(x: Value) -> Value:
+        return Value("REVERSE", [x], x.qparams, axis=2)
+
+    def between_transposes(x: Value) -> Value:
+        return transpose(ctx, direct(transpose(ctx, x, (0, 3, 2, 1))), (0, 3, 2, 1))
+
+    def by_slices(x: Value) -> Value:
+        return build.concat([build.narrow(x, 2, row, 1) for row in reversed(range(size))], 2)
+
+    def in_blocks(x: Value) -> Value:
+        """The order of the blocks is reversed, and then each block."""
+        block = math.isqrt(size)
+        filler = -size % block
+        blocks = _reversed_rows(ctx, build.reshape(build.pad(x, 2, filler, 0), (1, outer, -1, block * inner)))
+        rows = _reversed_rows(ctx, build.reshape(blocks, (1, -1, block, inner)))
+        return build.narrow(build.reshape(rows, (1, outer, -1, inner)), 2, 0, size)
+
+    forms: dict[str, Form] = {}
+    # The U55 and U65 reverse by a pool, and their pools take no int32.
+    if x.dtype != "int32" or ctx.target.has_bool:
+        forms["reverse"] = direct
         if inner == 1 < outer:
-            forms["reverse between transposes"] = lambda x: transpose(
-                ctx, direct(transpose(ctx, x, (0, 3, 2, 1))), (0, 3, 2, 1)
-            )
-        if size <= 64:
-            forms["reverse by slices"] = lambda x: build.concat(
-                [build.narrow(x, 2, n, 1) for n in range(size)][::-1], 2
-            )
-        return build.reshape(ctx.choose(forms, build.reshape(x, (1, outer, size, inner))), x.shape)
+            forms["reverse between transposes"] = between_transposes
+    if size <= _MOST_SLICES:
+        forms["reverse by slices"] = by_slices
+    return ctx.choose(forms or {"reverse in blocks": in_blocks}, x)
 
 
 @dataclass(frozen=True)

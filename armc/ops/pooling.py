@@ -13,7 +13,6 @@ from torch import Tensor
 from armc.core.errors import Refusal
 from armc.ir.graph import Lowering, Node, Op, Scaling, Shape
 from armc.ops.convolution import Conv, along
-from armc.ops.convolution_forms import MAX_STRIDE
 from armc.ops.kernels import Window
 from armc.ops.movement import slice_, take
 from armc.ops.portable import kernel_for, portable
@@ -23,6 +22,7 @@ from armc.tosa import build
 from armc.tosa.autotuner import Form
 from armc.tosa.build import largest_factor
 from armc.tosa.dialect import Value
+from armc.tosa.limits import MAX_PADDED_AVERAGE, MAX_STRIDE
 
 aten = torch.ops.aten
 _NO_INDICES = Refusal("TOSA's pools give no indices", "set return_indices=False")
@@ -197,8 +197,7 @@ def _avg_pool(
     axes = _axes(x, rank, ceil_mode, taps, stride, pad, 1)
     padded = any(axis.pad or axis.after for axis in axes)
     counts_padding = count_include_pad and any(axis.pad for axis in axes)
-    # The U55 leaves padding out of the count only up to 8x8.
-    if not (divisor_override or counts_padding or (padded and max(axis.taps for axis in axes) > 8)):
+    if not (divisor_override or counts_padding or (padded and max(axis.taps for axis in axes) > MAX_PADDED_AVERAGE)):
         return _pooled(x, axes, lambda x, taps, window: AvgPool(taps, window)(x), torch.mean)
     if rank < 3 and (divisor_override or (counts_padding and all(axis.after <= axis.pad for axis in axes))):
 

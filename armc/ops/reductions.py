@@ -23,9 +23,10 @@ from armc.tosa import build
 from armc.tosa.autotuner import Form
 from armc.tosa.build import largest_factor
 from armc.tosa.dialect import Value
+from armc.tosa.limits import U55_KERNEL
 
 Dims = int | Sequence[int] | None
-MAX_AREA, MAX_HEIGHT = 4096, 64  # of a U55's kernel
+MAX_HEIGHT, MAX_AREA = U55_KERNEL
 
 
 @dataclass(frozen=True)

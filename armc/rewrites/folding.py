@@ -16,6 +16,11 @@ from armc.ops.views import Reshape, reshaped
 _MAX_STRETCH = 16
 
 
+def normalizes_raw_readings(node: Node) -> bool:
+    """Such a step may have to come before the input is quantized, so it is merged with no other."""
+    return isinstance(node.op, Affine) and isinstance(node.inputs[0].op, Input) and node.op.stretch > _MAX_STRETCH
+
+
 def _positive_factor(node: Node) -> float | None:
     op = node.op
     is_factor = isinstance(op, Affine) and op.axis is None and op.scale.item() > 0 and not op.offset.item()
@@ -98,8 +103,8 @@ def scale_and_offset_into_the_layer_after(node: Node) -> Node | None:
         return None
     if not all(user.op.has_free_weights for user in seen.users):
         return None
-    if isinstance(inner.inputs[0].op, Input) and op.stretch > _MAX_STRETCH:
-        return None  # raw readings may have to be normalised before they are quantized
+    if normalizes_raw_readings(inner):
+        return None
     shifted = node.op
     if bool(op.offset.any()):
         if any(any(user.op.window.pad) or isinstance(user.op, ConvTranspose) for user in seen.users):

@@ -10,6 +10,7 @@ from armc.ops.matmul import product_by_rows
 from armc.ops.normalization import normalize_after_product
 from armc.rewrites import folding, movement, tables
 from armc.rewrites.coarse_weights import note_coarse_weights
+from armc.rewrites.large_constants import large_constant_as_scale_or_offset
 from armc.rewrites.layout import settle_layout
 from armc.targets import Target
 
@@ -33,16 +34,20 @@ def simplify(method: Method, target: Target, *, quantized: bool) -> None:
     graph = method.graph
     rules: list[Rule[Node]] = [*movement.RULES, *folding.RULES]
     merge_duplicates(graph)
-    graph.rewrite([note_coarse_weights] if quantized else [])
+    graph.rewrite([large_constant_as_scale_or_offset])
+    if quantized:
+        graph.rewrite([note_coarse_weights])
     settle_layout(graph)
     graph.rewrite(rules)
     if quantized:
         rules += [extreme_for_a_choice, tables.one_table_for_a_chain]
-    graph.rewrite([product_by_rows] if target.npu else [])
+    if target.npu:
+        graph.rewrite([product_by_rows])
     settle_layout(graph)
     graph.rewrite(rules)
     if not target.core:
-        graph.rewrite([normalize_after_product] if quantized else [])
+        if quantized:
+            graph.rewrite([normalize_after_product])
         graph.rewrite([expand_composite])
         graph.rewrite(rules)
     merge_duplicates(graph)

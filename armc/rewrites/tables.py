@@ -6,6 +6,7 @@ from armc.ir.graph import Node, Op
 from armc.ops.arithmetic import MASKED, Add, Affine, is_square
 from armc.ops.reductions import Sum
 from armc.ops.tables import Table
+from armc.rewrites.folding import normalizes_raw_readings
 
 
 def _is_added_square(node: Node) -> bool:
@@ -21,7 +22,7 @@ def _sources(node: Node) -> set[Node] | None:
     """What a node reads besides scalars, if it treats every element alike."""
     if not node.op.pointwise or node.op.moves_data or (isinstance(node.op, Affine) and node.op.axis is not None):
         return None
-    if node.op.divides_whole or _is_added_square(node):
+    if node.op.divides_whole or _is_added_square(node) or normalizes_raw_readings(node):
         return None
     # A mask's stand-in for minus infinity has to stay in sight.
     if any(x.is_constant and (x.size > 1 or (x.is_float and abs(x.example.item()) >= -MASKED)) for x in node.inputs):

@@ -14,7 +14,7 @@ import numpy as np
 from armc.core.dag import Graph, Rule, ordered
 from armc.core.qparams import INT32, QParams
 from armc.targets import Npu
-from armc.tosa import build
+from armc.tosa import build, hardware_rules
 from armc.tosa.dialect import Value, fixed_points, with_size
 from armc.tosa.rescales import INT32_ONLY, legalize
 
@@ -38,6 +38,10 @@ def _u85(npu: Npu) -> bool:
 def _u55(npu: Npu) -> bool:
     """The U65 works alike."""
     return not _u85(npu)
+
+
+def _has_two_cores(npu: Npu) -> bool:
+    return npu.cores > 1
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,13 @@ def _integers(op: str, *operands: Value | int, **attrs: bool) -> Value:
     like = next(x for x in operands if isinstance(x, Value))
     tensors = [x if isinstance(x, Value) else build.raw_constant(np.full((1,) * like.rank, x), INT32) for x in operands]
     return Value(op, [build.relabel(x, INT32) for x in tensors], INT32, **attrs)
+
+
+# These come first, since what they emit may meet the faults below.
+_workaround("tall window", _u55)(hardware_rules.turn_tall_window_sideways)
+_workaround("sum of bricks", _has_two_cores)(hardware_rules.sum_as_convolution)
+_workaround("computed scalar", _u55)(hardware_rules.repeat_computed_scalar)
+_workaround("scatter with no wait", _u85)(hardware_rules.copy_before_slice_of_scatter)
 
 
 @_workaround("wrapping cast", _u55)

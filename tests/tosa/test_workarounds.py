@@ -135,6 +135,15 @@ FAULTS = [
         lambda: lambda x, y: (torch.where(mask := x > 0, x, y), mask),
         lambda: (torch.randn(4, 16).sign(), torch.randn(4, 16)),
     ),
+    Fault("tall window", U55, lambda: nn.Conv2d(16, 16, (100, 3)), (1, 16, 104, 8)),
+    Fault("sum of bricks", "ethos-u65-512", lambda: nn.Sequential(nn.Linear(32, 48), nn.Softmax(-1)), (1, 16, 32)),
+    Fault("computed scalar", U55, lambda: torch.mul, lambda: (torch.randn(1, 32, 32, 16), torch.rand(1) + 0.5)),
+    Fault(
+        "scatter with no wait",
+        U85,
+        lambda: lambda cache, at, row: cache.index_copy(0, at, row)[8:] * row,
+        lambda: (torch.randn(16, 64), torch.randint(8, 16, (1,)), torch.randn(1, 64)),
+    ),
     Fault("empty input", U85, lambda: nn.Conv2d(16, 16, 2, 1, 1, 3), (1, 16, 2, 2), form="convolution"),
 ]
 

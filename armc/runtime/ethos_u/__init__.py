@@ -1,7 +1,7 @@
 """A bit-exact interpreter of the command streams of the Ethos-U55, U65 and U85, in NumPy.
 
-Its rules come from Vela and from TOSA, not from hardware. It runs one operation after another, so it cannot see a
-missing wait, or a buffer that is too small.
+Its arithmetic comes from Vela and from TOSA, and gives the bytes of Arm's test vectors. It runs one operation after
+another, so a missing wait or too small a buffer changes nothing here: `check_rules` looks for those.
 """
 
 import contextlib
@@ -13,7 +13,8 @@ import numpy as np
 from armc import native
 from armc.pte import ethos_u
 from armc.pte.flat import Damaged
-from armc.runtime.ethos_u import weights
+from armc.runtime.ethos_u import rules, weights
+from armc.runtime.ethos_u.accesses import Footprint
 from armc.runtime.ethos_u.convolution import convolution, depthwise
 from armc.runtime.ethos_u.dma import dma
 from armc.runtime.ethos_u.elementwise import elementwise
@@ -22,6 +23,7 @@ from armc.runtime.ethos_u.output import Step
 from armc.runtime.ethos_u.pooling import pool
 from armc.runtime.ethos_u.resize import resize
 from armc.runtime.ethos_u.stream import Operation, StreamFault, decode, unimplemented
+from armc.runtime.ethos_u.waits import InFlight
 
 _KINDS: dict[str, Callable[[Operation], Step]] = {
     "OP_CONV": convolution,
@@ -73,6 +75,15 @@ class Interpreter:
         with _explained("an output of the Ethos-U delegate"):
             return [memory.read(span).copy() for span in self.outputs]
 
+    def check_rules(self) -> None:
+        """Raises StreamFault for the first limit, format, buffer size or wait that breaks a rule of the hardware."""
+        in_flight = InFlight()
+        for number, op in enumerate(self.operations):
+            with _explained(_place(number, op)):
+                footprint = Footprint(op)
+                rules.check(footprint)
+                in_flight.start(footprint)
+
     def _memory(self) -> Memory:
         return Memory(self._constants, self._sizes, self._decoded)
 
@@ -90,8 +101,8 @@ class Interpreter:
             with contextlib.suppress(StreamFault):  # the real run will say where
                 if op.name == "OP_DMA_START":
                     step(memory)
-                elif op.name == "OP_DEPTHWISE" or (op.name == "OP_CONV" and not op["OP_CONV.has_computed_weights"]):
-                    streams += () if op["WEIGHT_FORMAT.is_fast"] else weights.encoded(op, memory)
+                elif weights.are_stored(op) and not op["WEIGHT_FORMAT.is_fast"]:
+                    streams += weights.encoded(op, memory)
         with contextlib.suppress(StreamFault), native.helpers():
             distinct = list(dict.fromkeys(streams))
             self._decoded.update(zip(distinct, native.in_parallel(weights.decoded, distinct), strict=True))

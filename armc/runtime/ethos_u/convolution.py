@@ -8,24 +8,28 @@ from armc.runtime.ethos_u.window import Window
 
 def convolution(op: Operation) -> output.Step:
     inputs, outputs = op.sizes("IFM_DEPTH", "OFM_DEPTH")
-    window = Window(op, inputs)
+    window = Window(op)
     if op["OP_CONV.has_computed_weights"]:
-        return _matmul(op, window.read, inputs, outputs)
+        return _matmul(op, window.read)
     kernel = weights.reader(op, (outputs, *window.taps, inputs), window.stride, window.dilation)
     return output.scaled(
         op, lambda memory: windows.convolved(window.read(memory), kernel(memory), window.stride, window.dilation)
     )
 
 
-def _matmul(op: Operation, left: feature_maps.Source, inputs: int, outputs: int) -> output.Step:
+def computed_weights_shape(op: Operation) -> tuple[int, ...]:
     """Each row of the picture is a matrix of the batch. The second input has the outputs along its width."""
-    right = feature_maps.source(op, "IFM2", (*op.sizes("OFM_HEIGHT"), outputs, inputs))
+    return op.sizes("OFM_HEIGHT", "OFM_DEPTH", "IFM_DEPTH")
+
+
+def _matmul(op: Operation, left: feature_maps.Source) -> output.Step:
+    right = feature_maps.source(op, "IFM2", computed_weights_shape(op))
     return output.scaled(op, lambda memory: windows.product(left(memory), right(memory).swapaxes(1, 2)))
 
 
 def depthwise(op: Operation) -> output.Step:
     (channels,) = op.sizes("OFM_DEPTH")
-    window = Window(op, channels)
+    window = Window(op)
     kernel = weights.reader(op, (channels, *window.taps, 1), window.stride, window.dilation)
     return output.scaled(
         op,

@@ -6,26 +6,44 @@ from armc.runtime.ethos_u.memory import INTERNAL, Memory, Span
 from armc.runtime.ethos_u.output import Step
 from armc.runtime.ethos_u.stream import Operation, StreamFault, signed
 
-_SIDES = ("SRC", "DST")
+SIDES = ("SRC", "DST")
 
 
 def dma(op: Operation) -> Step:
-    axes = int(op.one_of("DMA0_SRC_REGION.axes", ("1D", "2D", "3D") if op.hardware.is_u85 else ("1D",))[0])
-    planes, rows = op["DMA0_SIZE1"] if axes > 2 else 1, op["DMA0_SIZE0"] if axes > 1 else 1
-    source, target = (_span(op, side, (planes, rows, op["DMA0_LEN"])) for side in _SIDES)
-    if not any(is_indexed := [op[f"DMA0_{side}_REGION.is_indexed"] for side in _SIDES]):
+    source, target = sides(op)
+    places = indices(op)
+    if not places:
         return lambda memory: memory.copy(source, target)
-    strides = (op["DMA0_IDX_SKIP1"] + 4 * rows, 4)
-    places = Span(op["DMA0_IDX_REGION"], op["DMA0_IDX"], (planes, rows), strides, np.dtype("i4"))
+    gathers, scatters = (op[f"DMA0_{side}_REGION.is_indexed"] for side in SIDES)
 
     def indexed(memory: Memory) -> None:
         for (plane, row), index in np.ndenumerate(memory.read(places).copy()):
             if not 0 <= index <= op["DMA0_IDX_MAX"]:
                 raise StreamFault(f"the index {index} is not in 0 to {op['DMA0_IDX_MAX']}")
-            sides = zip((source, target), is_indexed, strict=True)
-            memory.copy(*(_row(span, plane, int(index) if picks else row) for span, picks in sides))
+            source_row, target_row = int(index) if gathers else row, int(index) if scatters else row
+            memory.copy(_row(source, plane, source_row), _row(target, plane, target_row))
 
     return indexed
+
+
+def sides(op: Operation) -> list[Span]:
+    """The source and the target, each as planes of rows of bytes."""
+    return [_span(op, side, (*_planes_and_rows(op), op["DMA0_LEN"])) for side in SIDES]
+
+
+def indices(op: Operation) -> Span | None:
+    if not any(op[f"DMA0_{side}_REGION.is_indexed"] for side in SIDES):
+        return None
+    planes, rows = _planes_and_rows(op)
+    strides = (op["DMA0_IDX_SKIP1"] + 4 * rows, 4)
+    return Span(op["DMA0_IDX_REGION"], op["DMA0_IDX"], (planes, rows), strides, np.dtype("int32"))
+
+
+def _planes_and_rows(op: Operation) -> tuple[int, int]:
+    axes = op.one_of("DMA0_SRC_REGION.axes", ("1D", "2D", "3D") if op.hardware.is_u85 else ("1D",))
+    planes = op["DMA0_SIZE1"] if axes == "3D" else 1
+    rows = 1 if axes == "1D" else op["DMA0_SIZE0"]
+    return planes, rows
 
 
 def _span(op: Operation, side: str, shape: tuple[int, ...]) -> Span:

@@ -54,10 +54,10 @@ _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
 
 def elementwise(op: Operation) -> output.Step:
     mode, shape = op.one_of("OP_ELEMENTWISE.mode", ("SHR", *_FUNCTIONS)), feature_maps.output_shape(op)
-    sources = [_operand(op, name) for name in (("IFM",) if mode in _UNARY else ("IFM", "IFM2"))]
+    sources = [_operand(op, name) for name in operand_names(op)]
     if op["IFM2_BROADCAST.is_swapped"]:
         sources.reverse()
-    scales, last = _operand_scales(op, mode), output.output_scale(op)
+    scales, last = _operand_scales(op, mode), _result_scale(op, mode)
 
     def results(memory: Memory) -> np.ndarray:
         a, *b = (scale(source(memory)) for source, scale in zip(sources, scales, strict=False))
@@ -69,15 +69,29 @@ def elementwise(op: Operation) -> output.Step:
     return output.stored(op, results)
 
 
+def _result_scale(op: Operation, mode: str) -> Scale:
+    scale = output.output_scale(op)
+    if mode == "MUL" and feature_maps.dtype_of(op, "IFM") == np.int32:  # a product of 64 bits can only be shifted
+        return plain_scale(1, scale.shift, scale.rounding)
+    return scale
+
+
+def operand_names(op: Operation) -> tuple[str, ...]:
+    return ("IFM",) if op["OP_ELEMENTWISE.mode"] in _UNARY else ("IFM", "IFM2")
+
+
+def operand_shape(op: Operation, name: str) -> tuple[int, ...]:
+    repeated = op[f"{name}_BROADCAST.axes"]
+    return tuple(1 if repeated >> axis & 1 else size for axis, size in enumerate(feature_maps.output_shape(op)))
+
+
 def _operand(op: Operation, name: str) -> Source:
     dtype = feature_maps.dtype_of(op, name)
     if op[f"{name}_BROADCAST.is_scalar"]:
         wide, narrow = signed(op["OP_SCALAR.value"], 32), feature_maps.narrow_number(op["IFM2_SCALAR"], dtype)
         value = np.full((1, 1, 1), (wide if op.hardware.is_u85 else narrow) - feature_maps.zero_point_of(op, name))
         return lambda memory: value
-    repeated = op[f"{name}_BROADCAST.axes"]
-    shape = [1 if repeated >> axis & 1 else size for axis, size in enumerate(feature_maps.output_shape(op))]
-    return feature_maps.source(op, name, shape)
+    return feature_maps.source(op, name, operand_shape(op, name))
 
 
 def _operand_scales(op: Operation, mode: str) -> list[Scale]:
@@ -85,8 +99,10 @@ def _operand_scales(op: Operation, mode: str) -> list[Scale]:
         return [output.scale_of(op, f"{name}_SCALE", f"{name}_PRECISION") for name in ("IFM", "IFM2")]
     if mode not in ("ADD", "SUB"):
         return [plain_scale()] * 2
-    if (which := op["IFM_PRECISION.scaled_operand"]) == "BOTH":
+    which = op["IFM_PRECISION.scaled_operand"]
+    if which == "BOTH":
         return [plain_scale(op[f"{name}_SCALE.multiplier"] & 0xFFFF) for name in ("OPA", "OPB")]
     # The other operand moves left by an amount that no register gives.
     headroom = plain_scale(2 ** (14 if op["IFM_PRECISION.log2_bytes"] else 19))
-    return [output.scale_of(op, "OPA_SCALE", "IFM_PRECISION"), headroom][:: 1 if which == "A" else -1]
+    scale = output.scale_of(op, "OPA_SCALE", "IFM_PRECISION")
+    return [scale, headroom] if which == "A" else [headroom, scale]

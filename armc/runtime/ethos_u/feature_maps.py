@@ -30,15 +30,33 @@ def output_shape(op: Operation) -> tuple[int, ...]:
     return op.sizes("OFM_HEIGHT", "OFM_WIDTH", "OFM_DEPTH")
 
 
+def block_shape(op: Operation) -> tuple[int, ...]:
+    """The NPU computes its output in blocks of this size."""
+    return op.sizes("OFM_BLK_HEIGHT", "OFM_BLK_WIDTH", "OFM_BLK_DEPTH")
+
+
+def _output_order(op: Operation) -> list[int]:
+    return ["HWC".index(axis) for axis in op["OFM_PRECISION.order"] or "HWC"]
+
+
+def stored_output_shape(op: Operation) -> tuple[int, ...]:
+    shape = output_shape(op)
+    return tuple(shape[axis] for axis in _output_order(op))
+
+
+def is_in_bricks(op: Operation, name: str) -> bool:
+    return bool(op[f"{name}_PRECISION.format"] == "NHCWB16")
+
+
 def source(op: Operation, name: str, shape: Sequence[int]) -> Source:
     """Gives the values less their zero point, as int64."""
     zero_point, buffer = zero_point_of(op, name), _chain_buffer(op, name)
     if op.one_of(f"{name}_PRECISION.storage", ("TILES", "CHAIN")) == "CHAIN":
         return lambda memory: memory.held(buffer, shape).astype(dtype_of(op, name)).astype(np.int64) - zero_point
-    pieces = list(_pieces(op, name, shape))
+    parts_and_spans = list(pieces(op, name, shape))
 
     def from_memory(memory: Memory) -> np.ndarray:
-        parts = [(part, memory.read(span)) for part, span in pieces]
+        parts = [(part, memory.read(span)) for part, span in parts_and_spans]
         values = np.empty(shape, np.int64)
         for part, stored in parts:
             values[part] = stored.reshape(*stored.shape[:2], -1)
@@ -49,12 +67,11 @@ def source(op: Operation, name: str, shape: Sequence[int]) -> Source:
 
 def sink(op: Operation) -> Callable[[Memory, np.ndarray], None]:
     """Stores the output's low bits. The U85 may reverse and transpose it on the way."""
-    order = ["HWC".index(axis) for axis in op["OFM_PRECISION.order"] or "HWC"]
-    reversed_axis = op["OFM_PRECISION.reversed"]
+    order, reversed_axis = _output_order(op), op["OFM_PRECISION.reversed"]
     directions = tuple(slice(None, None, -1 if axis == reversed_axis else 1) for axis in "HWC")
     is_chained = op.one_of("OFM_PRECISION.storage", ("TILES", "CHAIN")) == "CHAIN"
     dtype, buffer, shape = dtype_of(op, "OFM"), _chain_buffer(op, "OFM"), output_shape(op)
-    pieces = [] if is_chained else list(_pieces(op, "OFM", [shape[axis] for axis in order]))
+    parts_and_spans = [] if is_chained else list(pieces(op, "OFM", stored_output_shape(op)))
 
     def store(memory: Memory, values: np.ndarray) -> None:
         if values.shape != shape:
@@ -62,7 +79,7 @@ def sink(op: Operation) -> Callable[[Memory, np.ndarray], None]:
         values = values.astype(dtype)[directions].transpose(order)
         if is_chained:
             memory.chain[buffer] = values
-        for part, span in pieces:
+        for part, span in parts_and_spans:
             memory.write(span, values[part].reshape(span.shape))
 
     return store
@@ -72,20 +89,22 @@ def _chain_buffer(op: Operation, name: str) -> str:
     return f"chain buffer {op[f'{name}_REGION']}"
 
 
-def _pieces(op: Operation, name: str, shape: Sequence[int]) -> Iterator[tuple[Part, Span]]:
+def pieces(op: Operation, name: str, shape: Sequence[int]) -> Iterator[tuple[Part, Span]]:
     """Up to four tiles, which make rolling buffers possible. In bricks, the last few channels are a piece apart."""
     (height, width, depth), dtype = shape, dtype_of(op, name)
     left, *tops = op.sizes(f"{name}_WIDTH0", f"{name}_HEIGHT0", f"{name}_HEIGHT1")
     down, across, deep = (signed(op[f"{name}_STRIDE_{axis}"], 32) for axis in "YXC")
     group = depth
-    if op[f"{name}_PRECISION.format"] == "NHCWB16":
+    if is_in_bricks(op, name):
         group, across = BRICK, BRICK * dtype.itemsize
     whole, rest = divmod(depth, group)
     for tile in range(4):
         is_low, is_right = divmod(tile, 2)
         rows = range(tops[is_right], height) if is_low else range(min(tops[is_right], height))
         columns = range(left, width) if is_right else range(min(left, width))
-        for first, groups, channels in ((0, whole, group), (whole, 1, rest)) if rows and columns else ():
+        if not rows or not columns:
+            continue
+        for first, groups, channels in ((0, whole, group), (whole, 1, rest)):
             if groups * channels:
                 kept = range(first * group, first * group + groups * channels)
                 part = tuple(slice(each.start, each.stop) for each in (rows, columns, kept))

@@ -1,5 +1,6 @@
 """The NPU's regions of memory. Each access is checked, and so is whether what it reads was ever written."""
 
+import functools
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -28,6 +29,27 @@ class Span:
     def __post_init__(self) -> None:
         if math.prod(self.shape) > MAX_ELEMENTS:
             raise StreamFault(f"it moves {math.prod(self.shape):,} elements at once")
+
+    @functools.cached_property
+    def bounds(self) -> range:
+        """From its lowest byte to its highest."""
+        reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        down, up = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
+        return range(self.address + down, self.address + up + self.dtype.itemsize)
+
+    def overlaps(self, other: "Span") -> bool:
+        """Whether they have a byte in common. The parts of a joined tensor interleave, and have none."""
+        ours, theirs = self.bounds, other.bounds
+        if self.region != other.region or ours.stop <= theirs.start or theirs.stop <= ours.start:
+            return False
+        start = min(ours.start, theirs.start)
+        marks = np.zeros(max(ours.stop, theirs.stop) - start, _BYTE)
+
+        def view(span: Span) -> np.ndarray:
+            return np.ndarray(span.shape, f"u{span.dtype.itemsize}", marks.data, span.address - start, span.strides)
+
+        view(self).fill(_WRITTEN[self.dtype.itemsize])
+        return bool(view(other).any())
 
 
 class Memory:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,8 +15,15 @@ Number = np.ndarray | int
 
 _TABLE_BYTES, _SLOT_BYTES, _RECORD_BYTES = 2048, 256, 10
 _ACCUMULATORS = "accumulators"
-_TABLES = {"U8_U8": ("u1", "u1"), "S8_S8": ("i1", "i1"), "S16_S16": ("i2", "i2"), "S16_S32": ("i2", "i4")}
-_ACTIVATIONS = ("NONE", *_TABLES, *(f"TABLE_{slot}" for slot in range(8)))
+_INT8, _INT16, _INT32, _UINT8 = map(np.dtype, ("int8", "int16", "int32", "uint8"))
+_U85_TABLES = {
+    "U8_U8": (_UINT8, _UINT8),
+    "S8_S8": (_INT8, _INT8),
+    "S8_S32": (_INT8, _INT32),
+    "S16_S16": (_INT16, _INT16),
+    "S16_S32": (_INT16, _INT32),
+}
+_ACTIVATIONS = ("NONE", *_U85_TABLES, *(f"TABLE_{slot}" for slot in range(8)))
 
 
 class Scale:
@@ -108,12 +116,14 @@ def _records(op: Operation, memory: Memory) -> tuple[np.ndarray, np.ndarray, np.
 def stored(op: Operation, results: feature_maps.Source) -> Step:
     """The whole step, for results that are scaled already."""
     dtype, zero_point = feature_maps.dtype_of(op, "OFM"), feature_maps.zero_point_of(op, "OFM")
-    table, store = _table(op, dtype), feature_maps.sink(op)
+    table, store = table_of(op), feature_maps.sink(op)
     low, high = (feature_maps.narrow_number(op[f"ACTIVATION_{end}"], dtype) for end in ("MIN", "MAX"))
     if op.hardware.is_u85:
         clamps = not op["ACTIVATION.wraps"]
     else:
-        clamps = op.one_of("ACTIVATION.range", ("OUTPUT", "INT16")) != "OUTPUT" or dtype.itemsize < 4
+        clamps = op.one_of("ACTIVATION.range", ("OUTPUT", "INT8", "INT16")) != "OUTPUT" or dtype.itemsize < 4
+        if not clamps:
+            zero_point = 0  # it is added in the stage that clamps, which plain int32 results skip
 
     def step(memory: Memory) -> None:
         values = results(memory) + zero_point if zero_point else results(memory)
@@ -123,30 +133,41 @@ def stored(op: Operation, results: feature_maps.Source) -> Step:
             raise unimplemented("results that overflow int32")
         if op.hardware.shares_table_memory and not table:
             memory.forget(INTERNAL)
-        store(memory, table(memory, values) if table else values)
+        store(memory, table.look_up(memory, values) if table else values)
 
     return step
 
 
-def _table(op: Operation, dtype: np.dtype) -> Callable[[Memory, np.ndarray], np.ndarray] | None:
+class LookupTable(NamedTuple):
+    takes: np.dtype
+    gives: np.dtype
+    entries: Span  # for 16 bits, a row of bases and a row of slopes
+
+    def look_up(self, memory: Memory, values: np.ndarray) -> np.ndarray:
+        index = values.astype(self.takes).astype(np.int32) - np.iinfo(self.takes).min
+        if self.takes.itemsize == 1:
+            return np.asarray(memory.read(self.entries)[index])
+        base, slope = memory.read(self.entries).astype(np.int32)
+        fine = 128 * base[index >> 7] + slope[index >> 7] * (index & 127)
+        return np.asarray(fine if self.gives == _INT32 else (fine + 64) >> 7)
+
+
+def table_of(op: Operation) -> LookupTable | None:
     function = op.one_of("ACTIVATION.function", _ACTIVATIONS)
     if function == "NONE":
         return None
     if op.hardware.is_u85:
-        takes, gives = map(np.dtype, _TABLES[function])
-        start = op["ACTIVATION.table"] * (_SLOT_BYTES if takes.itemsize == 1 else _TABLE_BYTES)
-    elif dtype.itemsize < 4:
-        takes, gives, start = dtype, dtype, int(function[-1]) * _SLOT_BYTES
+        takes, gives = _U85_TABLES[function]
+        table_bytes = 256 * gives.itemsize if takes.itemsize == 1 else _TABLE_BYTES
+        offset = op["ACTIVATION.table"] * table_bytes
     else:
-        raise unimplemented("a table that widens its input")
-    start += op.hardware.internal_bytes - _TABLE_BYTES
-
-    def look_up(memory: Memory, values: np.ndarray) -> np.ndarray:
-        index = values.astype(takes).astype(np.int32) - np.iinfo(takes).min
-        if takes.itemsize == 1:
-            return np.asarray(memory.read(Span(INTERNAL, start, (256,), (1,), gives))[index])
-        base, slope = memory.read(Span(INTERNAL, start, (2, 512), (2, 4), np.dtype("i2"))).astype(np.int32)
-        fine = 128 * base[index >> 7] + slope[index >> 7] * (index & 127)
-        return np.asarray(fine if gives.itemsize == 4 else (fine + 64) >> 7)
-
-    return look_up
+        takes = gives = feature_maps.dtype_of(op, "OFM")
+        offset = int(function.removeprefix("TABLE_")) * _SLOT_BYTES
+        if gives.itemsize >= 4:
+            if op["ACTIVATION.range"] != "INT8":
+                raise unimplemented("a table from 16 bits to 32")
+            takes = _INT8
+    start = op.hardware.internal_bytes - _TABLE_BYTES + offset
+    if takes.itemsize == 1:
+        return LookupTable(takes, gives, Span(INTERNAL, start, (256,), (gives.itemsize,), gives))
+    return LookupTable(takes, gives, Span(INTERNAL, start, (2, 512), (2, 4), _INT16))

@@ -15,7 +15,9 @@ def pool(op: Operation) -> output.Step:
     mode = op["OP_POOL.mode"]
     if mode == "NONE":  # the U85's way to rescale 32 bits: its accumulators start from them
         return output.scaled(op, lambda memory: np.zeros(feature_maps.output_shape(op), np.int64))
-    window = Window(op, *op.sizes("IFM_DEPTH" if mode == "REDUCE_SUM" else "OFM_DEPTH"))
+    window = Window(op)
+    if mode == "MAX" and not op.hardware.is_u85:  # only the U85 can scale a maximum
+        return output.stored(op, lambda memory: _pooled(mode, window, memory))
     if mode == "AVERAGE" and not op.hardware.is_u85 and not any(window.pad):
         mode = "SUM"  # the output's scale then divides
     return output.scaled(op, lambda memory: _pooled(mode, window, memory))

@@ -93,7 +93,8 @@ U55 = _EVERY_FAMILY | {
     "IFM2_PRECISION": Register(0x185, _INPUT),
     "OFM_PRECISION": Register(0x114, _OUTPUT | _U55_ROUNDING),
     "IFM_IB_END": Register(0x10D),
-    **_run(0x123, "PARALLEL_MODE ACC_FORMAT"),
+    "PARALLEL_MODE": Register(0x123),
+    "ACC_FORMAT": Register(0x124, {"is_wide": Field(0, 1)}),
     "ACTIVATION": Register(
         0x125, {"function": _U55_ACTIVATIONS, "range": _choice(12, 3, "OUTPUT", UINT8=2, INT8=3, INT16=5)}
     ),

@@ -8,9 +8,13 @@ from armc.runtime.ethos_u.memory import Memory
 from armc.runtime.ethos_u.stream import Operation, signed
 
 
+def resized_input_shape(op: Operation) -> tuple[int, ...]:
+    return op.sizes("KERNEL_HEIGHT", "KERNEL_WIDTH", "OFM_DEPTH")
+
+
 def resize(op: Operation) -> output.Step:
     is_nearest = op.one_of("OP_RESIZE.mode", ("NEAREST", "BILINEAR")) == "NEAREST"
-    source = feature_maps.source(op, "IFM", op.sizes("KERNEL_HEIGHT", "KERNEL_WIDTH", "OFM_DEPTH"))
+    source = feature_maps.source(op, "IFM", resized_input_shape(op))
     shift = max(op["OFM_SCALE.shift"] - 16, 0)  # the hardware's sums have 16 bits of fraction
     scale = output.Scale(op["OFM_SCALE.multiplier"], shift, op["OFM_SCALE.rounding"])
 

@@ -12,8 +12,8 @@ from armc.runtime.ethos_u.registers import PAYLOAD, Register
 
 _CONFIGURE, _COMMANDS, _FILLER = 1, 2, 5  # the driver's actions
 _SIZES = {"U55": (32, 64, 128, 256), "U65": (256, 512), "U85": (128, 256, 512, 1024, 2048)}
-# Operations run one after another here, so there is nothing to wait for.
-_IDLE = ("OP_IRQ", "OP_DMA_WAIT", "OP_KERNEL_WAIT", "OP_PMU_MASK")
+_WAITS = ("OP_DMA_WAIT", "OP_KERNEL_WAIT")
+_NO_WORK = ("OP_IRQ", "OP_PMU_MASK", "OP_SCALAR")  # the last is a register, despite its name
 
 
 class StreamFault(ArmcError):
@@ -53,6 +53,7 @@ class Operation:
     name: str
     hardware: Hardware
     values: Mapping[int, int]  # by register code
+    waits: Mapping[str, int]  # the waits since the last operation, and how many operations each leaves running
 
     def __getitem__(self, key: str) -> Any:
         """`REGISTER` for a plain number or an address, or `REGISTER.field`. What a family lacks reads as zero."""
@@ -66,7 +67,8 @@ class Operation:
         return field.names[value] if field.names else value
 
     def one_of(self, key: str, implemented: Collection[str]) -> Any:
-        if (value := self[key]) and value not in implemented:
+        value = self[key]
+        if value and value not in implemented:
             raise unimplemented(f"{key} = {value}")
         return value
 
@@ -77,7 +79,7 @@ class Operation:
 @functools.cache
 def _locate(is_u85: bool, key: str) -> tuple[int, registers.Field | None]:
     name, _, field = key.partition(".")
-    own, other = (registers.U85, registers.U55)[:: 1 if is_u85 else -1]
+    own, other = (registers.U85, registers.U55) if is_u85 else (registers.U55, registers.U85)
     if name in own and (not field or field in own[name].fields):
         return own[name].code, own[name].fields.get(field)
     assert not field or field in other[name].fields, key
@@ -117,12 +119,19 @@ def _hardware(configuration: int) -> Hardware:
 def _operations(hardware: Hardware, words: Iterator[int]) -> Iterator[Operation]:
     names = {register.code: name for name, register in hardware.registers.items()}
     values: dict[int, int] = {}
+    waits: dict[str, int] = {}
     for word in words:
-        if (code := word & 0xFFFF) not in names:
+        code, parameter = word & 0xFFFF, word >> 16
+        if code not in names:
             raise StreamFault(f"it has the unknown command {code:#06x}")
-        values[code] = word >> 16 | (next(words, 0) << 16 if code & PAYLOAD else 0)
-        if (name := names[code]) == "OP_STOP":
+        values[code] = parameter | (next(words, 0) << 16 if code & PAYLOAD else 0)
+        name = names[code]
+        if name == "OP_STOP":
             return
-        if name.startswith("OP_") and name not in (*_IDLE, "OP_SCALAR"):  # a register, despite its name
-            yield Operation(name, hardware, dict(values))
+        if name in _WAITS:
+            running = parameter & 0xF
+            waits[name] = min(running, waits.get(name, running))
+        elif name.startswith("OP_") and name not in _NO_WORK:
+            yield Operation(name, hardware, dict(values), waits)
+            waits = {}
     raise StreamFault("it ends with no STOP")

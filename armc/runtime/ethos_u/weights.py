@@ -48,10 +48,18 @@ class Order:
                     yield slice(first, min(first + block, count)), taps, start, loops
 
 
-def encoded(op: Operation, memory: Memory) -> tuple[bytes, ...]:
+def are_stored(op: Operation) -> bool:
+    return op.name == "OP_DEPTHWISE" or (op.name == "OP_CONV" and not op["OP_CONV.has_computed_weights"])
+
+
+def spans(op: Operation) -> list[Span]:
+    """One for each stream, of which some may be empty."""
     count = 1 if op["WEIGHT_FORMAT.is_fast"] else op.hardware.weight_streams
-    places = ((op[f"WEIGHT{stream}_BASE"], op[f"WEIGHT{stream}_LENGTH"]) for stream in range(count))
-    return tuple(memory.read(Span(op["WEIGHT_REGION"], at, (size,))).tobytes() if size else b"" for at, size in places)
+    return [Span(op["WEIGHT_REGION"], op[f"WEIGHT{n}_BASE"], (op[f"WEIGHT{n}_LENGTH"],)) for n in range(count)]
+
+
+def encoded(op: Operation, memory: Memory) -> tuple[bytes, ...]:
+    return tuple(memory.read(span).tobytes() if span.shape[0] else b"" for span in spans(op))
 
 
 def reader(op: Operation, shape: tuple[int, ...], stride: Pair, dilation: Pair) -> feature_maps.Source:
