@@ -16,8 +16,8 @@ from armc.core.qparams import FLOAT, INT8, QParams
 from armc.ir.graph import Lowering, Node, Op, Shape, Traced, are_whole
 from armc.ops.convolution_forms import convolution
 from armc.ops.kernels import ConvParams, Window, convolve, rounded
+from armc.ops.prequantized import given_scales
 from armc.ops.registry import converts, declare
-from armc.ops.tracing import active
 from armc.ops.transposes import transpose
 from armc.ops.unsigned_inputs import layer_of_unsigned
 from armc.targets import Target
@@ -263,11 +263,6 @@ def _by_phases(ctx: Lowering, x: Value, kernel: ConvParams) -> Value:
     return build.narrow(build.narrow(result, 1, *kept[0]), 2, *kept[1])
 
 
-def _scales_of(weight: Tensor, outputs: int) -> Tensor | None:
-    _, scales = active().weight_scales.get(id(weight), (None, None))
-    return scales.reshape(-1).expand(outputs) if scales is not None and scales.numel() in (1, outputs) else None
-
-
 def _with_bias(layer: Any, bias: Tensor | None, outputs: int) -> Tensor:
     """`layer` takes a constant bias and gives a channels-last result. A computed bias is added after it."""
     fixed = bias is not None and not isinstance(bias, Traced)
@@ -281,7 +276,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if isinstance(weight, Traced) or not isinstance(x, Traced) or not x.is_floating_point() or not plain:
         product = x @ weight.t()
         return product if bias is None else product + bias
-    scales = _scales_of(weight, len(weight))
+    scales = given_scales(weight, len(weight))
     return _with_bias(lambda bias: Linear(weight.float()[:, None, None], bias, scales)(x), bias, len(weight))
 
 
@@ -314,7 +309,8 @@ def any_convolution(
     rank = weight.dim() - 2
     stride, padding, dilation, extra = (_each(each, rank) for each in (stride, padding, dilation, output_padding))
     outputs = weight.shape[1] * groups if transposed else len(weight)
-    scales, x, weight = _scales_of(weight, outputs), x.movedim(1, -1), weight.float()
+    scales = given_scales(weight, outputs, axis=1 if transposed else 0)
+    x, weight = x.movedim(1, -1), weight.float()
 
     def layer(bias: Tensor) -> Tensor:
         if not transposed:

@@ -44,7 +44,7 @@ class Tracer:
 
     def __init__(self, target: Target, *, quantized: bool, refusal: Refusal | None = None) -> None:
         self.target, self.quantized, self.refusal = target, quantized, refusal
-        self.weight_scales: dict[int, tuple[Tensor, Tensor]] = {}  # of a model that arrives quantized, by id()
+        self.weight_scales: dict[int, tuple[Tensor, Tensor]] = {}  # of a model that arrives quantized, by storage
         self._open: list[tuple[OpOverload, str]] = []
 
     @contextlib.contextmanager
