@@ -1,4 +1,4 @@
-"""Holds a command stream to the hardware's rules, and to its TOSA graph bit for bit. Vela breaks both without a word."""
+"""Holds a command stream to the hardware's rules, and to its TOSA graph bit for bit. Vela may break either."""
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor

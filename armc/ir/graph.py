@@ -22,12 +22,12 @@ from armc.tosa.dialect import Shape, Value
 
 
 class Scaling(enum.Enum):
-    """How a result's quantization grid follows from its operands'."""
+    """How a result's scale and zero point follow from its operands'."""
 
-    OWN = enum.auto()  # any grid will do
+    OWN = enum.auto()  # any will do
     PICK = enum.auto()  # each result is one of the first operand's codes
-    BLEND = enum.auto()  # stays on the first operand's grid, but mixes its codes
-    JOIN = enum.auto()  # each result is one of several operands' values, so they all move to its grid
+    BLEND = enum.auto()  # keeps the first operand's qparams, but mixes its codes
+    JOIN = enum.auto()  # each result is one of several operands' values, so they all take its qparams
 
 
 @dataclass
@@ -44,27 +44,10 @@ class Lowering:
         return BOOL if self.target.has_bool else INT8
 
 
-@dataclass(frozen=True, eq=False)
-class Op:
-    """Operators that compare equal are computed once, so those that hold tensors compare by identity."""
+class WeightTraits:
+    """What the quantizer and the search ask about a primitive's weights. The defaults are those of one with none."""
 
-    scaling: ClassVar[Scaling] = Scaling.OWN
-    pointwise: ClassVar[bool] = False
-    moves_data: ClassVar[bool] = False
-    is_gate: ClassVar[bool] = False  # it marks off a branch or a loop, and no unit computes it
     is_lookup: ClassVar[bool] = False  # its first operand is a table, such as an embedding
-    needs_extremes: ClassVar[bool] = False  # the largest values are the ones that count, so none may be clipped
-    ignores_lowest: ClassVar[bool] = False  # values far below the others have no effect on it
-    divides_whole: ClassVar[bool] = False  # it gives a rounded quotient of floats, or what that leaves over
-
-    @property
-    def is_view(self) -> bool:
-        """On the CPU it is another name for the same bytes, or the quantize step that an edge has anyway."""
-        return False
-
-    @property
-    def is_maximum(self) -> bool:
-        return False
 
     @property
     def has_free_weights(self) -> bool:
@@ -72,22 +55,24 @@ class Op:
         return False
 
     @property
-    def keeps_whole_numbers(self) -> bool:
-        return self.scaling in (Scaling.PICK, Scaling.JOIN)
+    def gains(self) -> Tensor | None:
+        """For a linear operator: how much each channel of its result magnifies noise in its operand."""
+        return None
+
+    def products(self, node: Node) -> int:
+        """Its multiply-accumulates."""
+        return 0
+
+
+class RangeTraits:
+    """What the choice of ranges, scales and widths asks. The defaults are safe."""
+
+    scaling: ClassVar[Scaling] = Scaling.OWN
+    needs_extremes: ClassVar[bool] = False  # the largest values are the ones that count, so none may be clipped
+    ignores_lowest: ClassVar[bool] = False  # values far below the others have no effect on it
 
     @property
-    def leaves_ties_open(self) -> bool:
-        """Whether it ranks values, and PyTorch does not say in which order equal ones come."""
-        return False
-
-    @property
-    def rounds(self) -> bool:
-        """Whether it gives whole numbers whatever its operands are."""
-        return False
-
-    @property
-    def tells_neighbours_apart(self) -> bool:
-        """Whether an operand of 2.98 in the place of 3 gives quite another result."""
+    def is_maximum(self) -> bool:
         return False
 
     @property
@@ -100,72 +85,98 @@ class Op:
         """Of its result, where the model came with them."""
         return None
 
-    @property
-    def gains(self) -> Tensor | None:
-        """For a linear operator: how much each channel of its result magnifies noise in its operand."""
-        return None
-
-    def products(self, node: Node) -> int:
-        """Its multiply-accumulates."""
-        return 0
-
-    def commutes_with_channel_scales(self, node: Node) -> bool:
-        """Whether a positive factor for each channel of the last axis may come before it or after it."""
-        return False
-
-    def keeps_channels_apart(self, node: Node) -> bool:
-        """Whether each channel of the last axis is computed from the same channel of its one operand alone."""
-        return self.commutes_with_channel_scales(node)
-
-    def with_channels(self, kept: Tensor) -> Self:
-        """The operator that gives only the channels with these indices."""
-        return self
-
-    def channel_ranges(self, node: Node, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-        """What each channel of the result stays within, while each of the operand's stays within these."""
-        if self.scaling in (Scaling.PICK, Scaling.BLEND):
-            return low, high
-        return torch.full_like(low, -torch.inf), torch.full_like(high, torch.inf)
+    def carried(self, node: Node) -> Sequence[Node]:
+        """The operands whose values reach the result as they are: not masks or indices."""
+        if self.scaling is Scaling.OWN:
+            return ()
+        return node.inputs if self.scaling is Scaling.JOIN else node.inputs[:1]
 
     def mask_gain(self, node: Node, operand: Node) -> float | None:
         """How much further down an operand's masked values must lie than the result's, if they reach it at all."""
         return 1 if self.scaling in (Scaling.PICK, Scaling.JOIN) and operand in self.carried(node) else None
 
-    def evaluate(self, *args: Any, **_: Any) -> Tensor:
-        """The float result. Traced, this is also the operator's form on the CPU."""
-        raise NotImplementedError
-
-    def lower(self, *args: Any, **_: Any) -> Value:
-        """From a Lowering, the node and its operands' values: the node's value on its grid, or else a Refusal."""
-        raise NotImplementedError
-
-    def permuted(self, perm: Shape) -> Self | None:
-        """The same operator for operands whose axis `a` now lies at `perm[a]`, if there is one."""
-        return self if self.pointwise else None
-
-    def on_rows(self, node: Node, rows: range) -> tuple[Op, range] | None:
-        """For a picture: the operator that gives only these rows, and the rows of its operands that it reads."""
-        return (self, rows) if self.pointwise else None
-
-    def expand(self, node: Node) -> Node | None:
-        """The primitives that stand for this one on a target with no kernel for it."""
-        return None
-
     def resolution(self, *steps: float) -> float:
-        """The least change of the result, for operands that change in these steps. No finer grid is of any use."""
+        """The least change of the result, for operands that change in these steps. No finer scale is of any use."""
         return 0.0
 
     def reads_int16(self, target: Target) -> bool:
         """If not, it takes its operands as `TensorPlan.as_int8` says."""
         return True
 
+
+class ExactnessTraits:
+    """What is asked where results must be exact: for whole numbers in floats, and for ties. The defaults are safe."""
+
+    scaling: ClassVar[Scaling]
+    divides_whole: ClassVar[bool] = False  # it gives a rounded quotient of floats, or what that leaves over
+
+    @property
+    def keeps_whole_numbers(self) -> bool:
+        return self.scaling in (Scaling.PICK, Scaling.JOIN)
+
+    @property
+    def rounds(self) -> bool:
+        """Whether it gives whole numbers whatever its operands are."""
+        return False
+
+    @property
+    def tells_neighbours_apart(self) -> bool:
+        """Whether an operand of 2.98 in the place of 3 gives quite another result."""
+        return False
+
+    @property
+    def leaves_ties_open(self) -> bool:
+        """Whether it ranks values, and PyTorch does not say in which order equal ones come."""
+        return False
+
+
+@dataclass(frozen=True, eq=False)
+class Op(WeightTraits, RangeTraits, ExactnessTraits):
+    """A primitive needs `evaluate`, `lower` and its `scaling`. `interfaces.py` has what only some can do.
+
+    Operators that compare equal are computed once, so those that hold tensors compare by identity.
+    """
+
+    pointwise: ClassVar[bool] = False
+    moves_data: ClassVar[bool] = False
+    is_gate: ClassVar[bool] = False  # it is the boundary of a branch or a loop, and no unit computes it
+
+    @property
+    def is_view(self) -> bool:
+        """On the CPU it is another name for the same bytes, or the quantize step that an edge has anyway."""
+        return False
+
+    def evaluate(self, *args: Any, **_: Any) -> Tensor:
+        """The float result. Traced, this is also the operator's form on the CPU."""
+        raise NotImplementedError
+
+    def lower(self, *args: Any, **_: Any) -> Value:
+        """From a Lowering, the node and its operands' values: the node's value with its qparams, or else a Refusal."""
+        raise NotImplementedError
+
+    def permuted(self, perm: Shape) -> Self | None:
+        """The same operator for operands whose axis `a` now lies at `perm[a]`, if there is one."""
+        return self if self.pointwise else None
+
+    def expand(self, node: Node) -> Node | None:
+        """The primitives that stand for this one on a target with no kernel for it."""
+        return None
+
     def refusal(self) -> Refusal | None:
         """Why it runs on the CPU's portable kernels whatever the plan."""
         return None
 
-    def carried(self, node: Node) -> Sequence[Node]:
-        """The operands whose values reach the result as they are: not masks or indices."""
-        return {Scaling.OWN: (), Scaling.JOIN: node.inputs}.get(self.scaling, node.inputs[:1])
+    def commutes_with_channel_scales(self, node: Node) -> bool:
+        return False
+
+    def keeps_channels_apart(self, node: Node) -> bool:
+        return False
+
+    def with_channels(self, kept: Tensor) -> Self:
+        return self
+
+    def on_rows(self, node: Node, rows: range) -> tuple[Op, range] | None:
+        return (self, rows) if self.pointwise else None
 
     def on(self, *inputs: Node) -> Node:
         example = self.evaluate(*(x.example for x in inputs))

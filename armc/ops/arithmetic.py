@@ -13,6 +13,7 @@ from torch import Tensor
 from armc.core.errors import Refusal
 from armc.core.qparams import INT32, QParams
 from armc.ir.graph import Lowering, Node, Op, Scaling, Shape, Traced, are_whole, wide
+from armc.ir.interfaces import ChannelWise
 from armc.ops.kernels import convolve, rounded
 from armc.ops.registry import converts, declare
 from armc.ops.tables import Table, tabulate
@@ -136,7 +137,7 @@ class Pow(Binary):
 
 
 @dataclass(frozen=True, eq=False)
-class Affine(Op):
+class Affine(ChannelWise):
     """x * scale + offset, for constants of x's rank that vary along one axis at most."""
 
     scale: Tensor
@@ -254,7 +255,7 @@ class Divided(Affine):
 
 
 @dataclass(frozen=True)
-class Clamp(Op):
+class Clamp(ChannelWise):
     """Its producer takes over its grid, so that saturation usually does the work."""
 
     low: float = -math.inf

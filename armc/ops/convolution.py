@@ -14,6 +14,7 @@ from torch import Tensor
 from armc.core.errors import Refusal
 from armc.core.qparams import FLOAT, INT8, QParams
 from armc.ir.graph import Lowering, Node, Op, Shape, Traced, are_whole
+from armc.ir.interfaces import ChannelWise, Windowed
 from armc.ops.convolution_forms import convolution
 from armc.ops.kernels import ConvParams, Window, convolve, rounded
 from armc.ops.prequantized import given_scales
@@ -28,7 +29,7 @@ from armc.tosa.integers import LARGEST_POWER, apply, clamped
 
 
 @dataclass(frozen=True, eq=False)
-class Conv(Op):
+class Conv(ChannelWise, Windowed):
     weight: Tensor  # [out, height, width, in / groups]
     bias: Tensor
     scales: Tensor | None = None  # set once the weights lie on their grid, and may no longer be changed
@@ -100,8 +101,11 @@ class Conv(Op):
         return convolution(ctx, x, kernel)
 
     def on_rows(self, node: Node, rows: range) -> tuple[Op, range] | None:
-        band = self.window.on_rows(rows, node.inputs[0].shape[1], self.weight.shape[1])
-        return band and (replace(self, window=band[0]), band[1])
+        tile = self.window.on_rows(rows, node.inputs[0].shape[1], self.weight.shape[1])
+        if tile is None:
+            return None
+        window, read = tile
+        return replace(self, window=window), read
 
     def patches(self, x: Tensor, rows: Tensor) -> Tensor:
         """What some pixels of a batch of results are sums of: [groups, rows, as many as one channel's weights]."""

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from armc.core.errors import Refusal
 from armc.ir.graph import Lowering, Node, Op, Scaling, Shape, node_of, tensor_of
+from armc.ir.interfaces import ChannelWise
 from armc.ops.registry import converts, declare
 from armc.ops.transposes import inverse, transpose
 from armc.ops.views import blank
@@ -32,7 +33,7 @@ class OnAxis(Op):
 
 
 @dataclass(frozen=True)
-class Slice(OnAxis):
+class Slice(OnAxis, ChannelWise):
     start: int
     count: int
     step: int = 1
@@ -72,7 +73,7 @@ class Concat(OnAxis):
 
 
 @dataclass(frozen=True)
-class Pad(OnAxis):
+class Pad(OnAxis, ChannelWise):
     """With zeros. Any other value is a Concat, so that the grid makes room for it."""
 
     before: int

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from armc.core.errors import Refusal
 from armc.ir.graph import Lowering, Node, Op, Scaling, Shape
+from armc.ir.interfaces import ChannelWise, Windowed
 from armc.ops.convolution import Conv, along
 from armc.ops.kernels import Window
 from armc.ops.movement import slice_, take
@@ -29,7 +30,7 @@ _NO_INDICES = Refusal("TOSA's pools give no indices", "set return_indices=False"
 
 
 @dataclass(frozen=True)
-class Pool(Op):
+class Pool(ChannelWise, Windowed):
     taps: Shape
     window: Window
     tosa: ClassVar[str]
@@ -38,8 +39,11 @@ class Pool(Op):
         return True
 
     def on_rows(self, node: Node, rows: range) -> tuple[Op, range] | None:
-        band = self.window.on_rows(rows, node.inputs[0].shape[1], self.taps[0])
-        return band and (replace(self, window=band[0]), band[1])
+        tile = self.window.on_rows(rows, node.inputs[0].shape[1], self.taps[0])
+        if tile is None:
+            return None
+        window, read = tile
+        return replace(self, window=window), read
 
     def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
         strides = self.window.strides(x, self.taps)

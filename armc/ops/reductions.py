@@ -12,7 +12,8 @@ from torch import Tensor
 
 from armc.core.errors import Refusal
 from armc.core.qparams import INT32, QParams
-from armc.ir.graph import Lowering, Node, Op, Scaling, Shape, wide
+from armc.ir.graph import Lowering, Node, Scaling, Shape, wide
+from armc.ir.interfaces import ChannelWise
 from armc.ops.casts import as_bits
 from armc.ops.convolution import along, multiplicand
 from armc.ops.kernels import ConvParams, convolve
@@ -30,7 +31,7 @@ MAX_HEIGHT, MAX_AREA = U55_KERNEL
 
 
 @dataclass(frozen=True)
-class Reduction(Op):
+class Reduction(ChannelWise):
     axes: Shape
 
     def permuted(self, perm: Shape) -> Self:

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from armc.core.errors import at_most
 from armc.core.qparams import QParams
-from armc.ir.graph import Lowering, Node, Op, Scaling, Shape
+from armc.ir.graph import Lowering, Node, Scaling, Shape
+from armc.ir.interfaces import ChannelWise
 from armc.ops.convolution import along, dense
 from armc.ops.kernels import ACCUMULATORS, ConvParams, convolve, rounded
 from armc.ops.movement import broadcast
@@ -26,7 +27,7 @@ aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
-class Nearest(Op):
+class Nearest(ChannelWise):
     factor: int
     scaling, moves_data = Scaling.PICK, True
 
@@ -59,7 +60,7 @@ def _enlarged(ctx: Lowering, x: Value, factor: int) -> Value:
 
 
 @dataclass(frozen=True)
-class Bilinear(Op):
+class Bilinear(ChannelWise):
     size: Shape
     align_corners: bool
     scaling = Scaling.BLEND

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from armc.core.errors import Untraceable
-from armc.ir.graph import Lowering, Node, Op, Scaling, Shape, node_of, tensor_of
+from armc.ir.graph import Lowering, Node, Scaling, Shape, node_of, tensor_of
+from armc.ir.interfaces import ChannelWise
 from armc.ops.registry import converts, declare
 from armc.tosa import build
 from armc.tosa.dialect import Value
@@ -17,7 +18,7 @@ aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
-class Reshape(Op):
+class Reshape(ChannelWise):
     shape: Shape
     scaling, moves_data, is_view = Scaling.PICK, True, True
 

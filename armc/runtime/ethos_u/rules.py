@@ -1,6 +1,6 @@
 """What the hardware demands of one operation, though the interpreter would compute it all the same.
 
-The rules are those of Vela's list of supported operators, and of its older generator, which checks more than its new one.
+The rules are those of Vela's list of supported operators, and of its Python generator, which checks the most.
 """
 
 import math
@@ -67,9 +67,10 @@ def _check_window(op: Operation, window: Window) -> None:
 def _check_types(footprint: Footprint) -> None:
     op, kind = footprint.op, _kind(footprint.op)
     bits = 8 * feature_maps.dtype_of(op, "IFM").itemsize
-    if op.name != "OP_ELEMENTWISE" and "IFM" in footprint.shapes and bits > 16:
-        if kind not in (("REDUCE_SUM", "MIN", "MAX") if op.hardware.is_u85 else ("REDUCE_SUM",)):
-            raise StreamFault(f"its input has {bits} bits, and {kind} takes 8 or 16")
+    wide_pools = ("REDUCE_SUM", "MIN", "MAX") if op.hardware.is_u85 else ("REDUCE_SUM",)
+    takes_int32 = op.name == "OP_ELEMENTWISE" or kind in wide_pools
+    if bits > 16 and "IFM" in footprint.shapes and not takes_int32:
+        raise StreamFault(f"its input has {bits} bits, and {kind} takes 8 or 16")
     if op.hardware.is_u85:
         return
     if kind in ("CLZ", "SHL", "SHR") and bits != 32:
