@@ -124,7 +124,10 @@ def compile(
         metric=metric,
         preprocess=preprocess,
     )
-    return build(model, settings, gates, older)
+    program = build(model, settings, gates, older)
+    if gates.as_firmware:
+        _require_c_form(program.data, program.report)
+    return program
 
 
 def load(program: Program | FilePath) -> LoadedProgram:
@@ -141,16 +144,24 @@ def load(program: Program | FilePath) -> LoadedProgram:
 
 
 def split_options(**given: Any) -> tuple[Options, Gates]:
-    names = [[each.name for each in dataclasses.fields(kind)] for kind in (Options, Gates)]
-    for unknown in given.keys() - {*names[0], *names[1]}:
-        raise UsageError(f"unknown option {unknown}.{did_you_mean(unknown, [*names[0], *names[1]])}")
-    options, gates = ({name: given[name] for name in own if name in given} for own in names)
-    settings, limits = Options(**options), Gates(**gates)
+    _refuse_unknown(given, Options, Gates)
+    settings, limits = Options(**_fields_of(Options, given)), Gates(**_fields_of(Gates, given))
     if settings.minimize and not limits.has_floor:
         raise UsageError("--minimize needs a floor on accuracy: add --min-snr, --min-agreement or --max-drop")
     if settings.minimize and not settings.verify:
         raise UsageError("--minimize verifies that the program keeps its floor: drop --no-verify")
     return settings, limits
+
+
+def _refuse_unknown(given: Mapping[str, Any], *kinds: type) -> None:
+    known = [each.name for kind in kinds for each in dataclasses.fields(kind)]
+    for name in given:
+        if name not in known:
+            raise UsageError(f"unknown option {name}.{did_you_mean(name, known)}")
+
+
+def _fields_of(kind: type, given: Mapping[str, Any]) -> dict[str, Any]:
+    return {each.name: given[each.name] for each in dataclasses.fields(kind) if each.name in given}
 
 
 def read_older(against: FilePath | None, gates: Gates) -> Report | None:
@@ -168,17 +179,17 @@ def build(model: Model, options: Options, gates: Gates, older: Report | None = N
     data, report = result.data, result.report
     report.notes += model.remarks.notes
     report.warnings += model.remarks.warnings
-    return Program(data, _judged(data, report, gates, older), result.tosa, result.test_vectors, result.plan)
+    return Program(data, _gated(report, gates, older), result.tosa, result.test_vectors, result.plan)
 
 
-def _judged(data: bytes, report: Report, gates: Gates, older: Report | None) -> Report:
-    if gates.as_firmware and not report.firmware:
+def _require_c_form(data: bytes, report: Report) -> None:
+    if not report.firmware:
         translate(data, report, "model")  # which raises the reason
-    return _gated(report, gates, older)
 
 
 def _gated(report: Report, gates: Gates, older: Report | None) -> Report:
-    report.comparison = compare(older, report, gates.as_firmware) if older else None
+    if older:
+        report.comparison = compare(older, report, gates.as_firmware)
     gates.apply(report)
     return report
 
@@ -194,9 +205,10 @@ def read_report(path: FilePath, *, against: FilePath | None = None, **gates: Any
     Raises:
         ArmcError: the file is missing, damaged, or no ExecuTorch program.
     """
+    _refuse_unknown(gates, Gates)
     limits = Gates(**gates)
     older = read_older(against, limits)
     data = reader.load(path)
     report = report_of(data, str(path))
     report.firmware = footprint(data, report)
-    return _judged(data, report, limits, older)
+    return _gated(report, limits, older)

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 
 import numpy as np
 
@@ -37,6 +38,17 @@ def parse_count(text: str | int) -> int:
     if not match:
         raise UsageError(f"{text!r} is not a count; write it as 2000000 or 2M")
     return round(float(match[1].replace(",", "")) * 1000 ** list(_UNITS).index(match[2]))
+
+
+def parse_number(text: str | float) -> float:
+    with contextlib.suppress(TypeError, ValueError):
+        if math.isfinite(float(text)):
+            return float(text)
+    raise UsageError(f"{text!r} is not a number")
+
+
+def parse_percent(text: str | float) -> float:
+    return parse_number(str(text).strip().removesuffix("%"))
 
 
 def parse_input(text: str) -> tuple[tuple[int, ...], str]:
@@ -197,8 +209,10 @@ class Options:
             raise UsageError(f"--cpu names the core beside an Ethos-U, and {target.name} is none")
         if self.as_firmware and not (target.npu or target.core):
             raise UsageError(f"--firmware is for Ethos-U and Cortex-M targets, and {target.name} is neither")
-        if self.verify_samples is not None and self.verify_samples < 1:
-            raise UsageError("--verify-samples must be 1 or more")
+        if self.verify_samples is not None and not (
+            isinstance(self.verify_samples, Integral) and self.verify_samples > 0
+        ):
+            raise UsageError(f"--verify-samples is a whole number of 1 or more, not {self.verify_samples!r}")
         for spec in self.input_format.values():
             Format.parse(spec)
         if any(each.normalises or each.rate for each in map(Format.parse, self.output_format.values())):

@@ -4,15 +4,16 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, TextIO
 
 from rich.console import Console
 from rich.live import Live
 from rich.spinner import Spinner
+from rich.table import Table
 from rich.text import Text
 
-from armc.report.words import printable
+from armc.core.words import printable
 
 _BAR = 20
 _STEPS = {
@@ -54,6 +55,15 @@ def say(kind: str, message: str) -> None:
     console = console_for(sys.stderr)
     # In a log, a message stays on one line, for grep.
     console.print(Text.assemble((f"{kind}: ", style), lines), soft_wrap=not console.is_terminal)
+
+
+def print_table(titles: Sequence[str], rows: Sequence[Sequence[str | Text]]) -> None:
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for column, title in enumerate(titles):
+        table.add_column(title, overflow="fold", style="cyan" if column == 0 else None)
+    for row in rows:
+        table.add_row(*row)
+    console_for(sys.stdout).print(table)
 
 
 class Progress:

@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from armc.core.errors import UsageError
-from armc.options import parse_size
+from armc.core.words import plural
+from armc.options import parse_count, parse_number, parse_percent, parse_size
 from armc.report import words
 from armc.report.model import Accuracy, Comparison, Gate, MethodReport, Report
 
 _NO_LABELS = "there are no labels that fit. Give TestLabels, or use --min-agreement, which needs none"
+_NOT_VERIFIED = "the program was not verified"
 _COSTS = {
     "npu_cycles": "NPU cycles",
     "cpu_instructions": "CPU instructions",
@@ -17,14 +19,26 @@ _COSTS = {
     "dram_bytes": "bytes of DRAM",
     "flash_bytes": "bytes of flash",
 }
+_PARSERS: dict[str, Callable[[str], float]] = {
+    "max_sram": parse_size,
+    "max_dram": parse_size,
+    "max_flash": parse_size,
+    "max_cycles": parse_count,
+    "min_snr": parse_number,
+    "max_drop": parse_number,
+    "min_agreement": parse_percent,
+    "max_growth": parse_percent,
+}
 
 
 @dataclass(frozen=True)
 class Gates:
+    """Each limit may be given as its flag's text, such as "512K". It is a number from then on."""
+
     require_full_delegation: bool = False
-    max_sram: int | str | None = None
-    max_dram: int | str | None = None
-    max_flash: int | str | None = None
+    max_sram: int | None = None
+    max_dram: int | None = None
+    max_flash: int | None = None
     max_cycles: int | None = None
     min_snr: float | None = None
     max_drop: float | None = None
@@ -34,148 +48,175 @@ class Gates:
     as_firmware: bool = False  # the memory gates judge the C of --firmware
 
     def __post_init__(self) -> None:
-        self._memory_limits()
-        if self.min_snr is not None and not math.isfinite(self.min_snr):
-            raise UsageError("--min-snr must be a number of decibels")
-        for flag, limit in (("--max-drop", self.max_drop), ("--max-growth", self.max_growth)):
-            if limit is not None and not math.isfinite(limit):
-                raise UsageError(f"{flag} must be a number")
+        for name, parse in _PARSERS.items():
+            if getattr(self, name) is not None:
+                try:
+                    object.__setattr__(self, name, parse(getattr(self, name)))
+                except UsageError as error:
+                    raise UsageError(f"--{name.replace('_', '-')}: {error}") from None
         if self.min_agreement is not None and (0 < self.min_agreement < 1 or not 0 <= self.min_agreement <= 100):
             raise UsageError(f"--min-agreement is a percentage, such as 99, and not {self.min_agreement:g}")
 
     @property
     def has_floor(self) -> bool:
-        return any(floor is not None for floor in (self.min_snr, self.max_drop, self.min_agreement))
-
-    def _memory_limits(self) -> dict[str, int]:
-        given = {"sram": self.max_sram, "dram": self.max_dram, "flash": self.max_flash}
-        return {memory: parse_size(limit) for memory, limit in given.items() if limit is not None}
+        """Whether there is a limit on accuracy."""
+        return any(limit is not None for limit in (self.min_snr, self.max_drop, self.min_agreement))
 
     def apply(self, report: Report) -> None:
-        report.gates += self._check(report)
-        program = report.memory.uses[0]
-        counted = [method for method in report.methods if method.npu_cycles is not None]
-        if self.max_cycles is not None and (calls := sum(sum(each.cpu_operators.values()) for each in counted)):
-            left = words.plural(calls, "CPU operator")
-            report.warnings.append(f"--max-cycles counts the NPU's cycles alone, and leaves out {left}")
-        for loop in (each for method in counted for each in method.branches if each.name == "loop"):
-            trips = words.plural(loop.most_trips or 1, "trip")
-            advice = f"--max-cycles counts {trips} of the loop at {loop.source}, the most that calibration saw"
-            report.notes += [advice] * (self.max_cycles is not None)
-        if self.max_flash is not None and program.memory not in ("flash", None):
-            where = words.MEMORIES.get(program.memory or "", program.memory)
-            report.warnings.append(f"--max-flash counts nothing here: this memory mode runs the program from {where}")
+        if self.require_full_delegation:
+            report.gates += _for_each(report, report.methods, lambda method: _delegation(report, method))
+        report.gates += self._memory_gates(report)
+        if self.max_cycles is not None:
+            report.gates += _cycle_gates(report, self.max_cycles)
+        report.gates += self._accuracy_gates(report)
         if self.max_growth is not None and report.comparison:
             report.gates.append(_growth(report, report.comparison, self.max_growth))
-        for gate in (gate for gate in report.gates if not gate.passed):
+        for gate in report.failed_gates:
             if report.search and gate.flag in report.search.shortfalls:
                 gate.message += f". {report.search.shortfalls[gate.flag]}"
         if self.strict:
             count = len(report.warnings)
-            report.gates.append(Gate("--strict", not count, 0, count, words.plural(count, "warning")))
+            report.gates.append(Gate("--strict", not count, 0, count, plural(count, "warning")))
 
-    def _check(self, report: Report) -> Iterator[Gate]:
-        def each(methods: Sequence[MethodReport], check: Callable[[MethodReport], Gate]) -> Iterator[Gate]:
-            """If the gate concerns no method, it fails for them all."""
-            for method in methods or report.methods:
-                gate = check(method)
-                yield replace(gate, message=f"{method.name}: " * (len(report.methods) > 1) + gate.message)
-
-        if self.require_full_delegation:
-            yield from each(report.methods, lambda method: _delegation(report, method))
-        for memory, limit in self._memory_limits().items():
-            gate = _at_most(
-                f"--max-{memory}",
-                getattr(report.memory_for(self.as_firmware), f"{memory}_bytes"),
-                limit,
-                f"bytes of {words.MEMORIES[memory]}" + " as C" * self.as_firmware,
-            )
-            if memory == "sram" and not gate.passed and gate.value is not None:
-                gate.message += _what_sets_sram(max(report.methods, key=lambda x: x.memory.sram_bytes or 0))
+    def _memory_gates(self, report: Report) -> Iterator[Gate]:
+        memory = report.memory_for(self.as_firmware)
+        for kind, limit in (("sram", self.max_sram), ("dram", self.max_dram), ("flash", self.max_flash)):
+            if limit is None:
+                continue
+            what = f"bytes of {words.MEMORIES[kind]}"
+            if self.as_firmware:
+                what += " as C"
+            gate = _at_most(f"--max-{kind}", memory.bytes_in(kind), limit, what)
+            if kind == "sram" and not gate.passed and gate.value is not None:
+                gate.message += _what_sets_sram(max(report.methods, key=lambda each: each.memory.sram_bytes or 0))
             yield gate
-        if (cycles := self.max_cycles) is not None:
-            yield from each(report.methods, lambda x: _at_most("--max-cycles", x.npu_cycles, cycles, "NPU cycles"))
-        giving = [method for method in report.methods if method.outputs]
-        if (snr := self.min_snr) is not None:
-            yield from each(giving, lambda method: _snr(method.accuracy, snr))
-        if (drop := self.max_drop) is not None:
-            scored = [method for method in giving if not method.accuracy or method.accuracy.task]
-            yield from each(scored, lambda method: _drop(method.accuracy, drop))
-        if (agreement := self.min_agreement) is not None:
-            ranking = [method for method in giving if not method.accuracy or _agreements(method.accuracy)]
-            yield from each(ranking, lambda method: _agreement(method.accuracy, agreement))
+        program_lies_in = report.memory.uses[0].memory
+        if self.max_flash is not None and program_lies_in not in ("flash", None):
+            where = words.MEMORIES.get(program_lies_in or "", program_lies_in)
+            report.warnings.append(f"--max-flash counts nothing here: this memory mode runs the program from {where}")
+
+    def _accuracy_gates(self, report: Report) -> Iterator[Gate]:
+        min_snr, max_drop, min_agreement = self.min_snr, self.max_drop, self.min_agreement
+        with_outputs = [method for method in report.methods if method.outputs]
+        if min_snr is not None:
+            yield from _for_each(report, with_outputs, lambda method: _snr(method.accuracy, min_snr))
+        if max_drop is not None:
+            scored = [method for method in with_outputs if not method.accuracy or method.accuracy.task]
+            yield from _for_each(report, scored, lambda method: _drop(method.accuracy, max_drop))
+        if min_agreement is not None:
+            classifiers = [method for method in with_outputs if not method.accuracy or _agreements(method.accuracy)]
+            yield from _for_each(report, classifiers, lambda method: _agreement(method.accuracy, min_agreement))
+
+
+def _for_each(report: Report, methods: Sequence[MethodReport], check: Callable[[MethodReport], Gate]) -> Iterator[Gate]:
+    """If the gate concerns no method, it fails for them all."""
+    for method in methods or report.methods:
+        gate = check(method)
+        if len(report.methods) > 1:
+            gate = replace(gate, message=f"{method.name}: {gate.message}")
+        yield gate
 
 
 def _delegation(report: Report, method: MethodReport) -> Gate:
+    if method.fully_delegated:
+        return Gate("--require-full-delegation", True, 0, 0, f"everything runs on {words.unit(report)}")
     names = [each.operator for each in method.undelegated_operators or []] or list(method.cpu_operators)
-    count = 0 if method.fully_delegated else len(names)
-    left = f"{words.plural(count, 'operator')} left out: {', '.join(dict.fromkeys(names))}"
-    message = f"everything runs on {words.unit(report)}" if method.fully_delegated else left
-    return Gate("--require-full-delegation", method.fully_delegated, 0, count, message)
+    message = f"{plural(len(names), 'operator')} left out: {', '.join(dict.fromkeys(names))}"
+    return Gate("--require-full-delegation", False, 0, len(names), message)
+
+
+def _cycle_gates(report: Report, limit: int) -> Iterator[Gate]:
+    yield from _for_each(
+        report, report.methods, lambda method: _at_most("--max-cycles", method.npu_cycles, limit, "NPU cycles")
+    )
+    counted = [method for method in report.methods if method.npu_cycles is not None]
+    on_cpu = sum(sum(method.cpu_operators.values()) for method in counted if not method.fully_delegated)
+    if on_cpu:
+        left_out = plural(on_cpu, "CPU operator")
+        report.warnings.append(f"--max-cycles counts the NPU's cycles alone, and leaves out {left_out}")
+    for method in counted:
+        for branch in method.branches:
+            if branch.name == "loop":
+                iterations = plural(branch.most_trips or 1, "iteration")
+                report.notes.append(
+                    f"--max-cycles counts {iterations} of the loop at {branch.source}, the most that calibration saw"
+                )
 
 
 def _snr(accuracy: Accuracy | None, limit: float) -> Gate:
-    snr = accuracy.snr_db if accuracy else None
-    found = "the program was not verified, so its error is unknown" if snr is None else f"{snr:.2f} dB"
-    return Gate("--min-snr", snr is not None and snr >= limit, limit, snr, f"{found}; the limit is {limit:g} dB")
+    if not accuracy or accuracy.snr_db is None:
+        message = f"{_NOT_VERIFIED}, so its error is unknown; the limit is {limit:g} dB"
+        return Gate("--min-snr", False, limit, None, message)
+    snr = accuracy.snr_db
+    return Gate("--min-snr", snr >= limit, limit, snr, f"{snr:.2f} dB; the limit is {limit:g} dB")
 
 
 def _drop(accuracy: Accuracy | None, limit: float) -> Gate:
-    if not accuracy or not (task := accuracy.task):
-        why = _NO_LABELS if accuracy else "the program was not verified"
+    if not accuracy or not accuracy.task:
+        why = _NO_LABELS if accuracy else _NOT_VERIFIED
         return Gate("--max-drop", False, limit, None, f"the drop is unknown: {why}")
+    task = accuracy.task
     found = f"{task.metric} {'drops' if task.drop >= 0 else 'gains'} {abs(task.drop):.2f} points"
     message = f"{found} on {words.samples(accuracy)}; the limit is {limit:g}"
     return Gate("--max-drop", task.drop <= limit, limit, task.drop, message)
 
 
 def _agreements(accuracy: Accuracy) -> list[tuple[float, str]]:
-    return [(x.top1_agreement, x.name) for x in accuracy.outputs if x.top1_agreement is not None]
+    return [(each.top1_agreement, each.name) for each in accuracy.outputs if each.top1_agreement is not None]
 
 
 def _agreement(accuracy: Accuracy | None, limit: float) -> Gate:
-    if not accuracy or not (shares := _agreements(accuracy)):
-        why = "no output has classes" if accuracy else "the program was not verified"
+    if not accuracy or not _agreements(accuracy):
+        why = "no output has classes" if accuracy else _NOT_VERIFIED
         return Gate("--min-agreement", False, limit, None, f"the agreement is unknown: {why}")
-    share, name = min(shares)
+    share, name = min(_agreements(accuracy))
+    percent = round(100 * share, 4)
     message = f"{share:.2%} for {name} on {words.samples(accuracy)}; the limit is {limit:g}%"
-    return Gate("--min-agreement", (percent := round(100 * share, 4)) >= limit, limit, percent, message)
+    return Gate("--min-agreement", percent >= limit, limit, percent, message)
 
 
 def _growth(report: Report, comparison: Comparison, limit: float) -> Gate:
+    # A program has cycles or instructions, and may rightly lack the other.
+    needed = {"sram_bytes", "dram_bytes", "flash_bytes"}
+    if words.unit(report) == words.NPU:
+        needed.add("npu_cycles")
     growths = []
     for change in comparison.changes:
-        if (what := _COSTS.get(change.name)) is None:
+        if change.name not in _COSTS:
             continue
-        what += f" of {change.method}" * bool(change.method)
+        what = f"{_COSTS[change.name]} of {change.method}" if change.method else _COSTS[change.name]
         if change.old is not None and change.new is not None:
-            percent = 100 * (change.new / change.old - 1) if change.old else math.inf if change.new else 0
-            growths.append((round(percent, 4), f"{what} went from {change.old:,.0f} to {change.new:,.0f}"))
-        elif change.name != "cpu_instructions" and (change.name != "npu_cycles" or words.unit(report) == "the NPU"):
+            story = f"{what} went from {change.old:,.0f} to {change.new:,.0f}"
+            growths.append((_percent_growth(change.old, change.new), story))
+        elif change.name in needed:
             return Gate("--max-growth", False, limit, None, f"the {what} are unknown for one of the files")
     if not growths:
         return Gate("--max-growth", False, limit, None, "the cycles and memory are unknown for these files")
-    worst, what = max(growths)
-    message = f"{what if worst > 0 else 'nothing grew'}{f' ({worst:+.1f}%)' * (0 < worst < math.inf)}"
-    value = worst if worst < math.inf else None
-    return Gate("--max-growth", worst <= limit, limit, value, f"{message}; the limit is {limit:g}%")
+    worst, message = max(growths)
+    if worst == math.inf:
+        return Gate("--max-growth", False, limit, None, f"{message}; the limit is {limit:g}%")
+    message = f"{message} ({worst:+.1f}%)" if worst > 0 else "nothing grew"
+    return Gate("--max-growth", worst <= limit, limit, worst, f"{message}; the limit is {limit:g}%")
+
+
+def _percent_growth(old: float, new: float) -> float:
+    if old:
+        return round(100 * (new / old - 1), 4)
+    return math.inf if new else 0
 
 
 def _at_most(flag: str, value: int | None, limit: int, what: str) -> Gate:
     if value is None:
         return Gate(flag, False, limit, None, f"the {what} are unknown for this file; the limit is {limit:,}")
-    return Gate(
-        flag,
-        value <= limit,
-        limit,
-        value,
-        f"{value:,} {what}, {'within' if value <= limit else 'over'} the limit of {limit:,}",
-    )
+    side = "within" if value <= limit else "over"
+    return Gate(flag, value <= limit, limit, value, f"{value:,} {what}, {side} the limit of {limit:,}")
 
 
 def _what_sets_sram(method: MethodReport) -> str:
+    message = ""
+    if method.is_least_sram:
+        message += ". That is the least of any schedule that armc found"
     peak = max(method.layers, key=lambda layer: layer.sram_bytes or 0, default=None)
-    message = ". That is the least of any schedule that armc found" if method.is_least_sram else ""
     if peak and peak.sram_bytes:
         held = f"{peak.sram_bytes:,} bytes of {words.working_memory(method)}"
         message += f". The peak is at {peak.name} ({peak.operator}), with {held}"

@@ -10,6 +10,7 @@ from armc.report.trades import Search, Traded
 
 SCHEMA_VERSION = 1
 POOR_DB = 20
+EXACT_DB = 200  # stands for no error at all, since JSON has no infinity
 
 
 @dataclass
@@ -178,12 +179,12 @@ class Delegate:
 
 @dataclass
 class Branch:
-    """An arm of a torch.cond, or the body of a torch.while_loop. Its costs are those of one pass, at the worst."""
+    """A branch of a torch.cond, or the body of a torch.while_loop. Its costs are those of one pass, at the worst."""
 
     name: str  # "true", "false" or "loop"
     module: str
     source: str
-    most_trips: int | None = None  # of a loop, in calibration
+    most_trips: int | None = None  # the most iterations of a loop, in calibration
     npu_cycles: int | None = None
     cpu_instructions: int | None = None
 
@@ -201,6 +202,9 @@ class Memory:
     flash_bytes: int | None
     sram_bytes: int | None
     dram_bytes: int | None
+
+    def bytes_in(self, memory: str) -> int | None:
+        return {"flash": self.flash_bytes, "sram": self.sram_bytes, "dram": self.dram_bytes}[memory]
 
 
 @dataclass
@@ -224,6 +228,12 @@ class Facts:
     branches: list[Branch] = field(default_factory=list)  # each before those inside it
     repeated_weights: dict[str, int] = field(default_factory=dict)  # of each layer that an earlier delegate holds too
     best_setting: Setting | None = None
+
+    @property
+    def ports(self) -> list[tuple[str, Port]]:
+        """Each with its kind."""
+        kinds = {"input": self.inputs, "output": self.outputs, "state": self.state}
+        return [(kind, port) for kind, ports in kinds.items() for port in ports]
 
 
 @dataclass(kw_only=True)
@@ -297,7 +307,13 @@ class Report:
         return self.methods[0]
 
     def memory_for(self, as_firmware: bool) -> Memory:
-        return (self.firmware or Memory([], None, None, None)) if as_firmware else self.memory
+        if as_firmware:
+            return self.firmware or Memory([], None, None, None)
+        return self.memory
+
+    @property
+    def failed_gates(self) -> list[Gate]:
+        return [gate for gate in self.gates if not gate.passed]
 
     @property
     def is_sound(self) -> bool:
