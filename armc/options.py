@@ -9,10 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
 
-import numpy as np
-
 from armc.core.errors import ArmcError, UsageError, did_you_mean
-from armc.core.qparams import SMALLEST_SCALE, QParams
+from armc.core.formats import Format
 from armc.targets import Core, Target, find_core, find_target
 from armc.targets.vela import Vela, configure
 
@@ -20,7 +18,6 @@ Path = str | os.PathLike[str]
 MAX_TENSOR_ELEMENTS = 2**28
 FIGURES = ("flash", "cycles", "sram")
 _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
-_FORMAT_TYPES = ("uint8", "int8", "int16", "float32")
 _INPUT_TYPES = ("float32", "float16", "float64", "int64", "int32", "int16", "int8", "uint8", "bool")
 
 
@@ -67,91 +64,6 @@ def parse_input(text: str) -> tuple[tuple[int, ...], str]:
 def check_size(what: str, elements: int) -> None:
     if elements > MAX_TENSOR_ELEMENTS:
         raise ArmcError(f"{what} has {elements:,} elements; armc takes {MAX_TENSOR_ELEMENTS:,} at the most")
-
-
-@dataclass(frozen=True)
-class Format:
-    """The bytes that firmware exchanges for one input or output."""
-
-    dtype: str | None = None
-    nhwc: bool | None = None
-    mean: tuple[float, ...] | None = None
-    std: tuple[float, ...] | None = None
-    scale: float | None = None
-    zero_point: int | None = None
-    rate: int | None = None  # to which sound files are resampled
-
-    @property
-    def grid(self) -> QParams | None:
-        return QParams(self.dtype, self.scale, self.zero_point or 0) if self.dtype and self.scale else None
-
-    @property
-    def normalises(self) -> bool:
-        return self.mean is not None or self.std is not None
-
-    @staticmethod
-    def parse(text: str) -> "Format":
-        found: dict[str, object] = {}
-        for word in (word.strip().lower() for word in text.split(",")):
-            key, _, numbers = (part.strip() for part in word.partition("="))
-            value: object
-            if key in ("mean", "std"):
-                value = _numbers(key, numbers)
-            elif key in ("scale", "zero_point", "zero-point", "rate"):
-                key = key.replace("-", "_")
-                value = _number(key, numbers)
-            elif word in ("nhwc", "nchw"):
-                key, value = "nhwc", word == "nhwc"
-            elif word in _FORMAT_TYPES:
-                key, value = "dtype", word
-            else:
-                known = (*_FORMAT_TYPES, "nhwc", "nchw", "mean=", "std=", "scale=", "zero_point=", "rate=")
-                hint = (
-                    did_you_mean(key + "=" * bool(numbers), known)
-                    or " A format reads uint8,nhwc,mean=0.485:0.456:0.406,std=0.25."
-                )
-                raise UsageError(f"unknown part {word!r} in the format {text!r}.{hint}")
-            if found.setdefault(key, value) != value:
-                raise UsageError(f"the format {text!r} contradicts itself")
-        if "scale" in found:
-            found.setdefault("dtype", "int8")
-        format = Format(**found)  # type: ignore[arg-type]
-        format._check_grid(text)
-        return format
-
-    def _check_grid(self, text: str) -> None:
-        if not (grid := self.grid):
-            if self.zero_point is not None:
-                raise UsageError(f"the format {text!r} has a zero point, and so needs scale= too")
-        elif grid.is_float:
-            raise UsageError(f"the format {text!r} has a scale, and so needs int8, uint8 or int16")
-        elif grid.dtype == "int16" and grid.zero_point:
-            raise UsageError(f"the format {text!r} has a zero point, and int16 takes none")
-        elif not grid.limits[0] <= grid.zero_point <= grid.limits[1]:
-            raise UsageError(f"the zero point of the format {text!r} does not fit {grid.dtype}")
-
-
-def _number(key: str, text: str) -> float:
-    """A scale may be a fraction, such as 1/255."""
-    low, high = {"scale": (SMALLEST_SCALE, 1e30), "zero_point": (-128, 255), "rate": (100, 400_000)}[key]
-    with contextlib.suppress(ValueError, ZeroDivisionError):
-        above, slash, below = text.partition("/")
-        number = float(above) / float(below if slash else 1)
-        if low <= number <= high and (key == "scale" or number.is_integer()):
-            return float(np.float32(number)) if key == "scale" else int(number)
-    raise UsageError(f"{key}={text} must be a {'whole ' * (key != 'scale')}number from {low:g} to {high:g}")
-
-
-def _numbers(key: str, text: str) -> tuple[float, ...]:
-    try:
-        numbers = tuple(map(float, text.split(":")))
-    except ValueError:
-        raise UsageError(f"{key}={text} is not numbers joined by colons, such as {key}=0.5:0.5:0.5") from None
-    if not all(map(math.isfinite, numbers)) or (key == "std" and min(numbers) <= 0):
-        raise UsageError(f"{key}={text} must be finite" + " and more than zero" * (key == "std"))
-    if key == "mean" and max(map(abs, numbers)) > 1:
-        raise UsageError(f"mean={text} is over 1: mean and std are of pixels scaled to 0..1, so divide both by 255")
-    return numbers
 
 
 @dataclass(frozen=True)
@@ -214,9 +126,9 @@ class Options:
         ):
             raise UsageError(f"--verify-samples is a whole number of 1 or more, not {self.verify_samples!r}")
         for spec in self.input_format.values():
-            Format.parse(spec)
-        if any(each.normalises or each.rate for each in map(Format.parse, self.output_format.values())):
-            raise UsageError("mean, std and rate belong in --input-format, not in --output-format")
+            Format.parse(spec).check_for_input()
+        for spec in self.output_format.values():
+            Format.parse(spec).check_for_output()
         if self.max_sram is not None:
             parse_size(self.max_sram)
         self._check_search()
@@ -255,14 +167,10 @@ class Options:
 
     @property
     def core(self) -> Core | None:
-        """The core whose CMSIS-NN kernels may be used."""
-        return (
-            None
-            if self.cpu and self.cpu.lower() == "none"
-            else find_core(self.cpu)
-            if self.cpu
-            else self.resolved_target.core
-        )
+        """The core whose integer kernels may be used."""
+        if not self.cpu:
+            return self.resolved_target.core
+        return None if self.cpu.lower() == "none" else find_core(self.cpu)
 
     @property
     def has_cortex_m_edges(self) -> bool:

@@ -23,7 +23,13 @@ def _flag(names: str, metavar: str, explanation: str, **settings: Any) -> click.
     return click.Option(names.split(), metavar=metavar, help=explanation, **settings)
 
 
-def _by_name(_: click.Context, flag: click.Parameter, values: Sequence[str]) -> dict[str, str]:
+def _by_name(context: click.Context, flag: click.Parameter, values: Sequence[str]) -> dict[str, str]:
+    """The command line overrides the settings file for the names that it gives, and for no other."""
+    in_settings = (context.default_map or {}).get(str(flag.name), ())
+    return _pairs(flag, in_settings) | _pairs(flag, values)
+
+
+def _pairs(flag: click.Parameter, values: Sequence[str]) -> dict[str, str]:
     pairs: dict[str, str] = {}
     for value in values:
         name, _equals, setting = (part.strip() for part in value.partition("="))

@@ -36,7 +36,7 @@ def compile_model(model: Model, options: Options, gates: Gates, gates_of: GatesO
         find_converter()
     journal = Journal(options)
     with native.helpers(), _reproducible_torch(), contextlib.ExitStack() as cleanup:
-        cleanup.callback(journal.write_intermediates)
+        cleanup.callback(journal.write_intermediates, model.remarks.note)
         prepared = prepare(model, options, journal, cleanup)
         chosen = choose(prepared, options, gates, gates_of, journal)
         assembled = _package(prepared, chosen, options, journal)

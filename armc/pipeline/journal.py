@@ -44,19 +44,12 @@ class Journal:
                 self.intermediates[f"delegate-{index}.vela.bin"] = bytes(region.compiled.delegate.blob)
                 self.intermediates[f"delegate-{index}.vela.csv"] = _as_csv(operations).encode()
 
-    def write_intermediates(self) -> None:
+    def write_intermediates(self, note: Callable[[str], None]) -> None:
         """After a failure too: that is when they are wanted most."""
         if not self.options.intermediates:
             return
-        folder = Path(self.options.intermediates)
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            if any(name.endswith("-place.txt") for name in self.intermediates):
-                for stale in folder.glob("delegate-[0-9]*.*"):
-                    stale.unlink(missing_ok=True)
-        except OSError as error:
-            raise ArmcError(f"cannot write to {folder}: {error.strerror}") from error
-        files.write_whole({folder / name: data for name, data in self.intermediates.items()})
+        is_complete = any(name.endswith("-place.txt") for name in self.intermediates)
+        files.write_folder(Path(self.options.intermediates), self.intermediates, note, remove_stale=is_complete)
 
 
 def _as_csv(rows: list[dict[str, str]]) -> str:

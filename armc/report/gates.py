@@ -8,9 +8,11 @@ from armc.core.errors import UsageError
 from armc.core.words import plural
 from armc.options import parse_count, parse_number, parse_percent, parse_size
 from armc.report import words
-from armc.report.model import Accuracy, Comparison, Gate, MethodReport, Report
+from armc.report.accuracy import Accuracy
+from armc.report.model import Comparison, Gate, MethodReport, Report
 
 _NO_LABELS = "there are no labels that fit. Give TestLabels, or use --min-agreement, which needs none"
+_NO_CLASSES = "no output has classes. Name their axis with --output-format NAME=classes=AXIS"
 _NOT_VERIFIED = "the program was not verified"
 _COSTS = {
     "npu_cycles": "NPU cycles",
@@ -156,6 +158,9 @@ def _drop(accuracy: Accuracy | None, limit: float) -> Gate:
         why = _NO_LABELS if accuracy else _NOT_VERIFIED
         return Gate("--max-drop", False, limit, None, f"the drop is unknown: {why}")
     task = accuracy.task
+    if task.is_at_chance:
+        why = f"the float model is no better than chance on {words.samples(accuracy)}"
+        return Gate("--max-drop", False, limit, None, f"the drop says nothing: {why}")
     found = f"{task.metric} {'drops' if task.drop >= 0 else 'gains'} {abs(task.drop):.2f} points"
     message = f"{found} on {words.samples(accuracy)}; the limit is {limit:g}"
     return Gate("--max-drop", task.drop <= limit, limit, task.drop, message)
@@ -167,7 +172,7 @@ def _agreements(accuracy: Accuracy) -> list[tuple[float, str]]:
 
 def _agreement(accuracy: Accuracy | None, limit: float) -> Gate:
     if not accuracy or not _agreements(accuracy):
-        why = "no output has classes" if accuracy else _NOT_VERIFIED
+        why = _NO_CLASSES if accuracy else _NOT_VERIFIED
         return Gate("--min-agreement", False, limit, None, f"the agreement is unknown: {why}")
     share, name = min(_agreements(accuracy))
     percent = round(100 * share, 4)

@@ -6,10 +6,14 @@ A figure that the file does not give is None.
 from dataclasses import dataclass, field
 
 from armc.report import typed
+from armc.report.accuracy import POOR_DB as POOR_DB
+from armc.report.accuracy import Accuracy, WorstSample
+from armc.report.accuracy import OutputAccuracy as OutputAccuracy
+from armc.report.accuracy import TaskScore as TaskScore
+from armc.report.inputs import FileReading
 from armc.report.trades import Search, Traded
 
 SCHEMA_VERSION = 1
-POOR_DB = 20
 EXACT_DB = 200  # stands for no error at all, since JSON has no infinity
 
 
@@ -39,6 +43,7 @@ class Layer:
     cpu_instructions: int | None = None
     bound: str | None = None  # what most of its NPU cycles go to: "MACs", "weight fetch", "memory" or "elementwise"
     floor_cycles: int | None = None  # its multiply-accumulates, over those that the NPU does in a cycle
+    steps: list[int] = field(default_factory=list)  # the places of its calls among the method's steps
 
     @property
     def name(self) -> str:
@@ -55,60 +60,9 @@ class Port:
     zero_point: int | None = None
     mean: list[float] | None = None
     std: list[float] | None = None
-
-
-@dataclass
-class OutputAccuracy:
-    name: str
-    snr_db: float
-    max_error: float
-    top1_agreement: float | None = None
-    centred_snr_db: float | None = None  # with the output's mean taken out of the signal
-    worst_sample_snr_db: float | None = None
-    worst_sample: int | None = None
-    worst_channel_snr_db: float | None = None
-    worst_channel: int | None = None
-    rows_in_common: float | None = None  # of those that topk chose. The other figures are of these alone.
-    ruined: str | None = None  # which part is, although the pooled figure is good
-    holds_integers: bool = False
-
-    @property
-    def is_poor(self) -> bool:
-        """A class or a flag that tips over is far off by any ratio, and a few do in a sound program."""
-        mostly_equal = self.holds_integers and (self.top1_agreement or 0) >= 0.9
-        return self.snr_db < (POOR_DB / 2 if mostly_equal else POOR_DB)
-
-
-@dataclass
-class TaskScore:
-    """Against the labels, as shares of 1."""
-
-    metric: str  # "top-1", or "Metric" for the model file's own
-    float_model: float
-    program: float
-
-    @property
-    def drop(self) -> float:
-        """In points. Rounded, so that 8 of 800 samples is 1 and no hair more."""
-        return round(100 * (self.float_model - self.program), 4)
-
-
-@dataclass
-class Accuracy:
-    samples: int
-    available_samples: int
-    source: str  # "test", "calibration" or "example"
-    outputs: list[OutputAccuracy]
-    task: TaskScore | None = None
-    samples_by_branch: list[int] = field(default_factory=list)  # that took each of the method's branches
-
-    @property
-    def snr_db(self) -> float | None:
-        return min((output.snr_db for output in self.outputs), default=None)
-
-    @property
-    def is_sound(self) -> bool:
-        return not any(output.is_poor or output.ruined for output in self.outputs)
+    range: list[float] | None = None  # of an input: the least and the most that calibration saw, as stored
+    files: FileReading | None = None  # how files of samples are read for an input
+    classes: list[str] | None = None  # of an output, by the samples' folders or labels
 
 
 @dataclass
@@ -300,6 +254,7 @@ class Report:
     comparison: Comparison | None = None
     firmware: Memory | None = None  # of the whole program as the C of --firmware, if it has that form
     notes: list[str] = field(default_factory=list)  # of what this run did with the samples
+    worst_samples: list[WorstSample] = field(default_factory=list)  # of this run too
 
     @property
     def main(self) -> MethodReport:

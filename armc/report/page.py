@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from armc.report import charts, words
+from armc.report.accuracy import Accuracy
 from armc.report.markup import Markup, bar, paragraphs, section, table, tag
-from armc.report.model import Accuracy, Comparison, Layer, Memory, MethodReport, Report
+from armc.report.model import Comparison, Layer, Memory, MethodReport, Report
 from armc.report.trades import LAYER_TITLES
 
 _UNITS = {"npu": "NPU", "delegate": "delegate", "cmsis-nn": "integer CPU kernel", "portable": "general CPU kernel"}

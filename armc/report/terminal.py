@@ -7,7 +7,8 @@ from rich.console import Console, RenderableType
 
 from armc.core.words import plural
 from armc.report import words
-from armc.report.model import EXACT_DB, Accuracy, Change, Comparison, MethodReport, Report, Undelegated
+from armc.report.accuracy import Accuracy
+from armc.report.model import EXACT_DB, Change, Comparison, MethodReport, Report, Undelegated
 from armc.report.terminal_parts import Bar, Lines, Styled, and_more, bar_chart, dim, heading, line, table, text
 from armc.report.trades import Search, Traded
 

@@ -5,20 +5,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from armc.core.words import plural
+from armc.report.accuracy import POOR_DB, Accuracy, OutputAccuracy, TaskScore
 from armc.report.instructions import FITTED_CORES
 from armc.report.model import (
     EXACT_DB,
-    POOR_DB,
-    Accuracy,
     Advice,
     Layer,
     LayerError,
     Memory,
     MethodReport,
-    OutputAccuracy,
     Port,
     Report,
-    TaskScore,
 )
 
 MEMORIES = {"flash": "flash", "sram": "SRAM", "dram": "DRAM"}
@@ -84,9 +81,10 @@ def scores(task: TaskScore) -> tuple[str, str]:
 def agreement(output: OutputAccuracy) -> str:
     if output.rows_in_common is not None:
         return f"{output.rows_in_common:.1%} of its rows in common"
-    if output.top1_agreement is not None:
-        return f"top-1 agreement {output.top1_agreement:.1%}"
-    return ""
+    if output.top1_agreement is None:
+        return ""
+    along = "" if output.class_axis is None else f" along axis {output.class_axis}"
+    return f"top-1 agreement {output.top1_agreement:.1%}{along}"
 
 
 def weak_parts(output: OutputAccuracy) -> str:

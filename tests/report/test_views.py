@@ -51,7 +51,7 @@ def test_the_terminal_answers_five_questions_in_80_columns_and_names_stay_text(n
 
 
 @pytest.mark.parametrize(
-    ("target", "question"), [(M55, "on CMSIS-NN kernels?  Yes"), (TOSA_FP, "on the delegate?  Yes")]
+    ("target", "question"), [(M55, "on integer kernels?  Yes"), (TOSA_FP, "on the delegate?  Yes")]
 )
 def test_every_target_has_a_report_that_fits_the_schema(nasty, target, question):
     report = armc.compile(Stream(), torch.randn(1, 6, 1), target).report
