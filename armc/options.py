@@ -75,6 +75,7 @@ class Options:
     int16: bool = False
     fold_quantize: bool = True
     state: Mapping[str, str | int] = field(default_factory=dict)
+    stream: Mapping[str, str] = field(default_factory=dict)
     input_format: Mapping[str, str] = field(default_factory=dict)
     output_format: Mapping[str, str] = field(default_factory=dict)
     int_io: bool = False

@@ -99,6 +99,11 @@ _INTERFACE = [
     _flag("--int-io", "", "Exchange every float input and output as integers."),
     _flag("--nhwc-io", "", "Exchange every input and output of four axes with its channels last."),
     _pairs_flag("--state", "IN=OUT", "Feed an output back to an input inside the program, such as h=1."),
+    _pairs_flag(
+        "--stream",
+        "IN=AXIS:STEP",
+        "Take STEP new frames along that axis of an input in each call, and keep what is needed as state.",
+    ),
     _flag("--fold-quantize/--no-fold-quantize", "", "Keep state in float between calls.", default=True),
 ]
 

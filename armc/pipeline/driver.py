@@ -50,7 +50,7 @@ def compile_model(model: Model, options: Options, gates: Gates, gates_of: GatesO
     report.search = chosen.search
     if chosen.traded and options.verify and not gates.has_floor:  # outside the record, which no gate may change
         report.warnings += advice.poor_outputs(report, options)
-    return Result(data, report, list(chosen.built.tosa), test_vectors, chosen.plan_file)
+    return Result(data, report, _tosa_of(chosen), test_vectors, chosen.plan_file)
 
 
 @contextlib.contextmanager
@@ -64,6 +64,10 @@ def _reproducible_torch() -> Iterator[None]:
             yield
     finally:
         torch.set_num_threads(threads)
+
+
+def _tosa_of(chosen: Chosen) -> list[bytes]:
+    return [region.tosa.data for region in chosen.built.regions]
 
 
 def _package(prepared: Prepared, chosen: Chosen, options: Options, journal: Journal) -> Assembled:
@@ -92,8 +96,8 @@ def _verify(
         written = reader.read(writer.write(assembled.methods))  # so that it judges the bytes that ship
         accuracies, test_vectors = verify.verify(
             written,
-            chosen.built.tosa,
-            prepared.exported,
+            _tosa_of(chosen),
+            prepared.source,
             chosen.module,
             prepared.samples,
             options.verify_samples,

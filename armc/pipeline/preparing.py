@@ -5,69 +5,75 @@ from dataclasses import dataclass
 
 from armc.data.slots import Slot
 from armc.frontend import edges, grids
-from armc.frontend.decompose import decompose
-from armc.frontend.export import Exported, export
 from armc.frontend.model import Model
 from armc.frontend.sample_sets import SampleSets, read_sample_sets
 from armc.ir.module import Module
 from armc.options import Options
-from armc.pipeline import checks, diagnose, repeats, verify
+from armc.pipeline import branches, checks, diagnose, repeats, verify
 from armc.pipeline.hidden_state import refuse_hidden_state
 from armc.pipeline.journal import Journal
+from armc.readers.formats import read
+from armc.readers.pytorch import TorchSource
+from armc.readers.source import Source
 from armc.rewrites.lookups import narrow_tables
 from armc.rewrites.simplify import simplify
 
 
 @dataclass(frozen=True)
 class Prepared:
-    exported: Exported
+    source: Source
     module: Module  # frozen, and still in float
     samples: SampleSets
     quantized: bool  # whether the program is to compute in integers
     weights: repeats.Fingerprints
 
+    @property
+    def exported(self) -> Source:
+        return self.source
+
 
 def prepare(model: Model, options: Options, journal: Journal, open_files: contextlib.ExitStack) -> Prepared:
     with journal.stage("export"):
-        exported = export(model)
-        journal.keep_graph("export", exported.as_text)
-    module, slots = _decomposed(exported, options, journal)
+        source = read(model)
+        model = source.model  # a file's reader adds the example inputs
+        journal.keep_graph("export", source.as_text)
+    module, slots = _decomposed(source, options, journal)
     with journal.stage("samples"):
         samples = read_sample_sets(model, slots, open_files)
-        refuse_hidden_state(exported, module, samples.calibration, verify.affordable_samples(module))
+        if isinstance(source, TorchSource):
+            refuse_hidden_state(source, module, samples.calibration, verify.affordable_samples(module))
         journal.warnings += diagnose.fixed_axes(model)
         journal.warnings += diagnose.repeated_indices(module, [samples.calibration, samples.tests])
-        if options.quantized and not exported.is_quantized:
+        if options.quantized and not source.is_quantized:
             journal.warnings += diagnose.sample_warnings(model, module, samples)
-    return _simplified(exported, module, samples, options, journal)
+            journal.warnings += branches.branch_sample_warnings(module, samples.calibration)
+    return _simplified(source, module, samples, options, journal)
 
 
 def prepare_again(prepared: Prepared, options: Options, journal: Journal) -> Prepared:
     """For other options, without exporting the model or reading its samples a second time."""
-    module, _ = _decomposed(prepared.exported, options, journal)
-    return _simplified(prepared.exported, module, prepared.samples, options, journal)
+    module, _ = _decomposed(prepared.source, options, journal)
+    return _simplified(prepared.source, module, prepared.samples, options, journal)
 
 
-def _is_quantized(exported: Exported, options: Options) -> bool:
-    if exported.is_quantized:
+def _is_quantized(source: Source, options: Options) -> bool:
+    if source.is_quantized:
         return options.resolved_target.has_int
     options.require_quantization()
     return options.quantized
 
 
-def _decomposed(exported: Exported, options: Options, journal: Journal) -> tuple[Module, dict[str, list[Slot]]]:
-    quantized = _is_quantized(exported, options)
+def _decomposed(source: Source, options: Options, journal: Journal) -> tuple[Module, dict[str, list[Slot]]]:
+    quantized = _is_quantized(source, options)
     with journal.stage("decompose"):
-        module = decompose(exported, options, quantized=quantized, warn=journal.warnings.append)
+        module = source.trace(options, quantized=quantized, warn=journal.warnings.append)
         slots = edges.shape_edges(module, options, quantized=quantized)
         journal.keep_graph("decompose", module.as_text)
     return module, slots
 
 
-def _simplified(
-    exported: Exported, module: Module, samples: SampleSets, options: Options, journal: Journal
-) -> Prepared:
-    quantized = _is_quantized(exported, options)
+def _simplified(source: Source, module: Module, samples: SampleSets, options: Options, journal: Journal) -> Prepared:
+    quantized = _is_quantized(source, options)
     with journal.stage("simplify"):
         for method in module.methods:
             simplify(method, options.resolved_target, quantized=quantized)
@@ -79,5 +85,5 @@ def _simplified(
         module.freeze()
         journal.keep_graph("simplify", module.as_text)
         weights = repeats.fingerprints(module)
-        checks.float_results_are_kept(exported, module, samples.calibration)
-    return Prepared(exported, module, samples, quantized, weights)
+        checks.float_results_are_kept(source, module, samples.calibration)
+    return Prepared(source, module, samples, quantized, weights)

@@ -11,6 +11,7 @@ from armc.report.accuracy import Accuracy, WorstSample
 from armc.report.accuracy import OutputAccuracy as OutputAccuracy
 from armc.report.accuracy import TaskScore as TaskScore
 from armc.report.inputs import FileReading
+from armc.report.streams import RealTime, Stream
 from armc.report.trades import Search, Traded
 
 SCHEMA_VERSION = 1
@@ -127,6 +128,7 @@ class Delegate:
     tosa_sha256: str | None = None
     checked_inputs: int | None = None  # on which its command stream gave the very bytes of its TOSA graph
     decoder_wait_cycles: int | None = None  # which Vela's total leaves out
+    real_time: RealTime | None = None
     floor_cycles: int | None = None
     cycles_by_use: dict[str, int] = field(default_factory=dict)  # under the names of a layer's bounds
 
@@ -182,6 +184,8 @@ class Facts:
     branches: list[Branch] = field(default_factory=list)  # each before those inside it
     repeated_weights: dict[str, int] = field(default_factory=dict)  # of each layer that an earlier delegate holds too
     best_setting: Setting | None = None
+    stream: Stream | None = None
+    calls_per_second: float | None = None  # where the rate of its input is known
 
     @property
     def ports(self) -> list[tuple[str, Port]]:
