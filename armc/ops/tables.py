@@ -13,7 +13,8 @@ from torch import Tensor
 from armc.core.errors import Refusal
 from armc.core.qparams import INT16, INT32, QParams
 from armc.core.torch_private import OpOverload
-from armc.ir.graph import Lowering, Node, Op, Traced
+from armc.ir.graph import Lowering, Node, Traced
+from armc.ir.interfaces import ChannelWise
 from armc.ir.planned import Range
 from armc.ops.registry import CONVERSIONS, declare
 from armc.tosa import build
@@ -27,7 +28,7 @@ ZOOM = 32
 
 
 @dataclass(frozen=True, eq=False)
-class Table(Op):
+class Table(ChannelWise):
     function: Callable[[Tensor], Tensor]
     name: str | None = None  # of the ATen operator, unless it stands for several
     domain: Range | None = None  # what its operand cannot leave, whatever the input

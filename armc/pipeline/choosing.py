@@ -59,7 +59,7 @@ def _searched(prepared: Prepared, builder: Builder, gates: Gates, gates_of: Gate
     with journal.stage("search" if options.minimize else "fit"):
         searching = Searching(prepared.module, prepared.samples.calibration, builder)
         if options.minimize:
-            searching.minimize(options.minimize, prepared.exported.model, gates, gates_of)
+            searching.minimize(options.minimize, prepared.source.model, gates, gates_of)
     calibration = searching.planner.calibration
     with journal.stage("quantize"):
         journal.warnings += _range_warnings(prepared, calibration, searching.planner.untraded, options)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from armc.ir.graph import Node, Op
+from armc.ir.interfaces import keeps_channels_apart
 from armc.ir.module import Module
 from armc.quantization.calibration import Calibration
 
@@ -44,8 +45,8 @@ def channel_links(module: Module) -> list[ChannelLink]:
     links = []
     for layer in filter(_mixes_channels, module.nodes()):
         steps = [layer]
-        while steps[-1].is_private and (user := steps[-1].users[0]).op.keeps_channels_apart(user):
-            steps.append(user)
+        while steps[-1].is_private and keeps_channels_apart(steps[-1].users[0]):
+            steps.append(steps[-1].users[0])
         if all(map(_mixes_channels, steps[-1].users)) and not any(step.exits or step.tie for step in steps):
             links.append(ChannelLink(tuple(steps)))
     return links

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from armc.ir.graph import Node
+from armc.ir.interfaces import commutes_with_channel_scales
 from armc.ir.module import Module
 from armc.ops.convolution import Conv
 from armc.quantization.draft import Draft
@@ -42,8 +43,8 @@ def find_links(draft: Draft) -> list[Link]:
     links = []
     for node in (node for node in draft.nodes if node.op.has_free_weights):
         steps = [node]
-        while steps[-1].is_private and (user := steps[-1].users[0]).op.commutes_with_channel_scales(user):
-            steps.append(user)
+        while steps[-1].is_private and commutes_with_channel_scales(steps[-1].users[0]):
+            steps.append(steps[-1].users[0])
         is_plain = not any(draft.has_hints(step) or step.tie or step.exits for step in steps)
         readers = [reader.op for reader in steps[-1].users]
         if is_plain and all(reader.has_free_weights and reader.coarse_steps is None for reader in readers):

@@ -8,6 +8,7 @@ import itertools
 from armc.core.dag import ordered
 from armc.core.errors import ArmcError
 from armc.ir.graph import Node, Op
+from armc.ir.interfaces import on_rows
 from armc.ir.module import Module
 from armc.ops.movement import Concat, Slice
 from armc.search.recipe import Bands
@@ -16,7 +17,7 @@ _ENDS, _COUNTS = 2, (2, 4)
 
 
 def _is_local(node: Node) -> bool:
-    return node.rank == 4 and bool(node.inputs) and node.op.on_rows(node, range(1)) is not None
+    return node.rank == 4 and bool(node.inputs) and on_rows(node, range(1)) is not None
 
 
 def _stage(end: Node) -> list[Node] | None:
@@ -63,7 +64,7 @@ def _like(node: Node, op: Op, inputs: list[Node], height: int) -> Node:
 def _band(stage: list[Node], rows: range) -> Node:
     needed, steps = {stage[-1]: rows}, {}
     for node in reversed(stage):
-        found = node.op.on_rows(node, needed[node])
+        found = on_rows(node, needed[node])
         assert found
         steps[node] = found
         for x in node.inputs:
