@@ -23,6 +23,7 @@ _WINDOWS = (*_LAYERS, "MAX_POOL2D", "AVG_POOL2D")
 _FUSED, _JOINS = ("RESCALE", "CLAMP", "TABLE"), ("CONCAT", "PAD")
 _SCALING = (*_LAYERS, *INT32_ONLY, "MATMUL", "TABLE", "RESIZE")
 _UNSCALED = ("MAX_POOL2D", "SELECT", "BITWISE_AND", "BITWISE_OR", "BITWISE_XOR")
+_CHAINED, _LONGEST_CHAIN = (*(op for op in INT32_ONLY if op != "REDUCE_SUM"), "SELECT"), 4  # on the U85
 
 Affected = Callable[[Npu], bool]
 
@@ -257,6 +258,45 @@ def wide_rescale_beside_a_join(node: Value) -> Value | None:
     """From or to int32, it becomes a multiplication that writes to the start of the joined tensor."""
     is_wide = _is_loose(node) and "int32" in (node.dtype, node.inputs[0].dtype)
     return _on_its_own(node) if is_wide and (_is_after_join(node) or _is_before_join(node)) else None
+
+
+@_workaround("wide rescale of a slice", _u55)
+def wide_rescale_of_a_slice(node: Value) -> Value | None:
+    """From int16 to int32, it becomes two operations that read the whole tensor and lose the slice."""
+    is_widening = _is_loose(node) and (node.inputs[0].dtype, node.dtype) == ("int16", "int32")
+    return _on_its_own(node) if is_widening and build.viewed(node.inputs[0]).op == "SLICE" else None
+
+
+def _tables_chained_before(x: Value, steps: int = 0) -> Iterator[Value]:
+    """Those whose result may reach this tensor inside the NPU, through elementwise operations."""
+    if not x.is_private:
+        return
+    if x.op == "TABLE":
+        if steps:
+            yield x
+    elif _is_transparent(x):
+        yield from _tables_chained_before(x.inputs[0], steps)
+    elif x.op in _CHAINED and steps + 1 < _LONGEST_CHAIN:
+        for operand in x.inputs:
+            yield from _tables_chained_before(operand, steps + 1)
+
+
+@_workaround("two tables in a chain", _u85)
+def table_apart_from_chain(node: Value) -> Value | None:
+    """A chain's tables are all loaded before it starts, and a 16-bit one fills their memory. A pool ends a chain."""
+    if node.op != "TABLE":
+        return None
+    x, table = node.inputs
+    if not any(_cannot_both_be_loaded(table, other.inputs[1]) for other in _tables_chained_before(x)):
+        return None
+    picture = build.reshape(x, x.shape if x.rank == 4 else build.four_axes(x.shape))
+    copy = Value("MAX_POOL2D", [picture], x.qparams, kernel=(1, 1), stride=(1, 1), pad=(0, 0, 0, 0))
+    return _with_inputs(node, [build.reshape(copy, x.shape), table])
+
+
+def _cannot_both_be_loaded(first: Value, second: Value) -> bool:
+    is_wide = "int16" in (first.dtype, second.dtype)
+    return is_wide and not np.array_equal(first.attrs["values"], second.attrs["values"])
 
 
 @_workaround("shared rescale", _all)

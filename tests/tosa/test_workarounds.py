@@ -55,6 +55,11 @@ def twice_masked(x, y, keep):
     return x.tanh() * rows, y.tanh() * rows
 
 
+def negated_half(layer, x):
+    y = layer(x)
+    return torch.where(y[:, 17:] < 0, y[:, :17].abs(), y[:, 17:]), y
+
+
 def outer_sum(x):
     row = x.tanh()
     return row + row[:, None]
@@ -144,6 +149,8 @@ FAULTS = [
         lambda: lambda cache, at, row: cache.index_copy(0, at, row)[8:] * row,
         lambda: (torch.randn(16, 64), torch.randint(8, 16, (1,)), torch.randn(1, 64)),
     ),
+    Fault("two tables in a chain", U85, lambda: lambda x, y: (x.tanh() * y).sigmoid(), [(4, 16)] * 2, int16=True),
+    Fault("wide rescale of a slice", U55, lambda: Function(negated_half, nn.Linear(8, 34)), (1, 8), int16=True),
     Fault("empty input", U85, lambda: nn.Conv2d(16, 16, 2, 1, 1, 3), (1, 16, 2, 2), form="convolution"),
 ]
 
