@@ -65,7 +65,11 @@ def class_names(folder: Path) -> list[str]:
 
 
 def listed(names: Sequence[object]) -> str:
-    return ", ".join(map(str, names[:3])) + f" and {len(names) - 3} more" * (len(names) > 3)
+    return ", ".join(map(str, names[:3])) + and_more(len(names) - 3)
+
+
+def and_more(count: int) -> str:
+    return f" and {count} more" if count > 0 else ""
 
 
 def _is_hidden(path: Path) -> bool:

@@ -5,13 +5,16 @@ import statistics
 import torch
 from torch import Tensor
 
+from armc.data.folders import and_more
 from armc.data.scores import Error, class_axis, decibels
+from armc.report.accuracy import POOR_DB
 
 RUINED_DB = 10
+_HIDDEN_DB = 6  # by which the pooled figure must flatter the median sample to mislead
 _MIN_VALUES = 8  # for a spread that means something
 _FEW_CHANNELS = 8
 _FLOAT_NOISE = 1e-5
-_DROWNED = 12  # times fainter than the loudest channel, with which it shares a grid
+_DROWNED = 12  # times smaller than the largest channel, with which it shares a scale
 _PROBABILITY_ERROR = 0.03  # a rare class is lost in the first steps of 0..1, and nobody minds
 
 
@@ -81,11 +84,11 @@ class _ChannelErrors(Channels):
         ruined = self.drowned & (ratios < 10 ** (RUINED_DB / 10)) & ~harmless
         if not ruined.any():
             return None
-        worst, loudest = int(ratios.masked_fill(~ruined, torch.inf).argmin()), int(self.squares.argmax())
-        others = f" and {int(ruined.sum()) - 1} more" * (int(ruined.sum()) > 1)
+        worst, largest = int(ratios.masked_fill(~ruined, torch.inf).argmin()), int(self.squares.argmax())
+        others = and_more(int(ruined.sum()) - 1)
         return (
             f"channel {worst} of axis {self.axis}{others} ruined, at {decibels(float(ratios[worst]), 1):.1f} dB about "
-            f"its mean: it spans {self.span(worst)}, and channel {loudest} spans {self.span(loudest)}"
+            f"its mean: it spans {self.span(worst)}, and channel {largest} spans {self.span(largest)}"
         )
 
     def span(self, channel: int) -> str:
@@ -101,8 +104,8 @@ def channel_axes(shape: tuple[int, ...], first: int | None = None) -> list[int]:
 class Parts(Error):
     """The error of one output, by sample and by channel too."""
 
-    def __init__(self, axis: int | None = None) -> None:
-        super().__init__(axis)
+    def __init__(self, class_axis: int | None = None) -> None:
+        super().__init__(class_axis)
         self.samples: list[tuple[float, float]] = []  # the signal and the noise of each
         self.channels: list[_ChannelErrors] = []
         self.whole, self.is_float = Channels(0, 1), True
@@ -111,7 +114,8 @@ class Parts(Error):
         signal, error = super().add(expected, actual)
         self.is_float = expected.is_floating_point()
         if not self.samples and self.is_float:
-            self.channels = [_ChannelErrors(at, signal.shape[at]) for at in channel_axes(signal.shape, self.axis)]
+            axes = channel_axes(signal.shape, self.class_axis)
+            self.channels = [_ChannelErrors(axis, signal.shape[axis]) for axis in axes]
         self.samples.append((float(signal.square().sum()), float(error.square().sum())))
         if signal.numel():
             self.whole.add(signal.flatten())
@@ -128,13 +132,20 @@ class Parts(Error):
         return decibels(float(self.whole.variance) * self.whole.count, self.noise)
 
     @property
+    def median_sample_snr_db(self) -> float | None:
+        ratios = [decibels(signal, noise) for signal, noise in self.samples if signal]
+        return statistics.median_low(ratios) if ratios else None
+
+    @property
     def worst_sample(self) -> tuple[float, int] | None:
         return min(((decibels(*each), at) for at, each in enumerate(self.samples) if each[0]), default=None)
 
     @property
     def worst_channel(self) -> tuple[float, int] | None:
-        pairs = (zip(each.squares.tolist(), each.noise.tolist(), strict=True) for each in self.channels[:1])
-        return min(((decibels(*pair), at) for each in pairs for at, pair in enumerate(each) if pair[0]), default=None)
+        if not self.channels:
+            return None
+        powers = zip(self.channels[0].squares.tolist(), self.channels[0].noise.tolist(), strict=True)
+        return min(((decibels(*pair), at) for at, pair in enumerate(powers) if pair[0]), default=None)
 
     def ruin(self, numbers: list[int]) -> str | None:
         """What is ruined, as the end of a sentence that begins "The output has". `numbers` are the samples' own."""
@@ -144,21 +155,23 @@ class Parts(Error):
         if centred is not None and centred < RUINED_DB and self.whole.varies:
             span = f"{float(self.whole.low):.6g} to {float(self.whole.high):.6g}"
             return f"its variation ruined, at {centred:.1f} dB about its mean: it spans only {span}"
-        if self.whole.are_probabilities:  # a doubtful sample may tip over, which agreement and top-1 show
+        # A doubtful sample may tip over, which agreement and top-1 show. Small scores are no probabilities.
+        if self.whole.are_probabilities and (self.whole.high > 0.5 or self.class_axis is not None):
             return None
         return self._ruined_samples(numbers) or next(filter(None, (each.ruin() for each in self.channels)), None)
 
     def _ruined_samples(self, numbers: list[int]) -> str | None:
-        ratios = [(decibels(*each), number) for each, number in zip(self.samples, numbers, strict=False) if each[0]]
-        if not ratios:
+        median = self.median_sample_snr_db
+        if median is None:
             return None
-        if (median := statistics.median_low(ratio for ratio, _ in ratios)) < RUINED_DB:
-            loudest = numbers[self.samples.index(max(self.samples))]
-            return f"most samples ruined, at {median:.1f} dB or less: the figure is that of the loudest, {loudest}"
-        # A quiet sample has a low ratio and no more error than the others.
+        if median < min(POOR_DB, self.snr_db - _HIDDEN_DB):
+            largest = numbers[self.samples.index(max(self.samples))]
+            state = "ruined" if median < RUINED_DB else "poor"
+            return f"most samples {state}, at {median:.1f} dB or less: large ones, such as {largest}, set the figure"
+        # A small sample has a low ratio and no more error than the others.
         usual = statistics.median_low(signal for signal, _ in self.samples if signal)
         wrong = [at for at, (signal, noise) in enumerate(self.samples) if noise > max(signal, usual) / 2]
         if not wrong:
             return None
-        others = f" and {len(wrong) - 1} more" * (len(wrong) > 1)
+        others = and_more(len(wrong) - 1)
         return f"sample {numbers[wrong[0]]}{others} ruined, at {decibels(*self.samples[wrong[0]]):.1f} dB"

@@ -39,21 +39,25 @@ class Samples:
         self.slots, self._methods = slots, methods or {}
         self.starts: set[int] = set()  # where a new sequence begins, from the initial state
         self.labels: list[Any] = []  # one for each sample, and None for a sample that has none
-        self.classes: list[str] = []  # the folders' names, if they gave the labels
+        self.files: list[str | None] = []  # that each sample came from
+        self.numbers: list[int] = []  # that each had when it was read, before any selection
+        self.classes: list[str] = []  # the labels' names, if folders or words gave them
         self._places: list[tuple[int, str | None]] = []
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115
 
     def close(self) -> None:
         self._spool.close()
 
-    def append(self, sample: Sample, label: Any = None) -> None:
+    def append(self, sample: Sample, label: Any = None, file: str | None = None) -> None:
         try:
             self._places.append((self._spool.seek(0, 2), method_of(sample)))
             self._spool.write(b"".join(tensor.contiguous().numpy().tobytes() for tensor in sample))
             self._spool.flush()
         except OSError as error:
             raise ArmcError(f"cannot keep the samples in {tempfile.gettempdir()}: {error.strerror}") from error
+        self.numbers.append(len(self.labels))
         self.labels.append(label)
+        self.files.append(file)
 
     def __len__(self) -> int:
         return len(self._places)
@@ -79,7 +83,16 @@ class Samples:
     def sequences(self) -> list[range]:
         return list(itertools.starmap(range, itertools.pairwise(sorted({0, *self.starts, len(self)}))))
 
+    def past(self, warm_up: int) -> list[int]:
+        """The places of all but the first so many samples of each sequence."""
+        return [at for sequence in self.sequences for at in sequence[warm_up:]]
+
+    @property
+    def methods(self) -> list[str | None]:
+        return [method for _, method in self._places]
+
     def numbers_of(self, method: str) -> list[int]:
+        """Their places among these samples."""
         return [number for number, (_, name) in enumerate(self._places) if name in (None, method)]
 
     def of(self, method: str) -> Self:
@@ -92,6 +105,7 @@ class Samples:
         """Some of the samples, with their labels, from the same spool. Sequences stay apart."""
         part, indices = copy.copy(self), list(indices)
         part._places, part.labels = [self._places[at] for at in indices], [self.labels[at] for at in indices]
+        part.files, part.numbers = [self.files[at] for at in indices], [self.numbers[at] for at in indices]
         sequence_of = [number for number, each in enumerate(self.sequences) for _ in each]
         part.starts = {n for n, at in enumerate(indices) if not n or sequence_of[at] != sequence_of[indices[n - 1]]}
         return part

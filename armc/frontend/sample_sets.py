@@ -9,11 +9,11 @@ from armc.core.errors import ArmcError
 from armc.core.sources import user_code
 from armc.data import screening
 from armc.data.calls import CallReader
-from armc.data.folders import listed
 from armc.data.reader import Reader
 from armc.data.samples import Samples
-from armc.data.scores import Outputs, OwnMetric, Task, TopOne, Unscorable
+from armc.data.scores import Outputs, Unscorable
 from armc.data.slots import Slot
+from armc.data.tasks import OwnMetric, Task
 from armc.frontend.model import Model
 
 
@@ -75,19 +75,5 @@ def task_for(model: Model, samples: Samples, names: Sequence[str], examples: Out
     if not samples.is_labelled:
         some = any(label is not None for label in samples.labels)
         raise Unscorable("only some of the samples have labels" if some else "the samples have no labels")
-    if model.metric:
-        return OwnMetric(model.metric, names, model.folder)
-    task = TopOne.fitting(examples, samples.labels)
-    if (folders := samples.classes) and task.axis is not None:
-        if len(folders) != (classes := examples[task.output].shape[task.axis]):
-            reason = f"there are {len(folders)} subfolders ({listed(folders)}) for {classes} classes"
-            if model.tests is None:  # those of calibration samples may as well be days or devices
-                raise Unscorable(reason)
-            model.remarks.warn(f"{reason}, so top-1 may be wrong: add an empty one for each class that has no samples")
-        elif all(map(str.isdecimal, folders)) and folders != sorted(folders, key=int):
-            at = next(at for at, name in enumerate(sorted(folders, key=int)) if name != folders[at])
-            model.remarks.warn(
-                f"the subfolder {folders[at]} is class {at}, since names sort as text, as in torchvision's "
-                "ImageFolder. If they are the classes' numbers, pad them with zeros."
-            )
-    return task
+    assert model.metric
+    return OwnMetric(model.metric, names, model.folder)

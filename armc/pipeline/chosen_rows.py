@@ -1,12 +1,15 @@
 """Rows that topk chose are a set: where scores nearly tie, rounding may swap two rows, or the last for the next."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor, fx
-from torch.export import ExportedProgram
-from torch.export.graph_signature import OutputKind
+from torch import Tensor
+
+from armc.ir.graph import Node
+from armc.ir.module import Method
+from armc.ops.portable import Call, Portable
 
 _SAME_ROW = 0.1  # of the rows' variance. Two rows that have nothing to do with each other are 2 apart.
 
@@ -52,33 +55,30 @@ def _distances(wanted: Tensor, found: Tensor) -> Tensor:
     return torch.cdist(wanted.double(), found.double()).square() / (spread + 1e-30)
 
 
-def find_chosen_rows(program: ExportedProgram, left_out: Sequence[int] = ()) -> list[ChosenRows]:
-    """Follows the axis of each topk to the outputs. `left_out` are those of the model that the program lacks."""
-    chooser: dict[fx.Node, fx.Node] = {}
-    axes: dict[fx.Node, int] = {}
-    for node in program.graph.nodes:
-        if node.target is torch.ops.aten.topk.default:
-            rank = len(_shape(node))
-            chooser[node], axes[node] = node, (*node.args, node.kwargs.get("dim", -1))[2] % max(rank, 1)
-        elif source := next((each for each in node.all_input_nodes if each in chooser), None):
-            count, shape = _shape(source)[axes[source] :][:1], _shape(node)
-            if fitting := [axis for axis, size in enumerate(shape) if (size,) == count and size > 1]:
-                chooser[node], axes[node] = chooser[source], axes[source] if axes[source] in fitting else fitting[0]
-    results = zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True)
-    outputs = [x for spec, x in results if spec.kind == OutputKind.USER_OUTPUT and isinstance(x, (fx.Node, int, float))]
-    groups: dict[tuple[fx.Node, int], ChosenRows] = {}
-    for at, node in enumerate(each for index, each in enumerate(outputs) if index not in left_out):
-        if node in chooser:
-            batches = torch.Size(_shape(node)[: axes[node]]).numel()
+def find_chosen_rows(method: Method) -> list[ChosenRows]:
+    """Follows the axis of each topk to the outputs."""
+    chooser: dict[Node, Call] = {}
+    axes: dict[Node, int] = {}
+    # A topk's values alone are sorted, and compare as they are. Only its indices choose rows.
+    with_indices = {node.op.call for node in method.graph.nodes() if _is_topk(node) and node.op.result == 1}
+    for node in method.graph.nodes():
+        if _is_topk(node) and node.op.call in with_indices:
+            args, kwargs = node.op.call.arguments(node.inputs)
+            dim = args[2] if len(args) > 2 else kwargs.get("dim", -1)
+            chooser[node], axes[node] = node.op.call, dim % max(node.rank, 1)
+        elif source := next((each for each in node.inputs if each in chooser), None):
+            count = source.shape[axes[source]] if source.rank else 1
+            fitting = [axis for axis, size in enumerate(node.shape) if size == count > 1]
+            if fitting:
+                chooser[node] = chooser[source]
+                axes[node] = axes[source] if axes[source] in fitting else fitting[0]
+    groups: dict[tuple[Call, int], ChosenRows] = {}
+    for at, node in enumerate(method.graph.outputs[: len(method.outputs)]):
+        if node in chooser and not method.outputs[at].format.nhwc:
+            batches = math.prod(node.shape[: axes[node]])
             groups.setdefault((chooser[node], batches), ChosenRows()).axes[at] = axes[node]
-    return [group for (topk, _), group in groups.items() if _has_indices(topk)]
+    return list(groups.values())
 
 
-def _shape(node: fx.Node) -> tuple[int, ...]:
-    value = node.meta.get("val")
-    return tuple(getattr(value[0] if isinstance(value, (tuple, list)) and value else value, "shape", ()))
-
-
-def _has_indices(topk: fx.Node) -> bool:
-    """The values alone are sorted, and compare as they are."""
-    return any(user.args[1:] == (1,) and user.users for user in topk.users)
+def _is_topk(node: Node) -> bool:
+    return isinstance(node.op, Portable) and node.op.call.func is torch.ops.aten.topk.default

@@ -7,22 +7,22 @@ from typing import NamedTuple
 from torch import Tensor
 
 from armc import native
-from armc.data.parts import Parts
+from armc.data import sampling
 from armc.data.samples import Sample, Samples
-from armc.data.scores import Task, Unscorable
-from armc.frontend.export import Exported, Reference
-from armc.frontend.sample_sets import SampleSets, task_for
+from armc.frontend.sample_sets import SampleSets
 from armc.ir.graph import Node
 from armc.ir.module import Method, Module
 from armc.ops.convolution import Conv
-from armc.pipeline.chosen_rows import find_chosen_rows
+from armc.pipeline.judging import Judge
 from armc.pte import program
 from armc.pte.bundle import TestVectors
-from armc.report.model import POOR_DB, Accuracy, OutputAccuracy, TaskScore
+from armc.readers.source import Source
+from armc.report.accuracy import Accuracy
 from armc.runtime.delegates import Runner, runner_for
 from armc.runtime.ethos_u import Interpreter
 from armc.runtime.executor import Executor
 from armc.runtime.machine import load_methods
+from armc.search.fitting_set import branch_tags
 
 # In multiply-accumulates, of which the reference model does about half a billion in a second.
 WORK = 2_000_000_000
@@ -49,12 +49,12 @@ def affordable_samples(module: Module, npu_operations: int = 0) -> int:
     return max(least, min(MAX_SAMPLES, WORK // each_call))
 
 
-def float_results(exported: Exported, module: Module, samples: Samples | Sequence[Sample]) -> Iterator[list[Tensor]]:
+def float_results(source: Source, module: Module, samples: Samples | Sequence[Sample]) -> Iterator[list[Tensor]]:
     """What the user's own module gives for each sample, laid out as the program's outputs."""
     starts = {0, *getattr(samples, "starts", ())}
     for index, sample in enumerate(samples):
         if index in starts:
-            reference = Reference(exported.module, exported.model)
+            reference = source.original()
             carried = {name: state.initial for name, state in module.states.items()}
         method, supply = module.method_for(sample), iter(sample)
         looped = dict(zip(method.loops.values(), method.states[len(method.states) - len(method.loops) :], strict=True))
@@ -101,13 +101,16 @@ def executed(
         yield method.name, [port.decode(x) for port, x in zip(method.outputs, call.outputs, strict=True)]
 
 
-def _chosen(module: Module, tests: Samples, count: int) -> list[int]:
-    """About `count` samples, and more if it takes more to reach each method."""
-    firsts = [number for method in module.methods for number in tests.numbers_of(method.name)[:1]]
-    if module.states:
-        return list(range(max(count, max(firsts) + 1)))
-    stride = len(tests) if tests.is_labelled else count  # labelled samples often come sorted by class
-    return sorted({*firsts, *(n * stride // count for n in range(count))})
+def _tests_to_run(module: Module, tests: Samples, count: int | None, npu_operations: int) -> Samples:
+    """`count` is of the calls that are scored."""
+    available = len(tests.past(module.warm_up_calls))
+    if not count:
+        count = affordable_samples(module, npu_operations) * available // len(tests)
+        count = max(count, MIN_CALLS_WITH_STATE if module.states else 1)
+    if count >= available:
+        return tests
+    tags = branch_tags(module, tests)
+    return sampling.spread(tests, count, has_state=bool(module.states), tags=tags, warm_up=module.warm_up_calls)
 
 
 def _test_cases(module: Module, tests: Samples, chosen: Sequence[int]) -> list[int]:
@@ -122,27 +125,34 @@ def _test_cases(module: Module, tests: Samples, chosen: Sequence[int]) -> list[i
 def verify(
     written: Sequence[program.Method],
     tosa: Sequence[bytes],
-    exported: Exported,
+    source: Source,
     module: Module,
     samples: SampleSets,
     count: int | None,
     counter: Callable[[int, int], None] = lambda done, total: None,
+    float_module: Module | None = None,
 ) -> tuple[list[Accuracy | None], TestVectors]:
     """The accuracy of each method that a sample calls."""
     written = written[: len(module.methods)]
     runners = _runners(written, tosa)
     operations = sum(len(each.operations) for each in runners.values() if isinstance(each, Interpreter))
-    numbers = _chosen(module, samples.tests, min(count or affordable_samples(module, operations), len(samples.tests)))
-    tests, cases = samples.tests.select(numbers), _test_cases(module, samples.tests, numbers)
-    judges = {method.name: _Judge(exported, method, samples) for method in module.methods}
+    tests = _tests_to_run(float_module or module, samples.tests, count, operations)
+    scored = set(tests.past(module.warm_up_calls))
+    place_of = {number: at for at, number in enumerate(samples.tests.numbers)}
+    numbers = [place_of[number] for number in tests.numbers]
+    cases = _test_cases(module, samples.tests, numbers)
+    float_module = float_module or module
+    judges = {method.name: Judge(source.model, float_module, method, samples) for method in float_module.methods}
     calls, kept = _run(written, runners.__getitem__, module, tests), []
-    for at, (call, expected) in enumerate(zip(calls, float_results(exported, module, tests), strict=True)):
+    for at, (call, expected) in enumerate(zip(calls, float_results(source, module, tests), strict=True)):
         method = module.method_for(tests[at])
-        kept += [call] * (at < len(cases))
-        actual = [port.decode(x) for port, x in zip(method.outputs, call.outputs, strict=True)]
-        judges[method.name].add(expected, actual, numbers[at])
-        judges[method.name].arms.append(call.arms)
-        counter(at + 1, len(numbers))
+        if at < len(cases):
+            kept.append(call)
+        if at in scored:
+            actual = [port.decode(x) for port, x in zip(method.outputs, call.outputs, strict=True)]
+            judges[method.name].add(expected, actual, tests.numbers[at], tests.labels[at])
+            judges[method.name].branches_taken.append(call.arms)
+        counter(at + 1, len(tests))
     on_board = samples.tests.select(cases)
     if cases != numbers[: len(cases)]:
         on_board.starts = {0}
@@ -158,65 +168,3 @@ def verify(
 def _output_steps(method: Method) -> Iterator[float]:
     for port, node in zip(method.outputs, method.graph.outputs, strict=False):
         yield 1 if port.qparams else node.qparams.scale if node.is_float and node.qparams.is_narrow else 0
-
-
-class _Judge:
-    """Takes the float model's outputs and the program's, one sample at a time."""
-
-    def __init__(self, exported: Exported, method: Method, samples: SampleSets) -> None:
-        self.model, self.ports, self.samples = exported.model, method.outputs, samples
-        self.own_tests = samples.tests.of(method.name)
-        self.parts = [Parts() for _ in self.ports]
-        self.chosen_rows = find_chosen_rows(exported.programs[method.name], list(method.loops))
-        self.numbers: list[int] = []
-        self.arms: list[list[bool]] = []
-        self.task: Task | None = None
-        self.kept: tuple[list[object], list[object]] = ([], [])
-
-    def add(self, expected: list[Tensor], actual: list[Tensor], number: int) -> None:
-        expected, actual = (
-            [port.in_model_layout(x) for port, x in zip(self.ports, side, strict=True)] for side in (expected, actual)
-        )
-        if not self.numbers and self.ports:
-            self._choose_task(expected)
-        self.numbers.append(number)
-        if self.task:
-            for kept, outputs in zip(self.kept, (expected, actual), strict=True):
-                kept.append(self.task.keep(list(outputs), self.samples.tests.labels[number]))
-        for rows in self.chosen_rows:
-            rows.align(expected, actual)
-        for parts, *pair in zip(self.parts, expected, actual, strict=True):
-            parts.add(*pair)
-
-    def _choose_task(self, examples: list[Tensor]) -> None:
-        model, tests = self.model, self.own_tests
-        try:
-            self.task = task_for(model, tests, [port.name for port in self.ports], examples)
-        except Unscorable as reason:
-            named = model.test_labels if self.samples.source == "test" else model.calibration_labels
-            if model.metric:
-                model.remarks.warn(f"Metric is not used: {reason}")
-            elif any(label is not None for label in tests.labels):
-                say = model.remarks.note if named is None else model.remarks.warn
-                say(f"there is no top-1: {reason}. For another score, define Metric(outputs, labels).")
-
-    def accuracy(self) -> Accuracy:
-        outputs = list(map(self._output, range(len(self.ports))))
-        score = TaskScore(self.task.name, *map(self.task.total, self.kept)) if self.task else None
-        by_branch = [sum(taken) for taken in zip(*self.arms, strict=True)]
-        return Accuracy(len(self.numbers), len(self.own_tests), self.samples.source, outputs, score, by_branch)
-
-    def _output(self, index: int) -> OutputAccuracy:
-        parts = self.parts[index]
-        found = OutputAccuracy(
-            self.ports[index].name, parts.snr_db, parts.largest, parts.agreement, parts.centred_snr_db
-        )
-        found.holds_integers = not parts.is_float
-        if worst := parts.worst_sample:
-            found.worst_sample_snr_db, found.worst_sample = worst[0], self.numbers[worst[1]]
-        found.worst_channel_snr_db, found.worst_channel = parts.worst_channel or (None, None)
-        if rows := next((each for each in self.chosen_rows if index in each.axes), None):
-            found.top1_agreement, found.rows_in_common = None, rows.common / rows.rows
-        elif parts.snr_db >= POOR_DB:
-            found.ruined = parts.ruin(self.numbers)
-        return found

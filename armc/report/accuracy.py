@@ -64,6 +64,21 @@ class TaskScore:
 
 
 @dataclass
+class WorstSample:
+    number: int
+    snr_db: float  # of its worst output
+    label: str | None = None
+    float_model: str | None = None  # the class that it gives
+    program: str | None = None
+    file: str | None = None  # in the report of a compile alone: the program's record holds none of the user's paths
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether only the program gets it wrong."""
+        return self.label == self.float_model != self.program
+
+
+@dataclass
 class Accuracy:
     samples: int
     available_samples: int
@@ -71,6 +86,9 @@ class Accuracy:
     outputs: list[OutputAccuracy]
     task: TaskScore | None = None
     samples_by_branch: list[int] = field(default_factory=list)  # that took each of the method's branches
+    # On which the program entered that branch more or less often than the float model.
+    samples_astray_by_branch: list[int] = field(default_factory=list)
+    worst_samples: list[WorstSample] = field(default_factory=list)
 
     @property
     def snr_db(self) -> float | None:
@@ -79,16 +97,3 @@ class Accuracy:
     @property
     def is_sound(self) -> bool:
         return not any(output.is_poor or output.ruined for output in self.outputs)
-
-
-@dataclass
-class WorstSample:
-    """It names one of the user's files, so it stays out of the program's record."""
-
-    method: str
-    number: int
-    file: str | None
-    snr_db: float  # of its worst output
-    label: str | None = None
-    float_model: str | None = None  # the class that it gives
-    program: str | None = None

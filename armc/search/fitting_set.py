@@ -1,40 +1,110 @@
 """The calibration samples in two parts: one to fit on, and one to judge on."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from armc.core.errors import ArmcError
+from armc.core.remarks import Remarks
+from armc.data import sampling
 from armc.data.samples import Samples
+from armc.frontend.sample_sets import SampleSets
+from armc.ir.flow import structure
 from armc.ir.graph import Node, Step
 from armc.ir.module import Module
 from armc.ir.walk import walk
 from armc.quantization.simulator import Batches, in_float
 
 MIN_SAMPLES = 16
-_BLOCKS = 16
+FEWEST_TO_JUDGE = MIN_SAMPLES // 2
+_MOST_SAMPLES = 4096  # since each is compared with each
 _ELEMENTS = 2**27  # of all the tensors of all the rows, which sets the time of a trial
 _FEWEST_ROWS, _MOST_ROWS = 64, 768
 
 
-def split(samples: Samples, *, has_state: bool) -> tuple[Samples, Samples]:
-    """Neighbours stay together, as they may be windows of one recording. Labelled samples may be sorted by class."""
-    if (count := len(samples)) < MIN_SAMPLES:
+@dataclass(frozen=True)
+class Halves:
+    fitted: Samples
+    judged: Samples
+    unjudged: frozenset[str]  # the nodes that too few of the judging samples run, which must not be compressed
+
+
+def halves(module: Module, samples: Samples) -> Halves:
+    count, has_state = len(samples), bool(module.states)
+    if count < MIN_SAMPLES:
         raise ArmcError(
             f"--minimize and --plan need {MIN_SAMPLES} calibration samples or more, half to fit on and half to judge "
             f"on, and there {'is' if count == 1 else 'are'} {count}: give more with --calibration"
         )
     if not has_state:
-        size = 1 if samples.is_labelled else count // _BLOCKS
-        runs = [range(start, min(start + size, count)) for start in range(0, count, size)]
-    elif max(map(len, runs := samples.sequences)) > 3 * count // 4:
-        runs = [range(count // 2), range(count // 2, count)]
-    parts: tuple[list[int], list[int]] = ([], [])
-    for run in runs:
-        min(parts, key=len).extend(run)
-    return samples.select(parts[0]), samples.select(parts[1])
+        samples = sampling.spread(samples, _MOST_SAMPLES, has_state=False)
+    tags = branch_tags(module, samples)
+    fitted, judged = sampling.halve(samples, has_state=has_state, tags=tags)
+    if not judged:
+        raise ArmcError(
+            "--minimize and --plan have no calibration sample left to judge on, since each sequence is the only one "
+            "to take some branch or method: give more with --calibration"
+        )
+    judges = Counter(tag for at in judged for tag in tags[at])
+    unjudged: set[str] = set()
+    for method in module.methods:
+        if not judges[method.name]:
+            unjudged.update(node.name for node in method.graph.nodes())
+        for flow in structure(method.graph).flows():
+            for branch, block in flow.arms.items():
+                if judges[branch] < FEWEST_TO_JUDGE:
+                    unjudged.update(step.name for step in block.steps if isinstance(step, Node))
+    return Halves(samples.select(fitted), samples.select(judged), frozenset(unjudged))
+
+
+def with_unfitted_tests(module: Module, samples: SampleSets, remarks: Remarks) -> SampleSets:
+    """For verifying what a search chose: the calibration samples that it was fitted on would flatter it."""
+    if samples.source == "test":
+        return samples
+    judged = halves(module, samples.calibration).judged
+    remarks.note(f"verified on the {len(judged):,} calibration samples that the weights were not fitted on")
+    distinct = len(sampling.near_copies(judged))
+    if not module.states and distinct < min(FEWEST_TO_JUDGE, len(judged) // 2):
+        remarks.warn(
+            f"the {len(judged):,} samples that judged this build are near copies of only {distinct}, so other inputs "
+            "may fare much worse: give more varied calibration samples, or --test-inputs"
+        )
+    return replace(samples, tests=judged)
+
+
+def branch_tags(module: Module, samples: Samples) -> list[sampling.Tags]:
+    """For each sample, its method's name and the branches and loops that it enters in the float model."""
+    names = [name or module.methods[0].name for name in samples.methods]
+    branch_of: dict[Node, Hashable] = {
+        step: branch
+        for method in module.methods
+        for flow in structure(method.graph).flows()
+        for branch, block in flow.arms.items()
+        for step in block.steps
+        if isinstance(step, Node)
+    }
+    if not branch_of:
+        return [frozenset([name]) for name in names]
+    entered: set[Hashable] = set()
+
+    def watch(node: Node, result: Tensor, _: list[Tensor]) -> Tensor:
+        if node in branch_of:
+            entered.add(branch_of[node])
+        return result
+
+    tags = []
+    for name, _ in zip(names, module.run(samples, watch), strict=True):
+        tags.append(frozenset([name, *entered]))
+        entered.clear()
+    return tags
+
+
+def split(samples: Samples, *, has_state: bool) -> tuple[Samples, Samples]:
+    fitted, judged = sampling.halve(samples, has_state=has_state, tags=sampling.method_tags(samples))
+    return samples.select(fitted), samples.select(judged)
 
 
 class FittingSet:
@@ -42,16 +112,18 @@ class FittingSet:
 
     def __init__(self, module: Module, samples: Samples) -> None:
         count = min(max(_ELEMENTS // sum(x.size for x in module.nodes() if x.inputs), _FEWEST_ROWS), _MOST_ROWS)
-        if not module.states and len(samples) > count:
-            samples = samples.select(n * len(samples) // count for n in range(count))
+        calls = 4 * count if module.states else count
+        samples = sampling.spread(samples, calls, has_state=bool(module.states), warm_up=module.warm_up_calls)
         seen = defaultdict[Node, list[Tensor]](list)
 
         def keep_inputs(node: Node, operands: list[Tensor]) -> Tensor:
-            seen[node] += [] if node.inputs else operands
+            if not node.inputs:
+                seen[node] += operands
             return in_float(node, operands)
 
-        Batches(module, samples, 4 * count).run(module, keep_inputs)
-        self.count, self.real = count, min(len(samples), count)
+        Batches(module, samples).run(module, keep_inputs)
+        self.count = count
+        self.real = min(len(sampling.near_copies(samples)), count)  # of the rows: those that tell something new
         self.inputs: dict[str, list[Tensor]] = {}
         random = torch.Generator().manual_seed(0)
         for method in (method for method in module.methods if method.graph.inputs):

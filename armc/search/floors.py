@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from armc.core.errors import ArmcError
-from armc.data.scores import EXACT_DB, Task, class_axis, decibels
+from armc.data.scores import EXACT_DB, class_axis, decibels
+from armc.data.tasks import Task
 from armc.quantization.simulator import Outputs, squares
 from armc.report import words
 from armc.report.gates import Gates

@@ -7,9 +7,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import armc
-from armc.data import scores
 from armc.data.parts import Parts
-from tests.support import TOSA_FP, U55, Function, executor_of
+from tests.support import TOSA_FP, U55, Function, executor_of, snr_db
 
 torch.manual_seed(0)
 MODEL, X = nn.Linear(8, 5), torch.randn(42, 8)
@@ -73,18 +72,10 @@ def test_labels_that_do_not_fit_are_named():
     assert not report.gates[0].passed and report.main.accuracy.task is None
 
 
-def test_a_few_samples_are_taken_from_all_the_classes():
-    order = torch.arange(42).argsort(descending=True)
-    labels = torch.where(order < 21, MODEL(X).argmax(1), (MODEL(X).argmax(1) + 1) % 5)
-    assert scored(calibration_labels=labels, verify_samples=6).report.main.accuracy.task.program == 0.5
-
-
-@pytest.mark.parametrize(("shape", "axis"), [((2, 7), 1), ((1, 3, 7), 2), ((1, 7, 4, 4), 1), ((1, 7, 1), 1), ((7,), 0)])
-def test_logits_of_any_rank_agree_and_score(shape, axis):
-    logits = torch.randn(shape)
-    assert scores.agreement([[logits]] * 2, [[2 * logits], [-logits]]) == 0.5
-    labels = [logits.argmax(axis)] * 2
-    assert scores.TopOne.fitting([logits], labels).score([[logits], [-logits]], labels) == 0.5
+@pytest.mark.parametrize("labels", [torch.arange(42) % 2, torch.arange(42) // 21])
+def test_a_few_samples_are_taken_from_all_the_classes(labels):
+    task = scored(calibration_labels=labels, verify_samples=6).report.main.accuracy.task
+    assert [(each.name, each.samples) for each in task.classes] == [("0", 3), ("1", 3)]
 
 
 def _rounded(values, step=None):
@@ -146,7 +137,7 @@ def test_rows_that_topk_chose_are_compared_as_sets():
     model, x = Function(best, nn.Linear(8, 4), nn.Linear(8, 1)), torch.randn(8, 256, 8)
     program = armc.compile(model, x[:1], U55, calibration=x)
     boxes, run = program.report.main.accuracy.outputs[0], executor_of(program)
-    in_order = scores.snr_db((model(each[None])[:1] for each in x), (run([each[None]])[:1] for each in x))
+    in_order = snr_db(model(x)[0].detach(), torch.cat([run([each[None]])[0] for each in x]))
     assert in_order < 15 and boxes.snr_db > 30 and 0.85 < boxes.rows_in_common <= 1
 
 
