@@ -20,6 +20,7 @@ from armc.pte import reader, writer
 from armc.pte.bundle import TestVectors
 from armc.report.gates import Gates
 from armc.report.model import Report
+from armc.search.fitting_set import with_unfitted_tests
 
 
 class Result(NamedTuple):
@@ -94,14 +95,18 @@ def _verify(
 ) -> TestVectors:
     with journal.stage("verify"):
         written = reader.read(writer.write(assembled.methods))  # so that it judges the bytes that ship
+        samples = prepared.samples
+        if options.minimize or options.plan:
+            samples = with_unfitted_tests(prepared.module, samples, prepared.source.model.remarks)
         accuracies, test_vectors = verify.verify(
             written,
             _tosa_of(chosen),
             prepared.source,
             chosen.module,
-            prepared.samples,
+            samples,
             options.verify_samples,
             options.counter,
+            float_module=prepared.module,
         )
     for facts, accuracy in zip(assembled.record.methods, accuracies, strict=True):
         facts.accuracy = accuracy

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from armc.report import typed
 from armc.report.accuracy import POOR_DB as POOR_DB
-from armc.report.accuracy import Accuracy, WorstSample
+from armc.report.accuracy import Accuracy
 from armc.report.accuracy import OutputAccuracy as OutputAccuracy
 from armc.report.accuracy import TaskScore as TaskScore
 from armc.report.inputs import FileReading
@@ -258,7 +258,6 @@ class Report:
     comparison: Comparison | None = None
     firmware: Memory | None = None  # of the whole program as the C of --firmware, if it has that form
     notes: list[str] = field(default_factory=list)  # of what this run did with the samples
-    worst_samples: list[WorstSample] = field(default_factory=list)  # of this run too
 
     @property
     def main(self) -> MethodReport:
