@@ -1,7 +1,7 @@
 """What the firmware's author sees: a name for each method, and for each of its inputs and outputs."""
 
-import itertools
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from armc.firmware.code import Code
@@ -11,8 +11,8 @@ from armc.pte.program import Tensor
 from armc.report import words
 from armc.report.model import Port
 
-_MACROS = ("count", "shape", "scale", "zero_point", "mean", "std")
-_OWN_NAMES = ("reset", "self_test", "ok", "h", "arena_bytes", "fast_scratch", "fast_scratch_bytes")
+_PORT_MACROS = ("count", "shape", "scale", "zero_point", "mean", "std")
+_OWN_MACROS = ("ok", "h", "arena_bytes", "fast_scratch", "fast_scratch_bytes")
 
 
 @dataclass
@@ -37,37 +37,77 @@ class Entry:
     outputs: list[Pointer]
 
 
-def entries_of(translation: Translation, prefix: str) -> list[Entry]:
-    taken = {f"{prefix}_{name}".upper() for name in _OWN_NAMES}
+@dataclass
+class Interface:
+    entries: list[Entry]
+    reset: str  # the names of armc's own two functions
+    self_test: str
 
-    def fresh(*parts: str, suffixes: tuple[str, ...] = ()) -> str:
-        """Users' names may differ only in what C cannot spell, or in their case, which the macros lose."""
-        wanted = "_".join([prefix, *filter(None, map(words_of, parts))])
-        for name in itertools.chain([wanted], (f"{wanted}_{number}" for number in itertools.count(2))):
-            claims = {name.upper(), *(f"{name}_{suffix}".upper() for suffix in suffixes)}
-            if not claims & taken:
-                taken.update(claims)
-                break
+
+class _Names:
+    """Users' names may differ only in what C cannot spell, or in their case, which the macros lose."""
+
+    def __init__(self, prefix: str) -> None:
+        self.prefix = prefix
+        self.taken = {f"{prefix}_{name}".upper() for name in _OWN_MACROS}
+
+    def spelled(self, *parts: str) -> str:
+        return "_".join([self.prefix, *filter(None, map(words_of, parts))])
+
+    def is_free(self, name: str, suffixes: Sequence[str] = ()) -> bool:
+        return self.taken.isdisjoint(_claims(name, suffixes))
+
+    def fresh(self, *parts: str, suffixes: Sequence[str] = ()) -> str:
+        name, number = self.spelled(*parts), 1
+        while not self.is_free(name, suffixes):
+            number += 1
+            name = self.spelled(*parts, str(number))
+        self.taken |= _claims(name, suffixes)
         return name
 
-    entries = [Entry(fresh(words_of(each.method.name) or "run"), each, [], []) for each in translation.functions]
+
+def _claims(name: str, suffixes: Sequence[str]) -> set[str]:
+    return {name.upper(), *(f"{name}_{suffix}".upper() for suffix in suffixes)}
+
+
+def interface_of(translation: Translation, prefix: str, note: Callable[[str], None]) -> Interface:
+    """The model's methods have the first claim to their names."""
+    names = _Names(prefix)
+    entries = []
+    for function in translation.functions:
+        wanted = words_of(function.method.name) or "run"
+        entries.append(Entry(names.fresh(wanted), function, [], []))
+        if entries[-1].name != names.spelled(wanted):
+            note(f"in C, the method {function.method.name} is {entries[-1].name}(), since its own name is taken")
+
+    def own_function(usual: str, other: str, purpose: str) -> str:
+        if names.is_free(names.spelled(usual)):
+            return names.fresh(usual)
+        name = names.fresh(other)
+        note(f"{names.spelled(usual)}() runs the model's own method, so it is {name}() that {purpose}")
+        return name
+
+    reset = own_function("reset", "reset_state", "gives all the state its first values")
+    self_test = own_function("self_test", "check_board", "runs the self-test")
     for entry in entries:
         method, facts = entry.function.method, entry.function.facts
         scope = entry.name.removeprefix(prefix) if len(entries) > 1 else ""
-        for side, pointers, ports, tensors in (
-            ("input", entry.inputs, facts.inputs, method.inputs),
-            ("output", entry.outputs, facts.outputs, method.outputs),
-        ):
-            for port, tensor in zip(ports, tensors, strict=True):
-                name = fresh(scope, side, port.name.removeprefix(f"{side}_"), suffixes=_MACROS)
-                pointers.append(_pointer(translation.code, name, port, tensor, "const " * (side == "output")))
-    return entries
+        for port, tensor in zip(facts.inputs, method.inputs, strict=True):
+            name = names.fresh(scope, "input", port.name.removeprefix("input_"), suffixes=_PORT_MACROS)
+            entry.inputs.append(_pointer(translation.code, name, port, tensor, c_type(tensor.dtype)))
+        for port, tensor in zip(facts.outputs, method.outputs, strict=True):
+            name = names.fresh(scope, "output", port.name.removeprefix("output_"), suffixes=_PORT_MACROS)
+            entry.outputs.append(_pointer(translation.code, name, port, tensor, f"const {c_type(tensor.dtype)}"))
+    return Interface(entries, reset, self_test)
 
 
-def _pointer(c: Code, name: str, port: Port, tensor: Tensor, qualifier: str) -> Pointer:
+def _pointer(c: Code, name: str, port: Port, tensor: Tensor, element: str) -> Pointer:
     values = math.prod(tensor.shape), list(tensor.shape) or [1], port.scale, port.zero_point, port.mean, port.std
-    macros = {f"{name}_{key}".upper(): literal(x) for key, x in zip(_MACROS, values, strict=True) if x is not None}
-    layout = ", channels last" * bool(port.layout or tensor.dim_order)
-    summary = f"{literal(port.name)}: {tensor.dtype}, {words.shape(tensor.shape)}{layout}"
-    kind = qualifier + c_type(tensor.dtype)
-    return Pointer(name, tensor, kind, c.pointer(kind, tensor), summary, macros)
+    macros = {}
+    for key, value in zip(_PORT_MACROS, values, strict=True):
+        if value is not None:
+            macros[f"{name}_{key}".upper()] = literal(value)
+    summary = f"{literal(port.name)}: {tensor.dtype}, {words.shape(tensor.shape)}"
+    if port.layout or tensor.dim_order:
+        summary += ", channels last"
+    return Pointer(name, tensor, element, c.pointer(element, tensor), summary, macros)

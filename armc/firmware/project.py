@@ -1,19 +1,24 @@
 """The folder that `--firmware` writes: the program as plain C99, and what it takes to build it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
-from armc.firmware import syntax
-from armc.firmware.interface import entries_of
+from armc.core.errors import ArmcError, UsageError
+from armc.firmware import marks, syntax
+from armc.firmware.interface import interface_of
 from armc.firmware.layout import CACHE_LINE
-from armc.firmware.self_test import self_test
+from armc.firmware.sections import driver_settings, sections_of
+from armc.firmware.self_test import Case, self_test
 from armc.firmware.translation import translate
-from armc.pte.bundle import TestVectors
 from armc.report import words
-from armc.report.model import Report, System
+from armc.report.model import Report
 
-_SOURCES = ("model.h", "model.c")
-_COMPANIONS = ("CMakeLists.txt", "README.md", "example/main.c")
+_SOURCES = ("model.h", "model.c")  # replaced whenever they have armc's mark
+_COMPANIONS = ("CMakeLists.txt", "README.md", "example/main.c")  # replaced only if they were not edited
+# The folder is on the include path, so a header of one of these names would hide the real one.
+_NEEDED_HEADERS = ("stddef", "stdint", "stdio", "stdlib", "stdbool", "string", "math", "limits", "float", "assert")
+_VENDOR_HEADERS = ("ethosu_driver", "ethosu_types", "arm_nnfunctions", "arm_mve", "arm_acle")
 
 
 def paths_in(folder: Path, name: str) -> dict[str, Path]:
@@ -26,37 +31,66 @@ def folders_in(folder: Path) -> list[Path]:
     return list(dict.fromkeys((folder / each).parent for each in _COMPANIONS))
 
 
+def check_folder(folder: Path, name: str) -> None:
+    """Raises ArmcError if the program needs the name of a file that is not armc's."""
+    if name.lower() in (*_NEEDED_HEADERS, *_VENDOR_HEADERS):
+        raise UsageError(f"--header-name {name} would hide the header {name.lower()}.h: choose another")
+    paths = paths_in(folder, name)
+    for template in _SOURCES:
+        if marks.is_users_own(paths[template], name):
+            raise ArmcError(
+                f"--firmware would replace {paths[template]}, which it did not write. "
+                "Move that file, or choose another folder or --header-name."
+            )
+
+
 def files_of(
     data: bytes,
     report: Report,
     folder: Path,
-    name: str = "model",
-    section: str | None = None,
-    vectors: TestVectors | None = None,
-    note: Callable[[str], None] = lambda message: None,
+    name: str,
+    section: str | None,
+    make_cases: Callable[[], Sequence[Case]],
+    note: Callable[[str], None],
 ) -> dict[Path, bytes]:
-    """`name` is the prefix of every symbol. With no `vectors`, there is no self-test."""
-    import jinja2  # most commands have no use for it
-
+    """`name` is the prefix of every symbol, and `make_cases` gives the self-test's."""
     syntax.check_names(name, section)
+    check_folder(folder, name)
     translation = translate(data, report, name)
-    entries, mark = entries_of(translation, name), f"Written by armc for {name}.c"
+    interface = interface_of(translation, name, note)
     values = {
         "name": name,
         "NAME": name.upper(),
-        "mark": mark,
-        "section": section or f".rodata.{name}_constants",
         "report": report,
         "translation": translation,
         "code": translation.code,
         "layout": translation.code.layout,
         "has_npu": bool(translation.code.layout.scratch_bytes),
         "cache_line": CACHE_LINE,
-        "driver_settings": _driver_settings(report.system),
+        "sections": sections_of(report, name, section),
+        "driver_settings": driver_settings(report.system),
         "memories": words.MEMORIES,
-        "entries": entries,
-        "test": self_test(translation.code, entries, vectors) if vectors and vectors.cases else None,
+        "entries": interface.entries,
+        "reset": interface.reset,
+        "self_test": interface.self_test,
+        "test": self_test(translation.code, interface.entries, make_cases() if callable(make_cases) else []),
     }
+    files = {}
+    for template, path in paths_in(folder, name).items():
+        if template in _SOURCES:
+            files[path] = _render(template, mark=marks.mark(name), **values).encode()
+        elif marks.is_users_own(path, name):
+            note(f"{path} is left as it is, since armc did not write it for {name}.c")
+        elif marks.may_be_edited(path):
+            note(f"{path} is left as it is, since it was edited or is an older armc's. Delete it to get a new one.")
+        else:
+            files[path] = marks.sealed(_render(template, mark=marks.mark_to_seal(name), **values)).encode()
+    return files
+
+
+def _render(template: str, **values: Any) -> str:
+    import jinja2  # most commands have no use for it
+
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         undefined=jinja2.StrictUndefined,
@@ -65,19 +99,4 @@ def files_of(
         keep_trailing_newline=True,
     )
     templates.filters |= {"literal": syntax.literal, "rows": lambda data: "\n".join(syntax.rows(data))}
-    files = {}
-    for template, path in paths_in(folder, name).items():
-        if template in _COMPANIONS and path.is_file() and mark.encode() not in path.read_bytes():
-            note(f"{path} is left as it is, since armc did not write it for {name}.c")
-        else:
-            files[path] = templates.get_template(f"{template}.jinja").render(values).encode()
-    return files
-
-
-def _driver_settings(system: System | None) -> str:
-    """Which of the NPU's ports reaches the commands and each base. The driver's defaults suit weights in flash."""
-    if not system or system.weight_memory != system.scratch_memory == "sram":
-        return ""
-    ports = (1, 1, 0, 0) if system.scratch_memory == "sram" else (3, 3, 3, 0)
-    registers = ("QCONFIG", "REGIONCFG_0", "REGIONCFG_1", "REGIONCFG_2")
-    return " ".join(f"NPU_{register}={port}" for register, port in zip(registers, ports, strict=True))
+    return templates.get_template(f"{template}.jinja").render(values)

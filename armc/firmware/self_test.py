@@ -1,4 +1,4 @@
-"""The cases that a board checks itself with."""
+"""The cases that a board checks itself with, as the arrays and checksums that the C holds."""
 
 import zlib
 from collections.abc import Sequence
@@ -7,47 +7,63 @@ from dataclasses import dataclass
 import numpy as np
 
 from armc.firmware.code import Code
-from armc.firmware.conversions import as_float32
 from armc.firmware.interface import Entry, Pointer
-from armc.pte.bundle import TestVectors
-
-# Further cases are left out once the vectors take this much flash, unless they are needed to reach every method.
-_AMPLE_BYTES = 16 * 1024
 
 
-@dataclass
+@dataclass(frozen=True)
 class Case:
+    """A call, and what the host got. The cases run in order from the initial state. All arrays are flat, as stored."""
+
+    method: str
+    patterns: list[np.ndarray]  # each is repeated until it fills its input
+    outputs: list[np.ndarray]
+
+
+@dataclass(frozen=True)
+class Expected:
+    pointer: Pointer
+    checksum: int  # the CRC-32 of its bytes
+    array: str | None  # the name of its values, if the core need not give the very same bytes
+    tolerance: float
+
+
+@dataclass(frozen=True)
+class Call:
     entry: Entry
-    inputs: list[tuple[Pointer, str]]  # with the name of the array
-    outputs: list[tuple[Pointer, str]]
+    inputs: list[tuple[Pointer, str]]  # with the name of the pattern's array
+    outputs: list[Expected]
 
 
-@dataclass
+@dataclass(frozen=True)
 class SelfTest:
-    cases: list[Case]
+    calls: list[Call]
     arrays: dict[bytes, str]
     checksum: int  # the CRC-32 of the constants, one after another
-    tolerance: float  # 0 asks for the very same bytes
 
 
-def self_test(c: Code, entries: Sequence[Entry], vectors: TestVectors) -> SelfTest:
+def self_test(c: Code, entries: Sequence[Entry], cases: Sequence[Case]) -> SelfTest:
     arrays: dict[bytes, str] = {}
 
-    def named(pointers: Sequence[Pointer], values: Sequence[np.ndarray]) -> list[tuple[Pointer, str]]:
-        pairs = ((pointer, value) for pointer, value in zip(pointers, values, strict=True) if value.size)
-        return [(pointer, arrays.setdefault(value.tobytes(), f"vector_{len(arrays)}")) for pointer, value in pairs]
+    def array_of(values: np.ndarray) -> str:
+        return arrays.setdefault(values.tobytes(), f"vector_{len(arrays)}")
 
-    by_name, methods = {entry.function.method.name: entry for entry in entries}, vectors.methods
-    needed = set(map(methods.index, methods))
-    if c.layout.state:  # each call builds on those before, and only a second one shows that the state was kept
-        needed = set(range(max(1, *needed) + 1))
-    cases: list[Case] = []
-    is_full = False
-    for at, (inputs, outputs) in enumerate(vectors.cases):
-        is_full |= sum(map(len, arrays)) + sum(x.nbytes for x in (*inputs, *outputs)) > _AMPLE_BYTES
-        if at in needed or not is_full:
-            entry = by_name[methods[at]]
-            cases.append(Case(entry, named(entry.inputs, inputs), named(entry.outputs, outputs)))
-    return SelfTest(
-        cases, arrays, zlib.crc32(b"".join(c.constants)), 0 if c.is_exact else as_float32(vectors.tolerance)
-    )
+    by_method = {entry.function.method.name: entry for entry in entries}
+    calls = []
+    for case in cases:
+        call = Call(by_method[case.method], [], [])
+        for pointer, pattern in zip(call.entry.inputs, case.patterns, strict=True):
+            if pattern.size:
+                call.inputs.append((pointer, array_of(pattern)))
+        for pointer, values in zip(call.entry.outputs, case.outputs, strict=True):
+            if values.size:
+                array = None if c.is_exact else array_of(values)
+                call.outputs.append(Expected(pointer, zlib.crc32(values.tobytes()), array, _tolerance(values)))
+        calls.append(call)
+    return SelfTest(calls, arrays, zlib.crc32(b"".join(c.constants)))
+
+
+def _tolerance(values: np.ndarray) -> float:
+    """Two steps of int8: of the codes themselves, or of the range that the values span, or that a softmax does."""
+    if values.dtype.kind != "f":
+        return 2.0
+    return float(np.float32(2 / 255 * max(float(np.ptp(values)), 1.0)))

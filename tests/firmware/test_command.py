@@ -47,31 +47,41 @@ def test_the_manual_leads_to_an_image_that_runs(command, monkeypatch):
     assert "self-test: passed" in shown and printed.rstrip("0123456789\n") == shown.rstrip("0123456789\n")
 
 
-def test_report_writes_the_same_c_less_the_self_test(command):
+def test_report_writes_the_same_c_with_the_same_self_test(command):
     assert command("report cnn.pte --firmware new/folder --json new/report.json")[0] == 0
     assert listing("new/folder") == FILES
-    whole, plain = written(cnn()[0], Path("compiled")).read_text(), Path("new/folder/model.c").read_text()
-    assert whole.startswith(plain) and "self_test" in whole and "self_test" not in plain
-    assert (
-        json.loads(Path("new/report.json").read_text())["firmware"]["sram_bytes"] == cnn()[0].report.firmware.sram_bytes
-    )
+    text = Path("new/folder/model.c").read_text()
+    assert text == written(cnn()[0], Path("compiled")).read_text() and "status = model_forward()" in text
+    report = json.loads(Path("new/report.json").read_text())
+    assert report["firmware"]["sram_bytes"] == cnn()[0].report.firmware.sram_bytes
 
 
-def test_other_files_are_left_alone(command):
+def test_the_users_files_and_edits_are_kept(command):
     Path("out").mkdir()
-    for name in ("README.md", "board.c", "model.c"):
+    for name in ("README.md", "board.c"):
         Path("out", name).write_text("mine")
     status, said = command("report cnn.pte --firmware out")
     assert status == 0 and "README.md is left as it is" in said
-    assert [Path("out", name).read_text() == "mine" for name in ("README.md", "board.c", "model.c")] == [1, 1, 0]
-    build = Path("out/CMakeLists.txt").read_text()
-    Path("out/CMakeLists.txt").write_text(build + "# stale")
-    assert command("report cnn.pte --firmware out")[0] == 0
+    build, main, source = Path("out/CMakeLists.txt"), Path("out/example/main.c"), Path("out/model.c")
+    unedited = main.read_bytes()
+    main.write_bytes(unedited.replace(b"\n", b"\r\n"))  # as a checkout may leave it
+    for path in (build, source):
+        path.write_text(path.read_text() + "mine")
+    status, said = command("report cnn.pte --firmware out")
+    assert status == 0 and "CMakeLists.txt is left as it is, since it was edited" in said and "main.c" not in said
+    assert main.read_bytes() == unedited and not source.read_text().endswith("mine")
     assert command("report cnn.pte --firmware out --header-name wake --header-section .flash")[0] == 0
-    assert (
-        Path("out/CMakeLists.txt").read_text() == build and "int wake_forward(void);" in Path("out/wake.h").read_text()
-    )
     assert '#define WAKE_CONSTANTS_SECTION ".flash"' in Path("out/wake.c").read_text()
+    assert all(Path("out", name).read_text().endswith("mine") for name in ("README.md", "board.c", "CMakeLists.txt"))
+    assert main.read_bytes() == unedited
+
+
+@pytest.mark.parametrize(("name", "flags"), [("model.c", ""), ("model.h", ""), ("main.c", "--header-name main")])
+def test_a_file_of_the_users_under_the_programs_name_is_refused(command, name, flags):
+    Path(name).write_text("/* mine, though begun from a file\n * Written by armc for model.c */")
+    status, said = command(f"report cnn.pte --firmware . {flags}")
+    assert status == 1 and f"would replace {name}" in said
+    assert "mine" in Path(name).read_text() and set(os.listdir()) == {"cnn.pte", name}
 
 
 @pytest.mark.parametrize(
@@ -82,6 +92,7 @@ def test_other_files_are_left_alone(command):
         ("report cnn.pte --firmware out --header out/model.h", 2, "named twice"),
         ("report cnn.pte --firmware out --json out", 1, "it is a folder"),
         ("report cnn.pte --firmware out --header-name 9lives", 2, "no C identifier"),
+        ("report cnn.pte --firmware out --header-name string", 2, "would hide the header string.h"),
         ("report cnn.pte --firmware out/deep --json /dev/full", 1, "cannot write /dev/full"),
         ("compile net.py -t vgf --firmware out", 2, "for Ethos-U and Cortex-M"),
     ],
@@ -103,7 +114,8 @@ def test_a_portable_kernel_that_computes_is_an_error_that_names_its_layer(comman
     program = armc.compile(Net(), torch.tensor([1]), "cortex-m4", verify=False)
     program.save("cnn.pte")
     status, said = command("report cnn.pte --firmware out")
-    assert status == 1 and "topk (best, test_command.py:" in said and "--header" in said and "embedding" not in said
+    error = said.partition("error:")[2]
+    assert status == 1 and "topk (best, test_command.py:" in error and "--header" in error and "embedding" not in error
     assert program.report.firmware is None and os.listdir() == ["cnn.pte"]
 
 
@@ -139,4 +151,5 @@ def test_users_names_stay_names(tmp_path):
     source = written(program, tmp_path)
     assert len(set(re.findall(r"const float \*(\w+)\(void\);", source.with_suffix(".h").read_text()))) == len(names)
     compiled(source)
-    compiled(tmp_path / "example/main.c", None, f"-I{tmp_path}", f"-I{vendor('ethos-u-core-driver')}/include")
+    includes = f"-I{tmp_path}", f"-I{vendor('ethos-u-core-driver')}/include"
+    compiled(tmp_path / "example/main.c", None, *includes, "-DNPU_IS_INITIALISED")

@@ -11,7 +11,7 @@ import armc
 from tests.firmware.toolchains import Host, compiled, compiler, damage, run, sections, vendor, written
 from tests.support import U55, Function, executor_of
 
-NPU, INDEX, CONSTANTS, OUTPUT = 1, 3, 4, 5
+NPU, INDEX, CONSTANTS = 1, 3, 4
 
 
 def compiled_with_samples(module, shapes, target=U55, **options):
@@ -38,7 +38,7 @@ def test_a_call_keeps_the_drivers_contract(tmp_path):
     host = Host(written(program, tmp_path), program.data)
     assert_as_armc_runs_it(host, program, samples[:1])
     clean, (_, weights, scratch, fast), invalidate = host.events
-    assert (clean, invalidate, fast) == (("clean", *scratch), ("invalidate", *scratch), (0, 0))
+    assert (clean, invalidate, fast) == (("clean", *scratch), ("invalidate", *scratch), (scratch[0], 0))
     assert weights[0] % 16 == scratch[0] % 32 == scratch[1] % 32 == 0
     assert 0 <= scratch[1] - program.report.main.delegates[0].scratch_bytes < 32
     host.is_broken = True
@@ -59,11 +59,11 @@ def test_floats_are_converted_in_place_and_integers_live_in_the_scratch(tmp_path
     assert_as_armc_runs_it(Host(source, integers.data), integers, [[torch.randint(-128, 128, (1, 20, 20, 3)).char()]])
 
 
-@pytest.mark.parametrize(("array", "status"), [("weights", CONSTANTS), ("commands", CONSTANTS), ("vector_1", OUTPUT)])
-def test_the_self_test_notices_one_wrong_bit(array, status, tmp_path):
+@pytest.mark.parametrize("array", ["weights", "commands"])
+def test_the_self_test_notices_one_wrong_bit(array, tmp_path):
     source = written(cnn()[0], tmp_path)
     damage(source, array)
-    assert Host(source, cnn()[0].data).library.model_self_test() == status
+    assert Host(source, cnn()[0].data).library.model_self_test() == CONSTANTS
 
 
 def test_the_linker_drops_a_self_test_that_is_not_called_and_two_models_share_an_image(tmp_path):
@@ -75,31 +75,46 @@ def test_the_linker_drops_a_self_test_that_is_not_called_and_two_models_share_an
     )
     image = tmp_path / "image.elf"
     run(*compiler("cortex-m4"), main, *objects, "-nostartfiles", "-Wl,--gc-sections,-emain", "-o", image)
-    symbols, vector = run("arm-none-eabi-nm", image), cnn()[0].test_vectors.cases[0][0][0].tobytes()
+    symbols = run("arm-none-eabi-nm", image)
     assert "second_self_test" in symbols and "first_self_test" not in symbols and "malloc" not in symbols
-    assert image.read_bytes().count(vector) == 1
-    example = tmp_path / "first/example/main.c"
-    compiled(
-        example,
-        "cortex-m55",
-        f"-I{tmp_path}/first",
-        f"-I{vendor('ethos-u-core-driver')}/include",
-        "-DNPU_BASE_ADDRESS=16",
-    )
+    assert symbols.count(" vector_0") == 1
+
+
+def test_the_example_does_not_build_until_something_initialises_the_npu(tmp_path):
+    written(cnn()[0], tmp_path)
+    example, includes = tmp_path / "example/main.c", (f"-I{tmp_path}", f"-I{vendor('ethos-u-core-driver')}/include")
+    compiled(example, "cortex-m55", *includes, "-DNPU_BASE_ADDRESS=16")
+    with pytest.raises(AssertionError, match="With no ethosu_init"):
+        compiled(example, "cortex-m55", *includes)
 
 
 def test_fast_scratch_is_its_own_or_the_drivers(tmp_path):
     program, samples = cnn("ethos-u65-256")
     source, needed = written(program, tmp_path), program.report.main.delegates[0].fast_scratch_bytes
     assert 0 <= program.report.firmware.sram_bytes - needed < 32 and program.report.firmware.dram_bytes > 0
-    assert "NPU_QCONFIG=3 NPU_REGIONCFG_0=3 NPU_REGIONCFG_1=3 NPU_REGIONCFG_2=0" in (tmp_path / "README.md").read_text()
     own = Host(source, program.data)
     assert_as_armc_runs_it(own, program, samples[:1])
     address, size = own.events[2][3]
     assert address and size >= needed > 0 and own.events[0] == ("clean", address, size)
     lent = Host(source, program.data, "-DMODEL_FAST_SCRATCH=0", fast_memory=(4096, size))
     assert lent.library.model_self_test() == 0 and lent.events[1][3] == (4096, size)
-    assert ".bss.model_fast_scratch" not in sections(source.with_suffix(".o"))
+    assert ".bss.NoInit.ethos_u_cache" not in sections(source.with_suffix(".o"))
+
+
+@pytest.mark.parametrize(
+    ("target", "mode", "arena", "ports"),
+    [
+        (U55, None, "sram", (3, 3, 0)),
+        ("ethos-u65-256", "Shared_Sram", "sram", (3, 3, 0)),
+        ("ethos-u65-256", None, "dram", (3, 3, 3)),
+        ("ethos-u85-256", None, "sram", (1, 1, 0)),
+    ],
+)
+def test_the_arena_and_the_drivers_ports_follow_the_memory_mode(target, mode, arena, ports, tmp_path):
+    program = cnn(target, **({"memory_mode": mode} if mode else {}))[0]
+    assert f".bss.NoInit.activation_buf_{arena}" in sections(compiled(written(program, tmp_path), "cortex-m55"))
+    settings = "NPU_QCONFIG={} NPU_REGIONCFG_0={} NPU_REGIONCFG_1={} NPU_REGIONCFG_2=0".format(*ports)
+    assert settings in (tmp_path / "README.md").read_text()
 
 
 class Streaming(nn.Module):
