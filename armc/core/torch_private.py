@@ -26,6 +26,11 @@ def schema(func: OpOverload) -> torch.FunctionSchema:
     return func._schema
 
 
+def own_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:
+    """Writing to it runs no hook."""
+    return module._buffers
+
+
 def is_composite(func: OpOverload) -> bool:
     return bool(torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"))
 

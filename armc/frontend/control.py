@@ -1,4 +1,4 @@
-"""torch.cond and torch.while_loop, as gates in the graph."""
+"""torch.cond and torch.while_loop, as region boundaries in the graph."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,16 +8,20 @@ from torch import Tensor, fx
 
 from armc.core.dag import Origin
 from armc.core.errors import Untraceable
+from armc.frontend.loop_bounds import is_counted
 from armc.ir.flow import Arm, Enter, Fork, Loop, Merge, Trip, Variable
 from armc.ir.graph import Node, Op, Traced, node_of, tensor_of
 from armc.ops.prequantized import Requantize
 from armc.ops.views import reshaped
+from armc.pte.program import MAX_TRIPS
 
 
 class Control:
-    def __init__(self, run: Callable[[fx.GraphModule, Sequence[Any]], Any], placed: set[Node]) -> None:
+    def __init__(
+        self, run: Callable[[fx.GraphModule, Sequence[Any]], Any], placed: set[Node], warn: Callable[[str], None]
+    ) -> None:
         """`run` traces a graph, and takes the nodes that are not yet `placed` for its own."""
-        self.run, self.placed = run, placed
+        self.run, self.placed, self.warn = run, placed, warn
         self.arm: Arm | None = None
 
     def trace(self, origin: Origin, args: Sequence[Any]) -> Any:
@@ -36,7 +40,7 @@ class Control:
             if results[0] is None:
                 merged.append(None)
                 continue
-            first, second = (_on_one_grid(_node(each)) for each in results)
+            first, second = (_with_shared_scale(_node(each)) for each in results)
             if first.shape != second.shape:
                 raise Untraceable(f"its branches give the shapes {first.shape} and {second.shape}: make them alike")
             merged.append(_merged(fork, condition, first, second))
@@ -45,44 +49,56 @@ class Control:
     def _while_loop(
         self, origin: Origin, test: Any, body: Any, carried: Sequence[Any], others: Sequence[Any]
     ) -> Sequence[Any]:
-        """The condition is traced twice, before the loop and at the end of its body, so a trip is one delegate."""
+        """The condition is traced twice, before the loop and at the end of its body, so the body is one delegate."""
         firsts = list(map(_node, carried))
         condition = _condition(self.run(test, [*map(tensor_of, firsts), *others]))
         if condition.is_constant and not condition.example:
             return list(map(tensor_of, firsts))
         fork = Fork(origin, True, self.arm)
         arm = Arm(fork, True)
-        variables = [self._gate(Variable(arm, number), (), x.example) for number, x in enumerate(firsts)]
+        variables = [self._boundary(Variable(arm, number), (), x.example) for number, x in enumerate(firsts)]
         nexts = list(map(_node, self._inside(arm, body, others, variables)))
         again = _condition(self._inside(arm, test, others, nexts))
         if again.is_constant and again.example:
             raise Untraceable("its condition is always true, so it never ends")
+        if not again.is_constant and not is_counted(again, dict(zip(variables, nexts, strict=True))):
+            self.warn(
+                f"no counter bounds {origin}, and rounding can keep its condition true. After {MAX_TRIPS:,} iterations "
+                "the C returns an error, and the .pte leaves the loop: add a counter and its limit to the condition."
+            )
+            firsts.append(_node(torch.zeros((), dtype=torch.int32)))
+            variables.append(self._boundary(Variable(arm, len(variables)), (), firsts[-1].example))
+            count = Traced(variables[-1]) + 1
+            nexts.append(node_of(count))
+            # One past the limit, so that the host and the C give their error first.
+            again = node_of(Traced(again) & (count <= MAX_TRIPS))
         pairs = []
         for variable, first, new in zip(variables, firsts, nexts, strict=True):
             if (first.shape, first.dtype) != (new.shape, new.dtype):
-                raise Untraceable(f"a trip turns {first.dtype} {first.shape} into {new.dtype} {new.shape}")
-            pairs.append((_on_one_grid(first), _on_one_grid(new)))
+                raise Untraceable(f"an iteration turns {first.dtype} {first.shape} into {new.dtype} {new.shape}")
+            pairs.append((_with_shared_scale(first), _with_shared_scale(new)))
             for node in (variable, *pairs[-1]) if variable.is_float else ():
                 node.tie = variable.op
-        trip = self._gate(Trip(arm), (), torch.ones((), dtype=torch.int32))
+        trip = self._boundary(Trip(arm), (), torch.ones((), dtype=torch.int32))
         loop = Node(Loop(fork), [condition, again, trip, *(x for pair in pairs for x in pair)], condition.example)
         results = []
         for variable, (first, new) in zip(variables, pairs, strict=True):
             results.append(Node(Merge(fork), [loop, new, first], new.example))
             results[-1].tie = variable.tie
-        return list(map(Traced, results))
+        return list(map(Traced, results[: len(carried)]))
 
     def _inside(self, arm: Arm, graph: fx.GraphModule, operands: Sequence[Any], own: Sequence[Node] = ()) -> Any:
         """`own` are the graph's first arguments, which are in the arm already."""
         entered = [
-            Traced(self._gate(Enter(arm), [x.node], x.node.example)) if isinstance(x, Traced) else x for x in operands
+            Traced(self._boundary(Enter(arm), [x.node], x.node.example)) if isinstance(x, Traced) else x
+            for x in operands
         ]
         self.arm = arm
         results = self.run(graph, [*map(tensor_of, own), *entered])
         self.arm = arm.fork.inside
         return results
 
-    def _gate(self, op: Op, inputs: Sequence[Node], example: Tensor) -> Node:
+    def _boundary(self, op: Op, inputs: Sequence[Node], example: Tensor) -> Node:
         self.placed.add(node := Node(op, inputs, example))
         return node
 
@@ -103,7 +119,7 @@ def _condition(value: Any) -> Node:
     return reshaped(node_of(tensor_of(_node(value)).bool()), ())
 
 
-def _on_one_grid(node: Node) -> Node:
+def _with_shared_scale(node: Node) -> Node:
     """Whatever fills one buffer must share a scale. This step lets a delegate give it that scale."""
     return Requantize().on(node) if node.is_float else node
 

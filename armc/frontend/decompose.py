@@ -15,11 +15,12 @@ from armc.core.sources import frames_of, user_line
 from armc.core.torch_private import TRACED_ROOT, HigherOrderOperator, OpOverload, pytree, schema
 from armc.frontend import strides
 from armc.frontend.control import Control, row_at_counter
-from armc.frontend.export import MAX_TENSOR_ELEMENTS, Entry, Exported
+from armc.frontend.export import Exported
+from armc.frontend.paths import own_path
 from armc.ir.graph import Input, Node, Traced, node_of
 from armc.ir.module import Method, Module, Port, State
 from armc.ops.tracing import Tracer, functional_form
-from armc.options import Options
+from armc.options import MAX_TENSOR_ELEMENTS, Options
 
 
 @dataclass
@@ -33,12 +34,13 @@ class KeptOnCpu(Refusal):
 def decompose(exported: Exported, options: Options, *, quantized: bool, warn: Callable[[str], None]) -> Module:
     """A buffer that any method writes to is state in each method that uses it."""
     mutated = {
-        _own_path(spec.target)
+        own_path(spec.target)
         for program in exported.programs.values()
         for spec in program.graph_signature.output_specs
         if spec.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
     }
-    interpreter = _Interpreter(Tracer(options.resolved_target, quantized=quantized), exported, options.cpu_layer)
+    tracer = Tracer(options.resolved_target, quantized=quantized)
+    interpreter = _Interpreter(tracer, exported, options.cpu_layer, warn)
     methods = [_method(name, exported, interpreter, mutated, warn) for name in exported.programs]
     module = Module(methods)
     check_layer_flags(options, module, interpreter.origins)
@@ -49,10 +51,6 @@ def check_layer_flags(options: Options, module: Module, origins: Sequence[Origin
     _check_patterns("--cpu-layer", options.cpu_layer, origins)
     looped = [Origin.of_input(name, is_state=True) for name in options.state]
     _check_patterns("--int16-layer", options.int16_layer, [*origins, *module.input_origins.values(), *looped])
-
-
-def _own_path(path: str | None) -> str:
-    return f"{path or ''}.".removeprefix(Entry.PREFIX).removesuffix(".")
 
 
 def _method(
@@ -68,8 +66,8 @@ def _method(
             value = next(leaves) if spec.kind == InputKind.USER_INPUT else stored[spec.target or ""]
             if isinstance(value, Tensor):
                 value = value.detach().float() if value.is_floating_point() else value.detach()
-                if spec.kind == InputKind.USER_INPUT or _own_path(spec.target) in mutated:
-                    name = _own_path(spec.target) or spec.arg.name
+                if spec.kind == InputKind.USER_INPUT or own_path(spec.target) in mutated:
+                    name = own_path(spec.target) or spec.arg.name
                     node = (states if spec.target else inputs)[name] = Node(Input(name), (), value.contiguous().clone())
                     value = Traced(node)
             arguments.append(value)
@@ -87,9 +85,9 @@ def _method(
         if isinstance(result, (Tensor, int, float))
     }
     updates = {
-        _own_path(spec.target): node_of(result)
+        own_path(spec.target): node_of(result)
         for spec, result in given
-        if _own_path(spec.target) in states and spec.kind != OutputKind.USER_INPUT_MUTATION
+        if own_path(spec.target) in states and spec.kind != OutputKind.USER_INPUT_MUTATION
     }
     for name, node in (*outputs.items(), *updates.items()):
         if node.dtype.is_complex:
@@ -132,12 +130,14 @@ def _check_patterns(flag: str, patterns: Sequence[str], origins: Sequence[Origin
 
 
 class _Interpreter:
-    def __init__(self, tracer: Tracer, exported: Exported, cpu_layers: Sequence[str]) -> None:
+    def __init__(
+        self, tracer: Tracer, exported: Exported, cpu_layers: Sequence[str], warn: Callable[[str], None]
+    ) -> None:
         self.tracer, self.folder, self.cpu_layers = tracer, exported.model.folder, cpu_layers
         self.origins: list[Origin] = []
         self.modules = {path for path, _ in exported.module.named_modules(remove_duplicate=False)}
         self.placed: set[Node] = set()
-        self.control = Control(self.run, self.placed)
+        self.control = Control(self.run, self.placed, warn)
 
     def run(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Any:
         values: dict[fx.Node, Any] = {}
@@ -193,7 +193,7 @@ class _Interpreter:
 
     def origin(self, node: fx.Node) -> Origin:
         paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-        module = _own_path(TRACED_ROOT.sub("", paths[-1])) if paths else ""
+        module = own_path(TRACED_ROOT.sub("", paths[-1])) if paths else ""
         name = getattr(getattr(node.target, "overloadpacket", node.target), "__name__", "").strip("_")
         source = user_line(frames_of(node.meta.get("stack_trace") or ""), self.folder)
         aliases = tuple(each for each in (name, source) if each and each not in self.modules)

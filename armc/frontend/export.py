@@ -22,14 +22,14 @@ from armc.core.torch_private import (
     recording_frames,
     schema,
 )
-from armc.frontend.assignments import assignments_by_value
+from armc.frontend.assignments import assignments_as_writes
 from armc.frontend.export_errors import explained
 from armc.frontend.functional import functionalized, is_flow
 from armc.frontend.model import Example, Model, user_code, working_copy
-from armc.frontend.sizes import SizeGuard
+from armc.frontend.sizes import SizeGuard, check_traced_sizes
+from armc.options import MAX_TENSOR_ELEMENTS
 
 MAX_WEIGHTS = 2**29
-MAX_TENSOR_ELEMENTS = 2**28
 
 
 @dataclass
@@ -48,9 +48,7 @@ class Exported:
 
 
 class Entry(nn.Module):
-    """torch.export traces `forward` alone. The paths in such a program begin with PREFIX."""
-
-    PREFIX = "armc_model."
+    """torch.export traces `forward` alone. The paths in such a program begin with `paths.WRAPPER_PREFIX`."""
 
     def __init__(self, module: nn.Module, method: str) -> None:
         super().__init__()
@@ -119,6 +117,7 @@ def export(model: Model) -> Exported:
     else:
         programs = {name: _trace(working_copy(module), name, model) for name in model.examples}
     for name, program in programs.items():
+        check_traced_sizes(program.graph_module, model.folder)
         with explained(f"the in-place operations of {_subject(name)}", model.folder), torch.no_grad():
             programs[name] = functionalized(program, model.folder)
     return Exported(programs, module, model)
@@ -159,7 +158,9 @@ def _check_inputs(example: Example) -> None:
 
 
 def _check_weights(module: nn.Module) -> None:
-    if (count := sum(tensor.numel() for tensor in module.parameters())) > MAX_WEIGHTS:
+    attributes = (value for each in module.modules() for value in vars(each).values() if isinstance(value, Tensor))
+    count = sum(tensor.numel() for tensor in {*module.parameters(), *module.buffers(), *attributes})
+    if count > MAX_WEIGHTS:
         raise ArmcError(f"the model has {count:,} weights, and armc takes {MAX_WEIGHTS:,} at the most")
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
         if tensor.is_floating_point() and not tensor.is_meta and not bool(tensor.detach().float().sum().isfinite()):
@@ -180,21 +181,21 @@ def _trace(module: nn.Module, method: str, model: Model) -> ExportedProgram:
     example, module = model.examples[method], module if method == "forward" else Entry(module, method)
     # Two inputs that are one object would be traced as one.
     args, kwargs = pytree.tree_map_only(Tensor, torch.clone, (example.args, example.kwargs))
+    buffers = {buffer.data_ptr() for buffer in module.buffers()}
     with (
         explained(_subject(method), model.folder),
         torch.no_grad(),
         warnings.catch_warnings(action="ignore"),
         recording_frames(_model_frames),
         plain_transformers(),
-        assignments_by_value(module),
     ):
-        program = torch.export.export(module, args, kwargs, strict=False)
+        with assignments_as_writes(module) as assigned:
+            program = torch.export.export(module, args, kwargs, strict=False)
         # Only a strict export sees that a StaticCache's tensors are the module's buffers, and names a branch's layers.
-        buffers = {buffer.data_ptr() for buffer in module.buffers()}
         lifted = (value for name, value in program.constants.items() if "lifted_tensor" in name)
         if any(isinstance(value, Tensor) and value.data_ptr() in buffers for value in lifted):
             return torch.export.export(module, args, kwargs, strict=True)
-        if any(map(is_flow, program.graph.nodes)):
+        if any(map(is_flow, program.graph.nodes)) and not assigned:
             with contextlib.suppress(Exception):  # it takes less of Python
                 return torch.export.export(module, args, kwargs, strict=True)
         return program

@@ -88,4 +88,4 @@ def _message(error: BaseException, subject: str, folder: Path | None) -> str:
         (known[2:] for known in _KNOWN if re.search(known[0], str(error)) and re.search(known[1], line)),
         (f"torch.export could not trace {subject}: {type(error).__name__}: {first_line(error)}", _OTHERWISE),
     )
-    return f"{place}: " * bool(place) + f"{cause}\n{remedy}"
+    return f"{place}: {cause}\n{remedy}" if place else f"{cause}\n{remedy}"

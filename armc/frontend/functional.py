@@ -27,11 +27,37 @@ def functionalized(program: ExportedProgram, folder: Path | None) -> ExportedPro
         _refuse_outside_writes(arm.graph, folder)
     if not any(_needs_retracing(each.graph) for each in (program.graph_module, *arms)):
         return program
-    if arms:
+    if arms or _aliased_buffers(program):
         program = copy.deepcopy(program)
         for arm in _arms(program.graph_module):
             _copy_results(arm)
+        _use_first_names(program)
     return program.run_decompositions({})
+
+
+def _aliased_buffers(program: ExportedProgram) -> dict[str, str]:
+    """For each placeholder of a buffer that an earlier one stands for too, that earlier one."""
+    stored = {**program.state_dict, **program.constants}
+    first_of: dict[object, str] = {}
+    aliases = {}
+    for placeholder, path in program.graph_signature.inputs_to_buffers.items():
+        buffer = stored[path]
+        first = first_of.setdefault((buffer.data_ptr(), buffer.shape, buffer.stride()), placeholder)
+        if first != placeholder:
+            aliases[placeholder] = first
+    return aliases
+
+
+def _use_first_names(program: ExportedProgram) -> None:
+    """A buffer under two names is one state. torch's retracing fails on a write to one of two inputs that alias."""
+    placeholders = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
+    for alias, first in _aliased_buffers(program).items():
+        node, path = placeholders[alias], program.graph_signature.inputs_to_buffers[alias]
+        node.replace_all_uses_with(placeholders[first])
+        node.meta["val"] = node.meta["val"].clone()
+        stored = program.state_dict if path in program.state_dict else program.constants
+        stored[path] = stored[path].clone()
+    program.graph_module.recompile()
 
 
 def _arms(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
@@ -74,8 +100,9 @@ def _refuse_outside_writes(arm: fx.Graph, folder: Path | None) -> None:
             base = base.all_input_nodes[0]
         if base.op == "placeholder":
             place = user_line(frames_of(node.meta.get("stack_trace") or ""), folder)
+            prefix = f"{place}: " if place else ""
             raise ArmcError(
-                f"{place}: " * bool(place) + "a branch or a loop writes to a tensor from outside it.\n"
+                f"{prefix}a branch or a loop writes to a tensor from outside it.\n"
                 "Return the new value, and copy_() it after the branch or the loop."
             )
 

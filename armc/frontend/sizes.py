@@ -2,16 +2,17 @@
 
 import math
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from armc.core.dag import Origin
-from armc.core.sources import user_line
-from armc.core.torch_private import OpOverload, TorchDispatchMode, pytree
+from armc.core.sources import frames_of, user_line
+from armc.core.torch_private import HigherOrderOperator, OpOverload, TorchDispatchMode, pytree
 from armc.options import MAX_TENSOR_ELEMENTS, check_size
 
 
@@ -30,14 +31,35 @@ class SizeGuard(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if (
-            isinstance(func, OpOverload)
-            and not func.is_view
-            and (size := _largest_result(func, args, kwargs)) > MAX_TENSOR_ELEMENTS
-        ):
-            line = user_line(((x.filename, x.lineno or 0) for x in traceback.extract_stack()), self.folder)
-            check_size(f"the result of {Origin(0, func.overloadpacket.__name__.strip('_'), source=line)}", size)
+        if isinstance(func, OpOverload) and not func.is_view:
+            size = _largest_result(func, args, kwargs)
+            if size > MAX_TENSOR_ELEMENTS:
+                frames = ((frame.filename, frame.lineno or 0) for frame in traceback.extract_stack())
+                _refuse(func, user_line(frames, self.folder), size)
+        if isinstance(func, HigherOrderOperator):  # torch leaves this mode for as long as a branch or a loop runs
+            args = [self._guarded(each) if callable(each) else each for each in args]
         return func(*args, **kwargs)
+
+    def _guarded(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def guarded(*args: Any) -> Any:
+            with SizeGuard(self.folder):
+                return function(*args)
+
+        return guarded
+
+
+def check_traced_sizes(module: fx.GraphModule, folder: Path | None) -> None:
+    """The trace has the shapes in the branches that the example does not take, too."""
+    for graph in (each.graph for each in module.modules() if isinstance(each, fx.GraphModule)):
+        for node in (node for node in graph.nodes if isinstance(node.target, OpOverload)):
+            value = node.meta.get("val")
+            if isinstance(value, Tensor) and isinstance(value.numel(), int) and value.numel() > MAX_TENSOR_ELEMENTS:
+                line = user_line(frames_of(node.meta.get("stack_trace") or ""), folder)
+                _refuse(node.target, line, value.numel())
+
+
+def _refuse(func: OpOverload, line: str, size: int) -> None:
+    check_size(f"the result of {Origin(0, func.overloadpacket.__name__.strip('_'), source=line)}", size)
 
 
 def _largest_result(func: OpOverload, args: Any, kwargs: dict[str, Any]) -> int:

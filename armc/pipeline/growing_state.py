@@ -2,11 +2,13 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from torch import Tensor
 
+from armc.core.dag import ordered
 from armc.data.samples import Sample, Samples
+from armc.ir.counters import counting_nodes
 from armc.ir.graph import Node
 from armc.ir.module import Module
 from armc.quantization.observers import Observations
@@ -17,23 +19,23 @@ _ROUNDS, _HORIZON = 4, 100  # that are played, and that their trend is followed 
 _STEADY = 0.3  # of the last round's growth. Noise and a passing transient soon give less.
 _OVERSHOOT = 0.25  # of the calibrated range
 
-End = tuple[Node, int]  # a state's write, and -1 for its least value or 1 for its greatest
+End = tuple[Node, int]  # a tensor, and -1 for its least value or 1 for its greatest
 
 
 def growing_state(plan: Plan, seen: Observations, samples: Samples) -> Iterator[str]:
     names = {
-        write: name
-        for name, uses in plan.module.state_nodes.items()
-        for _, write in uses
-        if write.is_float and plan.tensors[write].qparams.is_narrow and not plan.tensors[write].refusal
+        node: name
+        for node, name in _accumulating(plan.module).items()
+        if plan.tensors[node].qparams.is_narrow and not plan.tensors[node].refusal
     }
-    longest = max(samples.sequences, key=len)
-    sequence, found = samples.select(longest), dict[str, tuple[float, float]]()
-    for (write, sign), peaks in _steady_peaks(plan.module, sequence, list(itertools.product(names, (-1, 1)))).items():
-        low, high = min(seen[write].range[0], 0), max(seen[write].range[1], 0)
+    sequence = samples.select(max(samples.sequences, key=len))
+    ends = list(itertools.product(names, (-1, 1)))
+    found: dict[str, tuple[float, float]] = {}
+    for (node, sign), peaks in _growing_peaks(plan.module, sequence, ends).items():
+        low, high = min(seen[node].range[0], 0), max(seen[node].range[1], 0)
         if _extrapolated(peaks) > max(sign * low, sign * high) + _OVERSHOOT * (high - low):
             course = sign * peaks[0], sign * peaks[-1]
-            found[names[write]] = max(found.get(names[write], course), course, key=lambda each: abs(each[1]))
+            found[names[node]] = max(found.get(names[node], course), course, key=lambda each: abs(each[1]))
     for name, (first, last) in list(found.items())[:3]:
         yield (
             f"the state {name} is still growing when calibration ends: it reaches {first:.3g} in "
@@ -42,8 +44,38 @@ def growing_state(plan: Plan, seen: Observations, samples: Samples) -> Iterator[
         )
 
 
-def _steady_peaks(module: Module, sequence: Samples, ends: Sequence[End]) -> dict[End, list[float]]:
-    """Plays the sequence again and again. Gives each round's peak, for the ends that grow steadily in all of them."""
+def _accumulating(module: Module) -> Mapping[Node, str]:
+    """The floats that a state's growth would clip, each with that state's name.
+
+    An integer state is exact, and so is a counter in float. But what is computed from them has a range.
+    """
+    counting, names = counting_nodes(module), {}
+    for name, uses in module.state_nodes.items():
+        for read, write in uses:
+            if write.is_float and not _only_shifts(read, write, module):
+                names[write] = name
+            if read in counting or not read.is_float:
+                reached = ordered(
+                    [read], inputs_of=lambda node: node.users if node in counting or not node.is_float else ()
+                )
+                for node in reached:
+                    if node.is_float and (node in counting or not any(x.is_float for x in node.inputs)):
+                        names.setdefault(node, name)
+    return names
+
+
+def _only_shifts(read: Node, write: Node, module: Module) -> bool:
+    """Whether it is a stream's buffer of past frames, whose old values are moved and never computed with."""
+    moved = ordered([write], inputs_of=lambda node: node.inputs if node.op.moves_data else ())
+    return read in moved and any(method.stream for method in module.methods)
+
+
+def _growing_peaks(module: Module, sequence: Samples, ends: Sequence[End]) -> dict[End, list[float]]:
+    """Plays the sequence again and again. Gives each round's peak, for the ends that grow steadily in all of them.
+
+    A counter has no noise, so it counts however it grows.
+    """
+    counting = counting_nodes(module)
     peaks: dict[End, list[float]] = {end: [] for end in ends}
     latest = dict.fromkeys(ends, -float("inf"))
 
@@ -57,9 +89,12 @@ def _steady_peaks(module: Module, sequence: Samples, ends: Sequence[End]) -> dic
     # A model that counts its calls may run off the end of a cache, which says nothing of its ranges.
     with contextlib.suppress(RuntimeError, IndexError):
         while peaks and sum(1 for _ in itertools.islice(calls, len(sequence))):
-            peaks = {end: later for end, each in peaks.items() if _is_steady(later := [*each, latest[end]])}
+            for end, course in list(peaks.items()):
+                course.append(latest[end])
+                if not _is_steady(course[:2] if end[0] in counting else course):
+                    del peaks[end]
             latest = dict.fromkeys(ends, -float("inf"))
-    return {end: each for end, each in peaks.items() if len(each) == _ROUNDS}
+    return {end: course for end, course in peaks.items() if len(course) == _ROUNDS}
 
 
 def _is_steady(peaks: Sequence[float]) -> bool:
@@ -68,6 +103,8 @@ def _is_steady(peaks: Sequence[float]) -> bool:
 
 
 def _extrapolated(peaks: Sequence[float]) -> float:
+    if not _is_steady(peaks):
+        return max(peaks)
     gain = peaks[-1] - peaks[-2]
     decay = min(gain / (peaks[-2] - peaks[-3]), 1)
     return peaks[-1] + gain * sum(decay**later for later in range(1, _HORIZON))

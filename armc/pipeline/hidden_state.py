@@ -1,11 +1,13 @@
 """State that torch.export cannot see: a plain attribute or a list that `forward` writes, and a later call reads."""
 
+import contextlib
 import copy
 import inspect
 import itertools
+import operator
 import zlib
 from collections import deque
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from armc.core.errors import ArmcError
+from armc.core.torch_private import own_buffers
 from armc.data.samples import Samples
 from armc.frontend.export import Exported, Reference
 from armc.ir.module import Module
@@ -51,23 +54,74 @@ def refuse_hidden_state(exported: Exported, module: Module, samples: Samples, ca
         itertools.islice(itertools.chain(first, itertools.islice(later, 1, None)), max(calls, _MIN_CALLS))
     ):
         for path, name in suspects:
-            attributes = vars(twin.module.get_submodule(path))
-            attributes.pop(name, None)
+            attributes = _holder(twin.module, (path, name))
             if (path, name) in initial:
                 attributes[name] = _copied(initial[path, name], twin.module)
+            else:
+                attributes.pop(name, None)
         try:
             results = model(*call)
         except ArmcError:  # it ran off the end of a cache
             return
         if not all(map(_are_same, results, twin(*call))):
-            names = ", ".join(".".join(filter(None, ("self", *key))) for key in suspects[:3])
-            raise ArmcError(
-                f"the model keeps state in {names}, which torch.export cannot see: the program would forget it.\n"
-                + _REMEDY
-            )
+            raise _hidden(suspects)
         before, previous = _fingerprints(model.module, module), before
         if number >= len(first) and not _changed(previous, before):
             return
+    for suspect in suspects:
+        if _decides(suspect, model, first):
+            raise _hidden([suspect])
+
+
+def _hidden(attributes: list[Attribute]) -> ArmcError:
+    names = ", ".join(".".join(filter(None, ("self", *key))) for key in attributes[:3])
+    return ArmcError(
+        f"the model keeps state in {names}, which torch.export cannot see: the program would forget it.\n{_REMEDY}"
+    )
+
+
+def _decides(attribute: Attribute, model: Reference, calls: list[tuple[str, list[Tensor]]]) -> bool:
+    """Whether a test of a Python number that still changes, such as `self.calls > 600`, can change the results."""
+    value = _holder(model.module, attribute).get(attribute[1])
+    if type(value) not in (int, float):
+        return False
+    for answer in (operator.not_, lambda _: True, lambda _: False):
+        honest, misled = Reference(model.module, model.model), Reference(model.module, model.model)
+        _holder(misled.module, attribute)[attribute[1]] = _misleading(value, answer)
+        with contextlib.suppress(ArmcError):  # an assertion of the model's
+            if not all(all(map(_are_same, honest(*call), misled(*call))) for call in calls):
+                return True
+    return False
+
+
+def _misleading(value: Any, answer: Callable[[bool], bool]) -> Any:
+    """The same number, except that each test of it, or of a number computed from it, is passed through `answer`."""
+    if type(value) not in (int, float):
+        return value
+
+    def test(name: str) -> Callable[..., Any]:
+        def method(_: Any, *others: Any) -> Any:
+            truth = getattr(float(value), name)(*others)
+            return truth if truth is NotImplemented else answer(truth)
+
+        return method
+
+    def arithmetic(name: str) -> Callable[..., Any]:
+        def method(_: Any, other: Any) -> Any:
+            own = float(value) if isinstance(other, float) else value
+            return _misleading(getattr(own, name)(other), answer)
+
+        return method
+
+    methods = {f"__{name}__": test(f"__{name}__") for name in ("lt", "le", "gt", "ge", "eq", "ne", "bool")}
+    for name in ("add", "sub", "mul", "truediv", "floordiv", "mod"):
+        methods |= {dunder: arithmetic(dunder) for dunder in (f"__{name}__", f"__r{name}__")}
+    return type("Misleading", (type(value),), methods)(value)
+
+
+def _holder(root: nn.Module, attribute: Attribute) -> dict[str, Any]:
+    owner = root.get_submodule(attribute[0])
+    return own_buffers(owner) if attribute[1] in own_buffers(owner) else vars(owner)
 
 
 def _calls(exported: Exported, module: Module, samples: Samples, gain: float = 1) -> Iterator[tuple[str, list[Tensor]]]:
@@ -86,7 +140,10 @@ def _changed(before: Mapping[Attribute, Hashable], after: Mapping[Attribute, Has
 
 
 def _copy_of(attribute: Attribute, root: nn.Module) -> Any:
-    return _copied(vars(root.get_submodule(attribute[0]))[attribute[1]], root)
+    holder = _holder(root, attribute)
+    value = holder[attribute[1]]
+    is_buffer = holder is own_buffers(root.get_submodule(attribute[0]))
+    return copy.deepcopy(value) if is_buffer else _copied(value, root)
 
 
 def _copied(value: Any, root: nn.Module) -> Any:
@@ -115,9 +172,13 @@ def _fingerprints(root: nn.Module, module: Module) -> dict[Attribute, Hashable]:
         is_code = inspect.isclass(value) or inspect.ismodule(value) or inspect.isroutine(value)
         return None if is_code else tuple(of(each, depth) for each in getattr(value, "__dict__", {}).values())
 
-    return {
-        (path, name): of(value, _DEPTH)
-        for path, each in root.named_modules()
-        for name, value in vars(each).items()
-        if name not in _MODULES_OWN and f"{path}.{name}".lstrip(".") not in module.states
-    }
+    states = {id(buffer) for path, buffer in root.named_buffers(remove_duplicate=False) if path in module.states}
+    fingerprints = {}
+    for path, each in root.named_modules():
+        for name, value in vars(each).items():
+            if name not in _MODULES_OWN and f"{path}.{name}".lstrip(".") not in module.states:
+                fingerprints[path, name] = of(value, _DEPTH)
+        for name, buffer in own_buffers(each).items():  # a write through `.data` is not traced either
+            if id(buffer) not in states:
+                fingerprints[path, name] = None if buffer is None else of_container(buffer, 0)
+    return fingerprints

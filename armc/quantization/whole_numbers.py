@@ -1,12 +1,17 @@
 """Floats that hold whole numbers. Their scale must be exact, or a cast reads 2.98 for 3 and gives 2."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
+from armc.core.dag import ordered
 from armc.core.errors import Refusal
 from armc.core.qparams import QParams
+from armc.ir.counters import counting_nodes, feedback
 from armc.ir.graph import Node, are_whole
+from armc.ops.arithmetic import Add, Affine, Sub
+from armc.ops.logic import Compare
 from armc.ops.tables import Table, sample
 from armc.quantization.draft import Draft
 
@@ -16,22 +21,31 @@ _LARGEST_EXACT_FLOAT = 2**24  # anything larger is a mask, and no count
 
 def mark_whole_numbers(draft: Draft) -> None:
     """Where a cast or a comparison reads them, they get the bits that it takes, or stay in float."""
-    hard = draft.hard
-    for node in draft.nodes:
-        if node.is_float and draft.seen[node].is_finite and _gives_whole_numbers(draft, node):
-            hard.whole.add(node)
-            # An input keeps room for the fractions that calibration did not show.
-            is_long = node.op.divides_whole and not whole_number_qparams(*draft.seen[node].range, "int8")
-            if not (node.inputs or node.is_constant) or (is_long and hard.whole.issuperset(node.inputs)):
-                hard.wide.add(node)
+    hard, counting = draft.hard, counting_nodes(draft.module)
+    counters = {node: sources for node, sources in feedback(draft.module).items() if node in counting and node.is_float}
+    whole_counters = _find_whole_numbers(draft, counters, counting)
+    for node in hard.whole:
+        # An input keeps room for the fractions that calibration did not show.
+        is_input = not (node.inputs or node.is_constant or node in counters)
+        is_long = node.op.divides_whole and not whole_number_qparams(*draft.seen[node].range, "int8")
+        if is_input or (is_long and hard.whole.issuperset(node.inputs)):
+            hard.wide.add(node)
     read_exactly: set[Node] = set()
+    for counter, sources in counters.items():
+        cycle = _cycle(counter, sources, counting)
+        if counter in whole_counters:
+            read_exactly.update(cycle)
+        else:
+            _keep_fractions_in_float(draft, cycle, counting)
     for node in (node for node in reversed(draft.nodes) if node in hard.whole and not node.is_constant):
         low, high = draft.seen[node].range
         peak = max(-low, high)
         if node in hard.bounds or peak > _LARGEST_EXACT_FLOAT:
             continue
         readers = [user for user in node.users if user in read_exactly or _tells_neighbours_apart(draft, user)]
-        if not readers:
+        if node in counting:
+            readers += [user for user in node.users if isinstance(user.op, Compare)]
+        if not readers and node not in read_exactly:
             continue
         read_exactly.add(node)
         if whole_number_qparams(low, high, "int8"):
@@ -42,6 +56,57 @@ def mark_whole_numbers(draft: Draft) -> None:
         if not fits or any(np.diff(_table_steps(draft, user)).any() for user in readers):
             refusal = Refusal(f"it needs whole numbers up to {peak:,.0f} exactly", "do this arithmetic in int32")
             hard.refuse((node, *readers), refusal)
+
+
+def _find_whole_numbers(draft: Draft, counters: Mapping[Node, list[Node]], counting: set[Node]) -> set[Node]:
+    """Fills `hard.whole`, and gives the counters in it. A counter is whole if, being so, it gets only whole numbers."""
+    whole = draft.hard.whole
+    assumed = {counter for counter in counters if draft.seen[counter].is_whole and draft.seen[counter].is_finite}
+    while True:
+        whole.clear()
+        whole.update(assumed)
+        for node in draft.nodes:
+            if node.is_float and node not in counters and draft.seen[node].is_finite:
+                if _gives_whole_numbers(draft, node) or _is_whole_limit(draft, node, counting):
+                    whole.add(node)
+        wrong = {counter for counter in assumed if not whole.issuperset(counters[counter])}
+        if not wrong:
+            return assumed
+        assumed -= wrong
+
+
+def _is_whole_limit(draft: Draft, node: Node, counting: set[Node]) -> bool:
+    """An input that says how far to count."""
+    if node.inputs or node.is_constant or not draft.seen[node].is_whole:
+        return False
+    tests = [reader for reader in node.readers if isinstance(reader.op, Compare)]
+    return any(not counting.isdisjoint(test.inputs) for test in tests)
+
+
+def _cycle(counter: Node, sources: list[Node], counting: set[Node]) -> list[Node]:
+    """The counter, and the floats by which its next values are computed."""
+    steps = ordered([counter, *sources], inputs_of=lambda node: [x for x in node.inputs if x in counting])
+    return [node for node in steps if node.is_float]
+
+
+def _keep_fractions_in_float(draft: Draft, cycle: list[Node], counting: set[Node]) -> None:
+    """Ten rounded steps of 0.1 need not add up to 1, and no scale puts them where PyTorch's floats do."""
+    tests = [user for node in counting for user in node.users if isinstance(user.op, Compare)]
+    leading = ordered(tests, inputs_of=lambda node: [x for x in node.inputs if x in counting])
+    if any(map(_accumulates, cycle)) or not set(cycle).isdisjoint(leading):
+        refusal = Refusal(
+            "it counts in fractions, which are exact only in float", "count in whole numbers, and multiply by the step"
+        )
+        exact = set(cycle)
+        for node in (node for node in leading if not exact.isdisjoint(node.inputs)):
+            exact.add(node)
+        draft.hard.refuse(exact, refusal)
+
+
+def _accumulates(node: Node) -> bool:
+    if isinstance(node.op, Affine):
+        return bool((node.op.scale == 1).all())
+    return isinstance(node.op, (Add, Sub))
 
 
 def _table_steps(draft: Draft, node: Node) -> np.ndarray:
