@@ -5,21 +5,21 @@ from torch import Tensor
 from armc.core.dag import ordered
 from armc.core.errors import ArmcError, InternalError
 from armc.data.samples import Samples
-from armc.frontend.export import Exported
 from armc.ir.graph import Node
 from armc.ir.module import Module
 from armc.pipeline.verify import float_results
 from armc.quantization.observers import running
+from armc.readers.source import Source
 
 
-def float_results_are_kept(exported: Exported, module: Module, samples: Samples) -> None:
+def float_results_are_kept(source: Source, module: Module, samples: Samples) -> None:
     """A second call shows state that torch.export did not see, and values that it took for constants."""
     numbers = sorted(number for method in module.methods for number in samples.numbers_of(method.name)[:2])
     calls = [samples[number] for number in numbers * (1 if len(numbers) > 1 else 2)]
     with running("calibration"):
-        pairs = list(zip(float_results(exported, module, calls), module.run(calls), strict=True))
+        pairs = list(zip(float_results(source, module, calls), module.run(calls), strict=True))
     # A quantized model's rounding turns the least difference into whole steps.
-    tolerance = 0.3 if exported.is_quantized else 0.02
+    tolerance = 0.3 if source.is_quantized else 0.02
     for call, (expected, actual) in enumerate(pairs):
         method = module.method_for(calls[call])
         for index, (port, wanted, found) in enumerate(zip(method.outputs, expected, actual, strict=True)):

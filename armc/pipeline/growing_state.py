@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from torch import Tensor
 
 from armc.core.dag import ordered
+from armc.core.words import plural
 from armc.data.samples import Sample, Samples
 from armc.ir.counters import counting_nodes
 from armc.ir.graph import Node
 from armc.ir.module import Module
 from armc.quantization.observers import Observations
 from armc.quantization.planning import Plan
-from armc.report.words import plural
 
 _ROUNDS, _HORIZON = 4, 100  # that are played, and that their trend is followed for
 _STEADY = 0.3  # of the last round's growth. Noise and a passing transient soon give less.

@@ -120,8 +120,9 @@ def test_a_layer_in_a_branch_can_stay_on_the_cpu():
 
 def test_the_simulator_sends_each_sample_of_a_batch_its_own_way():
     def halved(x):
+        count = torch.zeros((), dtype=torch.int32)
         x = torch.cond(x[0] > 0, lambda: x.abs(), lambda: torch.ones(6), ())
-        return torch.while_loop(lambda y: y.sum() > 2, lambda y: (y / 2,), (x,))[0]
+        return torch.while_loop(lambda n, y: (y.sum() > 2) & (n < 9), lambda n, y: (n + 1, y / 2), (count, x))[1]
 
     options, samples = Options(U55, int8=True), [(torch.ones(6) * n,) for n in (0.1, -1, 4, 0.5, -3, 2)]
     calibration = calibrated(Function(halved), samples, options)
