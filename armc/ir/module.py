@@ -11,6 +11,7 @@ from armc.core.dag import Graph, Origin
 from armc.core.errors import Refusal
 from armc.core.qparams import QParams
 from armc.data.samples import Sample, Slot, method_of
+from armc.ir.flow import Arm, Merge, Trip, structure
 from armc.ir.graph import Node, Visitor
 from armc.ir.walk import evaluate
 from armc.options import Format
@@ -150,8 +151,11 @@ class Module:
             method = self.method_for(sample)
             yield index in starts, method, [port.from_model(x) for port, x in zip(method.inputs, sample, strict=True)]
 
-    def run(self, samples: Iterable[Sample], visit: Visitor | None = None) -> Iterator[list[Tensor]]:
-        """The float outputs for each sample, with state carried along. `visit` does not see the warm-up calls."""
+    def run(
+        self, samples: Iterable[Sample], visit: Visitor | None = None, *, visits_warm_up: bool = False
+    ) -> Iterator[list[Tensor]]:
+        """The float outputs for each sample, with state carried along."""
+        unvisited = 0 if visits_warm_up else self.warm_up_calls
         for is_start, method, inputs in self.calls(samples):
             if is_start:
                 state = {name: each.initial for name, each in self.states.items()}
@@ -159,9 +163,26 @@ class Module:
             calls += 1
             operands = [*inputs, *(state[each.name] for each in method.states)]
             with torch.inference_mode():
-                results = evaluate(method.graph, operands, visit if calls > self.warm_up_calls else None)
+                results = evaluate(method.graph, operands, visit if calls > unvisited else None)
             state.update(zip((each.name for each in method.states), results[len(method.outputs) :], strict=True))
             yield results[: len(method.outputs)]
+
+    def branches_taken(self, samples: Iterable[Sample]) -> Iterator[Counter[Arm]]:
+        """For each sample, how often it enters each branch in float. A loop's body counts once for each iteration."""
+        flows = [flow for method in self.methods for flow in structure(method.graph).flows()]
+        first_merges = {flow.merges[0] for flow in flows if not flow.fork.is_loop}
+        taken = Counter[Arm]()
+
+        def count(node: Node, result: Tensor, operands: list[Tensor]) -> Tensor:
+            if isinstance(node.op, Trip):
+                taken[node.op.arm] += 1
+            elif isinstance(node.op, Merge) and node in first_merges:
+                taken[Arm(node.op.fork, bool(operands[0]))] += 1
+            return result
+
+        for _ in self.run(samples, count, visits_warm_up=True):
+            yield taken.copy()
+            taken.clear()
 
     def as_text(self, refusals: Mapping[Node, Refusal] | None = None) -> str:
         return "\n".join(_as_text(method, refusals or {}) for method in self.methods)

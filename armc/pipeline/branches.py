@@ -1,37 +1,16 @@
 """Which branches each sample takes, and how often: what calibration rests on, and whether the program does the same."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-
-from torch import Tensor
+from collections.abc import Iterator, Sequence
 
 from armc.data import screening
-from armc.data.samples import Sample, Samples
-from armc.ir.flow import Arm, Merge, Trip, structure
+from armc.data.samples import Samples
+from armc.ir.flow import Arm, structure
 from armc.ir.graph import Node
 from armc.ir.module import Module
 from armc.report.model import MethodReport
 
 # A sample that lies close to a threshold may go the other way in any quantized program.
 _TOLERATED_SHARE = 0.05
-
-
-def branches_taken(module: Module, samples: Iterable[Sample]) -> Iterator[Counter[Arm]]:
-    """For each sample, how often the float model enters each branch. A loop's body counts once for each iteration."""
-    flows = [flow for method in module.methods for flow in structure(method.graph).flows()]
-    first_merges = {flow.merges[0] for flow in flows if not flow.fork.is_loop}
-    taken = Counter[Arm]()
-
-    def count(node: Node, result: Tensor, operands: list[Tensor]) -> Tensor:
-        if isinstance(node.op, Trip):
-            taken[node.op.arm] += 1
-        elif isinstance(node.op, Merge) and node in first_merges:
-            taken[Arm(node.op.fork, bool(operands[0]))] += 1
-        return result
-
-    for _ in module.run(samples, count):
-        yield taken.copy()
-        taken.clear()
 
 
 def samples_astray(
@@ -47,7 +26,7 @@ def samples_astray(
     astray = {name: [0] * len(own) for name, own in branches.items()}
     if not any(branches.values()):
         return astray
-    for index, (expected, actual) in enumerate(zip(branches_taken(float_module, samples), counts, strict=True)):
+    for index, (expected, actual) in enumerate(zip(float_module.branches_taken(samples), counts, strict=True)):
         name = built_module.method_for(samples[index]).name
         for place, branch in enumerate(branches[name]):
             if actual[place] != expected[branch]:
@@ -78,7 +57,7 @@ def branch_sample_warnings(module: Module, samples: Samples) -> Iterator[str]:
     if not blocks:
         return
     takers: dict[Arm, list[int]] = {branch: [] for branch in blocks}
-    for number, taken in enumerate(branches_taken(module, samples)):
+    for number, taken in enumerate(module.branches_taken(samples)):
         for branch in taken:
             takers[branch].append(number)
     for branch, numbers in takers.items():

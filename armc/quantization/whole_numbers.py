@@ -66,9 +66,10 @@ def _find_whole_numbers(draft: Draft, counters: Mapping[Node, list[Node]], count
         whole.clear()
         whole.update(assumed)
         for node in draft.nodes:
-            if node.is_float and node not in counters and draft.seen[node].is_finite:
-                if _gives_whole_numbers(draft, node) or _is_whole_limit(draft, node, counting):
-                    whole.add(node)
+            if not node.is_float or node in counters or not draft.seen[node].is_finite:
+                continue
+            if _gives_whole_numbers(draft, node) or _is_whole_limit(draft, node, counting):
+                whole.add(node)
         wrong = {counter for counter in assumed if not whole.issuperset(counters[counter])}
         if not wrong:
             return assumed

@@ -113,7 +113,7 @@ def test_the_size_limit_holds_in_a_branch_whether_the_example_takes_it_or_not(si
     def huge(x):
         return torch.cond(x.sum() > 0, lambda: x.repeat(2**20, 2**20).mean(), lambda: x.mean(), ())
 
-    with pytest.raises(armc.ArmcError, match="repeat.*268,435,456 at the most"):
+    with pytest.raises(armc.ArmcError, match=r"repeat.*268,435,456 at the most"):
         armc.compile(Function(huge), sign * torch.ones(1, 1), TOSA_FP)
 
 
