@@ -52,10 +52,10 @@ class Program:
         return c_header(self.data, self.report, name, section)
 
     def save_firmware(self, folder: FilePath, name: str = "model", section: str | None = None) -> None:
-        """Write the program as plain C, whole or not at all. It has a self-test if it was verified."""
-        written = project.files_of(
-            self.data, self.report, Path(folder), name, section, self.test_vectors, warnings.warn
-        )
+        """Write the program as plain C, whole or not at all. Files of your own are never replaced."""
+        from armc.pipeline.self_test_cases import firmware_files
+
+        written = firmware_files(self.data, self.report, Path(folder), name, section, warnings.warn)
         files.write_whole(written, project.folders_in(Path(folder)))
 
     def bundle(self) -> bytes:

@@ -90,8 +90,8 @@ def compile_command(
         raise UsageError("--save-plan writes what --minimize decides: add that flag")
     source = ModelFile.parse(model)
     source.check(options, inputs)
-    if (bundle_path or outputs.firmware) and not options.verify:
-        # Their expected outputs come from a run. One sample serves for that, but is too few for a gate to judge.
+    if bundle_path and not options.verify:
+        # Its expected outputs come from a run. One sample serves for that, but is too few for a gate to judge.
         options = replace(options, verify=True, verify_samples=options.verify_samples if gates.has_floor else 1)
     output = output or Path(f"{source.path.stem}.pte")
     files.check_outputs(
@@ -133,7 +133,7 @@ def compile_command(
         program.report.notes.append(
             f"{bundle_path} has {plural(len(cases), 'test case')}; run it with ET_ATOL={tolerance:.3g} and ET_RTOL=0"
         )
-    outputs.write(program.report, program.data, output, written, program.test_vectors)
+    outputs.write(program.report, program.data, output, written)
     return GATE_FAILED if program.report.failed_gates else DONE
 
 
@@ -246,7 +246,7 @@ def status_of(arguments: Sequence[str] | None = None) -> int:
         error.show()
         return error.exit_code
     except (click.Abort, KeyboardInterrupt):
-        say("error", "interrupted; older outputs are as they were")
+        say("error", "interrupted; no output is half written")
         return INTERRUPTED
     except BrokenPipeError:
         return FAILED

@@ -8,7 +8,6 @@ from typing import Any
 from armc.core import files
 from armc.core.errors import ArmcError, UsageError
 from armc.firmware import header, project, syntax
-from armc.pte.bundle import TestVectors
 from armc.report import terminal
 from armc.report.console import console_for, say
 from armc.report.model import Report
@@ -34,6 +33,8 @@ class Outputs:
             raise UsageError("--header-name and --header-section need --header FILE.h or --firmware DIR")
         if outputs.firmware == files.STANDARD_OUTPUT:
             raise UsageError("--firmware writes several files, so it takes a folder")
+        if outputs.firmware:
+            project.check_folder(outputs.firmware, outputs.prefix)
         flags["as_firmware"] = bool(outputs.firmware)
         return outputs
 
@@ -54,16 +55,15 @@ class Outputs:
         sources = project.paths_in(self.firmware, self.prefix).values() if self.firmware else ()
         return [self.json_path, self.html_path, self.header_path, *sources]
 
-    def write(
-        self, report: Report, data: bytes, program: Path, others: dict[Path, bytes], vectors: TestVectors | None = None
-    ) -> None:
+    def write(self, report: Report, data: bytes, program: Path, others: dict[Path, bytes]) -> None:
         """Writes every file, `others` among them, and prints the report."""
         written = dict(others)
         if self.firmware:
+            from armc.pipeline.self_test_cases import firmware_files  # it runs the program, which takes torch
+
             try:
-                written |= project.files_of(
-                    data, report, self.firmware, self.prefix, self.header_section, vectors, report.notes.append
-                )
+                note = report.notes.append
+                written |= firmware_files(data, report, self.firmware, self.prefix, self.header_section, note)
             except ArmcError:
                 self._print(report, program)  # it shows which layers are at fault
                 raise
