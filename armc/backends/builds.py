@@ -10,7 +10,7 @@ from armc.core.errors import Refusal
 from armc.ir.graph import Node
 from armc.ir.module import Module
 from armc.options import Options
-from armc.pte import program
+from armc.schedule import Schedule
 from armc.targets.cost import Cost
 from armc.targets.vela import Vela
 from armc.tosa.autotuner import Choices, Costs
@@ -71,7 +71,7 @@ class Build:
             return False
         return True
 
-    def packaged(self, options: Options) -> list[program.Method]:
+    def packaged(self, options: Options) -> list[Schedule]:
         return package(self.module, self.placements, options)
 
 

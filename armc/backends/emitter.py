@@ -7,8 +7,10 @@ import numpy as np
 import torch
 
 from armc.core.torch_private import OpOverload, schema
+from armc.kernels import Portable
 from armc.ops.portable import kernel_for
-from armc.pte.program import SCALAR_TYPES, Instruction, Method, OptionalTensors, Storage, Tensor
+from armc.schedule import SCALAR_TYPES, Schedule, Tensor
+from armc.schedule.tensors import OptionalTensors
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -16,18 +18,17 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def constant(values: np.ndarray | torch.Tensor) -> Tensor:
-    array = values.numpy() if isinstance(values, torch.Tensor) else values
-    return Tensor(array.dtype.name, tuple(array.shape), Storage(array.tobytes()))
+    return Tensor.constant(values.numpy() if isinstance(values, torch.Tensor) else values)
 
 
 class Emitter:
     def __init__(self) -> None:
-        self.method = Method("forward")
+        self.method = Schedule("forward")
 
     def call(self, kernel: str, args: Sequence[Any], dtype: str, shape: Sequence[int]) -> Tensor:
-        """The result comes twice: as the `out` argument, and as the return value."""
+        """Of a portable kernel. The result comes twice: as the `out` argument, and as the return value."""
         result = Tensor(dtype, tuple(shape))
-        self.method.instructions.append(Instruction(kernel, [*args, result, result]))
+        self.method.steps.append(Portable(kernel, [*args, result, result]))
         return result
 
     def copy(self, x: Tensor, dtype: str) -> Tensor:
@@ -36,7 +37,7 @@ class Emitter:
     def copy_into(self, x: Tensor, result: Tensor) -> Tensor:
         kernel = "_clone_dim_order" if result.dtype == x.dtype else "_to_dim_order_copy"
         args = [x, False, list(range(len(x.shape))), result, result]
-        self.method.instructions.append(Instruction(f"dim_order_ops::{kernel}.out", args))
+        self.method.steps.append(Portable(f"dim_order_ops::{kernel}.out", args))
         return result
 
     def portable(
@@ -52,7 +53,7 @@ class Emitter:
         as_list = any(formal.is_out and "List" in str(formal.type) for formal in formals)
         outs = [list(results)] if as_list else list(results)
         returned = results[0] if len(results) == 1 and not as_list else list(results)
-        self.method.instructions.append(Instruction(kernel.name(), [*values, *outs, returned]))
+        self.method.steps.append(Portable(kernel.name(), [*values, *outs, returned]))
 
 
 def _value(value: Any, kind: str, like: Tensor) -> Any:

@@ -1,25 +1,26 @@
 """What the CPU does in a method: kernel calls, calls to delegates, and a conversion wherever two units meet."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
+from armc import kernels
 from armc.backends import cortex_m
 from armc.backends.emitter import Emitter, constant, dtype_name
 from armc.backends.lower import Region, port_dtype
 from armc.backends.place import Placement
-from armc.core.dag import ordered
-from armc.core.errors import ArmcError, Refusal, Untraceable
+from armc.core.dag import EDGE, ordered
+from armc.core.errors import ArmcError, AtTheEdge, Refusal, Untraceable
 from armc.core.qparams import QParams
 from armc.ir.flow import Enter
 from armc.ir.graph import Input, Node, Traced, node_of
+from armc.kernels import conversions
 from armc.ops.portable import Call, Portable
 from armc.ops.prequantized import Dequantize, Quantize, Requantize
 from armc.ops.tracing import Tracer
 from armc.ops.views import Reshape
 from armc.options import Options
-from armc.pte.program import SCALAR_TYPES, Instruction, Tensor
+from armc.schedule import SCALAR_TYPES, DelegateCall, Role, Step, Tensor
 
 # A sixteenth of where Helium's quantize first wraps around, since samples may be louder than calibration's.
 _SAFE_STEPS = {"int8": 2**15 / 16, "int16": 3 * 2**22 / 16}
@@ -36,6 +37,10 @@ def _clipping_qparams(node: Node, qparams: QParams) -> QParams | None:
         return None
     step = qparams.scale / 128 if qparams.dtype == "int8" else qparams.scale  # the reach is then 256 steps of int8
     return QParams("int16", -step if node.plan.is_mask or -low >= high else step)
+
+
+def _conversion_arguments(qparams: QParams) -> tuple[float, int, int, int, int]:
+    return qparams.scale, qparams.zero_point, *qparams.limits, SCALAR_TYPES[qparams.dtype][0]
 
 
 class Host(Emitter):
@@ -75,11 +80,7 @@ class Host(Emitter):
         stored = self.stored(node)
         if stored.dtype == dtype_name(node.dtype):
             return stored
-        return (
-            self._convert("dequantize", stored, node.qparams)
-            if node.is_float
-            else self.copy(stored, dtype_name(node.dtype))
-        )
+        return self._dequantized(stored, node.qparams) if node.is_float else self.copy(stored, dtype_name(node.dtype))
 
     def _make_stored(self, node: Node) -> Tensor:
         if node.is_constant:
@@ -101,17 +102,24 @@ class Host(Emitter):
 
     def _quantize(self, node: Node, qparams: QParams) -> Tensor:
         real = self.real(node)
-        if self.options.has_cortex_m_edges and (clipping := _clipping_qparams(node, qparams)):
-            real = self._convert("dequantize", self._convert("quantize", real, clipping), clipping)
-        return self._convert("quantize", real, qparams)
+        clipping = _clipping_qparams(node, qparams) if self.options.has_cortex_m_edges else None
+        if clipping:
+            real = self._dequantized(self._quantized(real, clipping), clipping)
+        return self._quantized(real, qparams)
 
-    def _convert(self, verb: str, x: Tensor, qparams: QParams) -> Tensor:
-        space = "cortex_m" if self.options.has_cortex_m_edges else "quantized_decomposed"
-        args: list[Any] = [x, qparams.scale, qparams.zero_point, *qparams.limits, SCALAR_TYPES[qparams.dtype][0]]
-        args += [None] * (verb == "dequantize" and space == "quantized_decomposed")
-        return self.call(
-            f"{space}::{verb}_per_tensor.out", args, qparams.dtype if verb == "quantize" else "float32", x.shape
-        )
+    def _quantized(self, real: Tensor, qparams: QParams) -> Tensor:
+        kernel = conversions.Quantize if self.options.has_cortex_m_edges else conversions.PortableQuantize
+        out = Tensor(qparams.dtype, real.shape)
+        self.method.steps.append(kernel(real, *_conversion_arguments(qparams), out))
+        return out
+
+    def _dequantized(self, stored: Tensor, qparams: QParams) -> Tensor:
+        arguments, out = _conversion_arguments(qparams), Tensor("float32", stored.shape)
+        if self.options.has_cortex_m_edges:
+            self.method.steps.append(conversions.Dequantize(stored, *arguments, out))
+        else:
+            self.method.steps.append(conversions.PortableDequantize(stored, *arguments, None, out))
+        return out
 
     def run_region(self, region: Region) -> None:
         outputs = {value: Tensor(value.dtype, value.shape) for value in region.graph.outputs}
@@ -120,32 +128,51 @@ class Host(Emitter):
                 self.stored(node).view(port.shape)
                 for node, port in zip(region.inputs, region.graph.inputs, strict=True)
             ]
-            self.method.instructions.append(Instruction(None, [*inputs, *outputs.values()], region.compiled.delegate))
+            self.method.steps.append(DelegateCall(region.compiled.delegate, inputs, list(outputs.values())))
         for node, value in region.results.items():
             self.stores[node] = (self.stored(region.passed[node]) if node in region.passed else outputs[value]).view(
                 node.shape
             )
 
     def run_node(self, node: Node) -> None:
-        if node in self.placement.on_cmsis:
-            assert self.options.core
+        placement = self.placement
+        if node.op.is_view and node not in placement.on_cmsis:
+            return
+        if node in placement.on_cmsis:
             operands = [self.stored(x) for x in node.inputs]
+        elif node in placement.on_quantized:
+            operands = [self._quantized_operand(node, x) for x in node.inputs]
+        else:
+            operands = [self.real(x) for x in node.inputs]
+        first = len(self.method.steps)
+        if node in placement.on_cmsis:
+            assert self.options.core
             self.stores[node] = cortex_m.substitute(cortex_m.Kernels(self, self.options.core), node, operands)
-        elif node in self.placement.on_quantized:
-            carried = node.op.carried(node)
-            operands = [
-                self.real(x)
-                if x not in carried
-                else constant(node.qparams.encode(x.example.numpy()))
-                if x.is_constant
-                else self.stored(x)
-                for x in node.inputs
-            ]
+        elif node in placement.on_quantized:
             self.stores[node] = self._trace(node, operands)
         elif isinstance(node.op, Portable):
-            self.reals[node] = self._call(node, [self.real(x) for x in node.inputs])
-        elif not node.op.is_view:
-            self.reals[node] = self._trace(node, [self.real(x) for x in node.inputs])
+            self.reals[node] = self._call(node, operands)
+        else:
+            self.reals[node] = self._trace(node, operands)
+        self._attribute(self.method.steps[first:], node)
+
+    def _quantized_operand(self, node: Node, operand: Node) -> Tensor:
+        if operand not in node.op.carried(node):
+            return self.real(operand)
+        return constant(node.qparams.encode(operand.example.numpy())) if operand.is_constant else self.stored(operand)
+
+    def _attribute(self, steps: Sequence[Step], node: Node) -> None:
+        """The steps are the node's own work. A copy among them is a conversion, unless copying is all that it does."""
+        if isinstance(self.placement.refusals.get(node), AtTheEdge):
+            role = Role.CONVERSION
+        elif self.placement.falls_back(node, self.options.resolved_target):
+            role = Role.FALLBACK
+        else:
+            role = Role.LAYER
+        work = [step for step in steps if isinstance(step, kernels.Call) and not step.only_converts]
+        for step in steps:
+            step.origin = next(iter(node.origins), EDGE)
+            step.role = role if step in work or (role == Role.FALLBACK and not work) else Role.CONVERSION
 
     def _call(self, node: Node, operands: Sequence[Tensor]) -> Tensor:
         call = node.op.call

@@ -17,7 +17,7 @@ from armc.backends.lower import port_dtype
 from armc.backends.place import Boundary
 from armc.ir.flow import Flow
 from armc.ir.graph import Node
-from armc.pte.program import Instruction, Tensor
+from armc.schedule import Jump, Tensor
 
 
 @dataclass
@@ -31,7 +31,7 @@ class _OpenFlow:
 
 class Jumps:
     def __init__(self, host: Host) -> None:
-        self.host, self.instructions = host, host.method.instructions
+        self.host, self.steps = host, host.method.steps
         self.flows: dict[Flow, _OpenFlow] = {}
 
     def open(self, at: Boundary) -> None:
@@ -43,10 +43,10 @@ class Jumps:
                 self._assign({buffers[gate]: self._form(first, gate) for gate, (first, _) in _carried(flow).items()})
             self.flows[flow] = _OpenFlow(buffers, flag, dict(host.reals), dict(host.stores))
         known = self.flows[flow]
-        self.instructions.append(Instruction(None, [known.flag if at.arm.when else False]))
+        self.steps.append(Jump(known.flag if at.arm.when else False))
         if not at.arm.when:
-            self.instructions[known.jump].destination = len(self.instructions)
-        known.jump = len(self.instructions) - 1
+            self._aim_here(known.jump)
+        known.jump = len(self.steps) - 1
         self._publish({gate: known.buffers[gate] for gate in (flow.variables if flow.fork.is_loop else ())})
 
     def close(self, at: Boundary) -> None:
@@ -54,15 +54,20 @@ class Jumps:
         if flow.fork.is_loop:
             updates = {known.buffers[gate]: self._form(new, gate) for gate, (_, new) in _carried(flow).items()}
             self._assign(host.simultaneous(updates | {known.flag: host.real(flow.again)}))
-            self.instructions.append(Instruction(None, [False], destination=known.jump))
+            self.steps.append(Jump(False, known.jump))
         else:
             results = {known.buffers[gate]: self._form(gate.inputs[2 - at.arm.when], gate) for gate in flow.merges}
             self._produce_in_place(results, known.jump)
             self._assign({buffer: result for buffer, result in results.items() if result.storage is not buffer.storage})
-        self.instructions[known.jump].destination = len(self.instructions)
+        self._aim_here(known.jump)
         host.reals, host.stores = dict(known.reals), dict(known.stores)
         if flow.fork.is_loop or not at.arm.when:
             self._publish({gate: known.buffers[gate] for gate in flow.merges})
+
+    def _aim_here(self, place: int) -> None:
+        jump = self.steps[place]
+        assert isinstance(jump, Jump)
+        jump.destination = len(self.steps)
 
     def _form(self, value: Node, gate: Node) -> Tensor:
         """As the gate's buffer holds it."""
@@ -79,9 +84,9 @@ class Jumps:
     def _produce_in_place(self, results: dict[Tensor, Tensor], start: int) -> None:
         """A result that the arm itself computes needs no copy."""
         method = self.host.method
-        before = (x for each in self.instructions[:start] for x in each.tensors)
+        before = (x for each in self.steps[:start] for x in each.tensors)
         taken = {x.storage for x in (*method.inputs, *method.state, *before, *results)}
-        inside = [x for each in self.instructions[start:] for x in each.tensors]
+        inside = [x for each in self.steps[start:] for x in each.tensors]
         for buffer, result in results.items():
             if (old := result.storage) not in taken and old.arena is not None:
                 for tensor in (x for x in (result, *inside) if x.storage is old):

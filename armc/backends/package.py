@@ -1,29 +1,28 @@
-"""Package: the placed graphs as the methods of a .pte."""
+"""From the placed graphs to their schedules."""
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from armc.backends.emitter import constant, dtype_name
+from armc.backends.emitter import dtype_name
 from armc.backends.host import Host
 from armc.backends.jumps import Jumps
 from armc.backends.lower import Region
 from armc.backends.place import Boundary, Placement
 from armc.ir import module as ir
+from armc.kernels import Call, Portable
 from armc.options import Options
-from armc.pte import memory
-from armc.pte.program import Instruction, Method, Tensor
+from armc.pte import arenas
+from armc.schedule import Role, Schedule, Tensor
 
 
-def package(module: ir.Module, placements: Sequence[Placement], options: Options) -> list[Method]:
+def package(module: ir.Module, placements: Sequence[Placement], options: Options) -> list[Schedule]:
     methods = [_method(*pair, options) for pair in zip(module.methods, placements, strict=True)]
-    memory.plan_program(methods)
+    arenas.plan_program(methods)
     for source in module.methods:
-        methods += _parameter_methods(source, f"{source.name}_" * (len(module.methods) > 1))
+        methods += _parameter_methods(source, f"{source.name}_" if len(module.methods) > 1 else "")
     return methods
 
 
-def _method(source: ir.Method, placement: Placement, options: Options) -> Method:
+def _method(source: ir.Method, placement: Placement, options: Options) -> Schedule:
     host, graph = Host(placement, options), source.graph
     method = host.method
     method.name = source.name
@@ -39,10 +38,14 @@ def _method(source: ir.Method, placement: Placement, options: Options) -> Method
         )
     jumps = Jumps(host)
     for step in placement.steps:
-        if isinstance(step, Boundary):
-            jumps.open(step) if step.opens else jumps.close(step)
+        if isinstance(step, Region):
+            host.run_region(step)
+        elif not isinstance(step, Boundary):
+            host.run_node(step)
+        elif step.opens:
+            jumps.open(step)
         else:
-            host.run_region(step) if isinstance(step, Region) else host.run_node(step)
+            jumps.close(step)
 
     # An output needs bytes of its own.
     taken = {tensor.storage for tensor in (*method.inputs, *buffers)}
@@ -53,15 +56,14 @@ def _method(source: ir.Method, placement: Placement, options: Options) -> Method
         method.outputs.append(tensor)
     updates = {buffer: host.real(write) for buffer, (_, write) in zip(buffers, source.state_nodes, strict=True)}
     for buffer, update in host.simultaneous(updates).items():
-        method.instructions.append(Instruction("aten::copy_", [buffer, update, False, buffer]))
+        method.steps.append(Portable("aten::copy_", [buffer, update, False, buffer]))
+    for call in method.steps:
+        if isinstance(call, Call) and call.origin is None:  # it serves no operator of the model
+            call.role = Role.CONVERSION
     return method
 
 
-def constant_method(name: str, value: float | int | bytes) -> Method:
-    return Method(name, outputs=[constant(np.frombuffer(value, np.uint8)) if isinstance(value, bytes) else value])
-
-
-def _parameter_methods(source: ir.Method, prefix: str) -> list[Method]:
+def _parameter_methods(source: ir.Method, prefix: str) -> list[Schedule]:
     """Firmware can ask the program for its scales and zero points, stripped or not."""
     sides: dict[str, Sequence[ir.Port | ir.State]] = {
         "input": source.inputs,
@@ -69,7 +71,7 @@ def _parameter_methods(source: ir.Method, prefix: str) -> list[Method]:
         "state": source.states,
     }
     return [
-        constant_method(f"{prefix}{side}{index}_{name}", value)
+        Schedule.constant(f"{prefix}{side}{index}_{name}", value)
         for side, ports in sides.items()
         for index, port in enumerate(ports)
         if port.qparams

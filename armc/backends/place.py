@@ -11,7 +11,7 @@ from armc.backends.emitter import Emitter
 from armc.backends.lower import Refused, Region
 from armc.backends.repair import build_region
 from armc.core.dag import Graph
-from armc.core.errors import ArmcError, Refusal
+from armc.core.errors import ArmcError, AtTheEdge, Refusal
 from armc.ir.flow import Arm, Block, Enter, Flow, made_by, structure
 from armc.ir.graph import Lowering, Node
 from armc.ops.movement import Pad
@@ -19,8 +19,8 @@ from armc.ops.portable import Portable, kernel_for
 from armc.ops.prequantized import Requantize
 from armc.ops.views import Reshape
 from armc.options import Options
-from armc.pte.program import Tensor
-from armc.targets import Core
+from armc.schedule import Tensor
+from armc.targets import Core, Target
 from armc.tosa.autotuner import Autotuner, Choices, Costs
 
 
@@ -47,6 +47,13 @@ class Placement:
     @property
     def choices(self) -> Choices:
         return {site: form for region in self.regions for site, form in region.choices.items()}
+
+    def falls_back(self, node: Node, target: Target) -> bool:
+        """Whether a node that runs on the CPU was meant for a delegate, or on a Cortex-M for an int8 kernel."""
+        refusal = self.refusals.get(node)
+        if not refusal or isinstance(refusal, AtTheEdge) or node.op.is_view:
+            return False
+        return not (target.core and (node in self.on_cmsis or node in self.on_quantized))
 
 
 def costs_for(options: Options) -> Costs | None:

@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from armc.firmware.code import Code, Inexpressible, kernel
-from armc.firmware.conversions import as_float32
-from armc.pte.program import Tensor
+from armc.c.code import Code, Inexpressible
+from armc.c.syntax import as_float32
+from armc.kernels.portable import portable as kernel
+from armc.schedule import Tensor
 
 _NO_CLAMP = {"min": -128, "max": 127}
 _ADD_LEFT_SHIFT = 20
@@ -81,12 +82,12 @@ def _convolve(
     )
 
 
-@kernel("cortex_m::quantized_conv2d_nhwc.out", has_scratch=True)
+@kernel("cortex_m::quantized_conv2d_nhwc.out")
 def _convolution(c: Code, x: Tensor, weights: Tensor, bias: Tensor | None, *rest: Any) -> None:
     _convolve(c, "arm_convolve_wrapper_s8", "cmsis_nn_conv_params", x, weights, bias, rest)
 
 
-@kernel("cortex_m::quantized_depthwise_conv2d_nhwc.out", has_scratch=True)
+@kernel("cortex_m::quantized_depthwise_conv2d_nhwc.out")
 def _depthwise(c: Code, x: Tensor, weights: Tensor, bias: Tensor | None, *rest: Any) -> None:
     function, others = "arm_depthwise_conv_wrapper_s8", [*rest[:3], *rest[4:]]
     _convolve(c, function, "cmsis_nn_dw_conv_params", x, weights, bias, others, ch_mult=rest[3])
@@ -117,7 +118,7 @@ def _linear(c: Code, x: Tensor, weights: Tensor, bias: Tensor | None, sums: Tens
     )
 
 
-@kernel("cortex_m::quantized_batch_matmul.out", has_scratch=True)
+@kernel("cortex_m::quantized_batch_matmul.out")
 def _matmul(c: Code, x: Tensor, x_offset: int, y: Tensor, y_offset: int, *rest: Any) -> None:
     out_offset, multiplier, shift, scratch, out = rest
     offsets = {**_offsets(x_offset, y_offset, out_offset), "activation": _NO_CLAMP}
@@ -154,7 +155,7 @@ def _max_pool(c: Code, x: Tensor, *rest: Any) -> None:
     _pool(c, "arm_max_pool_s8", x, rest[:3], {"min": low, "max": high}, None, out)
 
 
-@kernel("cortex_m::quantized_avg_pool2d_nhwc.out", has_scratch=True)
+@kernel("cortex_m::quantized_avg_pool2d_nhwc.out")
 def _average_pool(c: Code, x: Tensor, *rest: Any) -> None:
     _pool(c, "arm_avgpool_s8", x, rest[:3], _NO_CLAMP, *rest[-2:])
 
@@ -223,20 +224,3 @@ def _softmax(c: Code, x: Tensor, *rest: Any) -> None:
     c.call(
         "arm_softmax_s8", _codes(c, x), x.nbytes // length, length, multiplier, shift, least_difference, _codes(c, out)
     )
-
-
-@kernel("cortex_m::pad.out")
-def _pad(c: Code, x: Tensor, before: list[int], after: list[int], code: int, out: Tensor) -> None:
-    if x.dim_order:
-        raise Inexpressible("its input is not row-major")
-    sizes = _dims(c, "input", x.shape), _dims(c, "before", before), _dims(c, "after", after)
-    _call(c, "arm_pad_s8", _codes(c, x), _codes(c, out), code, *sizes)
-
-
-@kernel("cortex_m::transpose.out")
-def _transpose(c: Code, x: Tensor, order: list[int], out: Tensor) -> None:
-    unused = range(len(order), 4)  # this kernel counts its axes from the first
-    sizes = [_dims(c, name, (*each.shape, *[1] * len(unused))) for name, each in (("input", x), ("output", out))]
-    c.add(f"static const uint32_t order[] = {{{', '.join(map(str, (*order, *unused)))}}};")
-    params = c.struct("cmsis_nn_transpose_params", "params", num_dims=len(order), permutations="order")
-    _call(c, "arm_transpose_s8", _codes(c, x), _codes(c, out), *sizes, params)

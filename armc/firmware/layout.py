@@ -1,120 +1,119 @@
-"""Lays the NPU's scratch and the CPU's tensors over each other in one arena, with the state behind them."""
+"""What the C allows the memory planner: the CPU's tensors lie in the NPU's scratch, and results overwrite operands."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
-from armc.firmware.lives import AFTER, BEFORE, DURING, THROUGHOUT, Buffer, Step, buffers_of, covers, ticks
-from armc.pte.program import SHARED_ARENA, Method, Tensor, aligned
+from armc.c.code import CACHE_LINE, Layout
+from armc.firmware import npu_jobs
+from armc.kernels import Call
+from armc.schedule import SHARED_ARENA, DelegateCall, Schedule, Storage, aligned
+from armc.schedule.lifetimes import Lifetime, lifetimes
+from armc.schedule.memory import Block, extent, place
 
-CACHE_LINE = 32
-_WORTH_REARRANGING = 500  # tensors: it takes time by their square, and gains only at the conversions
-
-
-@dataclass
-class Layout:
-    offsets: dict[Tensor, int]  # of all but the constants. The scratch is at 0
-    state: dict[int, bytes]  # the initial values, by offset
-    scratch_bytes: int
-    working_bytes: int  # with the scratch
-    size: int
+# Each step has three moments: the NPU's inputs are copied in, it runs, and its outputs are copied out.
+_COPY_IN, _RUN, _COPY_OUT = range(3)
 
 
-def lay_out(methods: Sequence[Method], steps: Sequence[Sequence[Step]]) -> Layout:
-    offsets: dict[Tensor, int] = {}
-    homes = _state_homes(methods)
-    for method, its_steps in zip(methods, steps, strict=True):
-        passing = [x for x in method.tensors if x not in homes and x.storage.data is None]
-        offsets |= _placed(method, its_steps, passing)
-    scratch = aligned(max(step.scratch for each in steps for step in each), CACHE_LINE)
-    size = working = aligned(max(scratch, _extent(offsets)), CACHE_LINE)
-    starts, state = {}, {}
-    for home in dict.fromkeys(homes.values()):
-        starts[home], state[size] = size, bytes(home.storage.data or home.nbytes)
-        size += aligned(home.nbytes)
-    offsets |= {x: starts[home] + x.storage.offset - home.storage.offset for x, home in homes.items()}
-    return Layout(offsets, state, scratch, working, aligned(max(size, 1), CACHE_LINE))
+def lay_out(schedules: Sequence[Schedule]) -> Layout:
+    """The methods take turns in one arena."""
+    state_offsets, initial_values, state_bytes = _lay_out_state(schedules)
+    offsets: dict[Storage, int] = {}
+    scratch = working = 0
+    for schedule in schedules:
+        lives = {storage: life for storage, life in lifetimes(schedule).items() if storage not in state_offsets}
+        blocks = {storage: _block(schedule, life) for storage, life in lives.items()}
+        fixed: dict[Block, int] = {}
+        for at, step in enumerate(schedule.steps):
+            if isinstance(step, DelegateCall):
+                job = npu_jobs.job_of(step)
+                scratch = max(scratch, aligned(job.scratch_bytes, CACHE_LINE))
+                fixed |= _scratch_and_ports(step, job, at, blocks)
+            elif isinstance(step, Call):
+                _allow_overlaps(step, at, lives, blocks)
+        _protect_fed_back_outputs(schedule, blocks)
+        placed = place(list(blocks.values()), fixed)
+        offsets |= {storage: placed[block] for storage, block in blocks.items()}
+        working = max(working, extent(placed))
+    return Layout(offsets, state_offsets, initial_values, scratch, aligned(max(working, 1), CACHE_LINE), state_bytes)
 
 
-def _state_homes(methods: Sequence[Method]) -> dict[Tensor, Tensor]:
-    """For each tensor that is state or a view of it, the one that stands for that state."""
-    homes: dict[Tensor, Tensor] = {}
-    states = [(method, x) for method in methods for x in method.state if x.storage.arena is not None]
-    states.sort(key=lambda each: (each[1].storage.data is None, -each[1].nbytes))
-    for method in methods:
-        visible = [x for owner, x in states if owner is method or x.storage.arena == SHARED_ARENA]
-        for tensor in method.tensors:
-            if home := next((each for each in visible if covers(each, tensor)), None):
-                homes[tensor] = home
-    return homes
+def _lay_out_state(schedules: Sequence[Schedule]) -> tuple[dict[Storage, int], dict[int, bytes], int]:
+    """Each state's offset, the initial values by offset, and the size of them all."""
+    starts: dict[object, int] = {}
+    offsets: dict[Storage, int] = {}
+    initial_values: dict[int, bytes] = {}
+    size = 0
+    states = [tensor for schedule in schedules for tensor in schedule.state if tensor.storage.arena is not None]
+    # Of the methods that share a state, only one holds its initial value.
+    for tensor in sorted(states, key=lambda tensor: (tensor.storage.data is None, -tensor.nbytes)):
+        storage = tensor.storage
+        identity = storage.offset if storage.arena == SHARED_ARENA else storage
+        if identity not in starts:
+            starts[identity] = size
+            initial_values[size] = bytes(storage.data or tensor.nbytes)
+            size += aligned(tensor.nbytes)
+        offsets[storage] = starts[identity]
+    return offsets, initial_values, aligned(size, CACHE_LINE)
 
 
-def _placed(method: Method, steps: Sequence[Step], tensors: Sequence[Tensor]) -> dict[Tensor, int]:
-    """With no scratch to share, the compiler's own plan serves too, if it is complete and in one piece."""
-    arenas = {x.storage.arena for x in tensors}
-    if method.delegates or len(arenas) > 1 or None in arenas:
-        return _rearranged(steps, tensors)
-    lowest = min((x.storage.offset for x in tensors if x.nbytes), default=0)
-    plans = [{x: max(x.storage.offset - lowest, 0) for x in tensors}]
-    plans += [_rearranged(steps, tensors)] if len(tensors) <= _WORTH_REARRANGING else []
-    return min(plans, key=_extent)
+def _moment(step: int, phase: int) -> int:
+    return 3 * step + phase
 
 
-def _extent(offsets: dict[Tensor, int]) -> int:
-    return max((at + x.nbytes for x, at in offsets.items()), default=0)
+def _block(schedule: Schedule, life: Lifetime) -> Block:
+    def is_npu_job(at: int) -> bool:
+        return 0 <= at < len(schedule.steps) and isinstance(schedule.steps[at], DelegateCall)
+
+    first = _moment(life.first, _COPY_OUT if is_npu_job(life.first) else _COPY_IN)
+    last = _moment(life.last, _COPY_OUT)
+    if is_npu_job(life.last) and life.first < life.last:
+        last = _moment(life.last, _COPY_IN)
+    return Block(life.size, first, last)
 
 
-@dataclass(eq=False)
-class _Block:
-    size: int
-    life: int
-    ports: list["_Block"] = field(default_factory=list)  # lying at one of these saves a copy
-    may_lead: list["_Block"] = field(default_factory=list)  # it may overlap these, if it starts no later
+def _scratch_and_ports(
+    step: DelegateCall, job: npu_jobs.Job, at: int, blocks: dict[Storage, Block]
+) -> dict[Block, int]:
+    running = _moment(at, _RUN)
+    fixed = {Block(aligned(job.scratch_bytes, CACHE_LINE), running, running): 0}
+    storages = [tensor.storage for tensor in step.tensors]
+    for tensors, offsets, phase in ((step.inputs, job.inputs, _COPY_IN), (step.outputs, job.outputs, _COPY_OUT)):
+        for tensor, offset in zip(tensors, offsets, strict=True):
+            port = Block(aligned(tensor.nbytes), _moment(at, phase), _moment(at, phase))
+            fixed[port] = offset
+            block = blocks.get(tensor.storage)
+            if block:
+                block.first, block.last = min(block.first, port.first), max(block.last, port.last)
+            if block and storages.count(tensor.storage) == 1:  # then one memmove serves, however they overlap
+                block.wished_offsets.append(offset)
+                block.leads[port] = port.leads[block] = 0
+    return fixed
 
 
-def _rearranged(steps: Sequence[Step], tensors: Sequence[Tensor]) -> dict[Tensor, int]:
-    buffers = buffers_of(steps, tensors)
-    blocks = {buffer: _Block(buffer.size, buffer.life) for buffer in dict.fromkeys(buffers.values())}
-    whole = {x: blocks[buffer] for x, buffer in buffers.items() if _fills(x, buffer)}
-    fixed: dict[_Block, int] = {}
-    for at, step in enumerate(steps):
-        if step.is_conversion and all(x in whole for x in (*step.reads, *step.writes)):
-            narrow, wide = (whole[x] for x in sorted([*step.reads, *step.writes], key=lambda x: x.nbytes))
-            is_read_later = whole[step.reads[0]].life & ticks(at + 1, BEFORE)
-            if narrow.life & wide.life == ticks(at, THROUGHOUT) and not is_read_later:
-                narrow.may_lead.append(wide)
-        if step.ports:
-            fixed[_Block(aligned(step.scratch, CACHE_LINE), ticks(at, DURING))] = 0
-            sides = [(x, BEFORE) for x in step.reads] + [(x, AFTER) for x in step.writes]
-            owners = [buffers.get(x) for x, _ in sides]
-            for (tensor, phase), offset in zip(sides, step.ports, strict=True):
-                fixed[port := _Block(tensor.nbytes, ticks(at, phase))] = offset
-                if tensor in whole and owners.count(buffers[tensor]) == 1:  # then one memmove serves, in either way
-                    whole[tensor].ports.append(port)
-                    whole[tensor].may_lead.append(port)
-                    port.may_lead.append(whole[tensor])
-    # A float input may find no room beside a port in the middle of the scratch, so it gets first choice too.
-    by_size = sorted(blocks.values(), key=lambda block: -block.size)
-    plans = [_first_fit(order, fixed) for order in (sorted(by_size, key=lambda block: not block.ports), by_size)]
-    best = min(plans, key=lambda plan: max((at + block.size for block, at in plan.items()), default=0))
-    starts = {buffer: best[block] - buffer.start for buffer, block in blocks.items()}
-    return {x: starts[buffer] + x.storage.offset for x, buffer in buffers.items()}
+def _allow_overlaps(call: Call, at: int, lives: dict[Storage, Lifetime], blocks: dict[Storage, Block]) -> None:
+    """Between a result that is new, and an operand that no later step reads."""
+    operands = [tensor.storage for tensor in call.reads]
+    leads: dict[tuple[Storage, Storage], list[int]] = {}
+    for overlap in call.overlaps():
+        leads.setdefault((overlap.lower.storage, overlap.upper.storage), []).append(overlap.lead)
+    for (lower, upper), each_use in leads.items():
+        operand, result = (lower, upper) if lower in operands else (upper, lower)
+        if operand not in lives or result not in lives or len(each_use) < operands.count(operand):
+            continue
+        if lives[operand].last == at == lives[result].first:
+            blocks[lower].leads[blocks[upper]] = aligned(max(each_use))
 
 
-def _fills(tensor: Tensor, buffer: Buffer) -> bool:
-    return all(covers(tensor, other) for other in buffer.tensors)
-
-
-def _first_fit(blocks: Sequence[_Block], fixed: dict[_Block, int]) -> dict[_Block, int]:
-    placed = dict(fixed)
-    for block in blocks:
-        rivals = {other: at for other, at in placed.items() if other.life & block.life}
-        edges = {0, *rivals.values(), *(aligned(at + other.size) for other, at in rivals.items())}
-        choices = [*(placed[port] for port in block.ports), *sorted(edges)]
-        placed[block] = next(at for at in choices if all(_agree(block, at, *rival) for rival in rivals.items()))
-    return placed
-
-
-def _agree(a: _Block, a_at: int, b: _Block, b_at: int) -> bool:
-    if a_at + a.size <= b_at or b_at + b.size <= a_at:
-        return True
-    return (a_at <= b_at and b in a.may_lead) or (b_at <= a_at and a in b.may_lead)
+def _protect_fed_back_outputs(schedule: Schedule, blocks: dict[Storage, Block]) -> None:
+    """The caller may copy an output to an input of its type, such as a GRU's hidden state, after filling the others."""
+    if len(schedule.inputs) < 2:
+        return
+    kinds = {(tensor.dtype, tensor.shape) for tensor in schedule.inputs}
+    inputs = [blocks[tensor.storage] for tensor in schedule.inputs if tensor.storage in blocks]
+    for tensor in schedule.outputs:
+        if (tensor.dtype, tensor.shape) in kinds and tensor.storage in blocks:
+            output = blocks[tensor.storage]
+            for block in inputs:
+                if block is not output:
+                    output.apart_from.append(block)
+                    output.leads.pop(block, None)
+                    block.leads.pop(output, None)

@@ -1,33 +1,35 @@
-"""From a build to the bytes of its .pte, with the record inside, and to the report on them."""
+"""From a build to its schedules and its record, and from those to a .pte and to the report."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import metadata
 
 from armc.backends.builds import Build
-from armc.backends.package import constant_method
 from armc.core.version import VERSION
-from armc.firmware.translation import footprint
+from armc.firmware.translation import memory_as_c
 from armc.options import Options
 from armc.pipeline import repeats
 from armc.pipeline.describe import describe
 from armc.pipeline.preparing import Prepared
-from armc.pte import writer
-from armc.pte.program import Method
+from armc.pte import reader, writer
 from armc.report import record
 from armc.report.model import Report
-from armc.report.reading import report_of, system_of
+from armc.report.reading import report_on, system_of
+from armc.schedule import Schedule
 
 
 @dataclass(frozen=True)
 class Assembled:
-    methods: Sequence[Method]
+    methods: Sequence[Schedule]
     record: record.Record  # later stages add what they find, until the program is finished
 
 
 def assemble(built: Build, prepared: Prepared, options: Options) -> Assembled:
     methods = built.packaged(options)
-    facts = [describe(*pair, options) for pair in zip(built.module.methods, built.placements, strict=True)]
+    facts = [
+        describe(source, placement, schedule, options)
+        for source, placement, schedule in zip(built.module.methods, built.placements, methods, strict=False)
+    ]
     repeated = repeats.repeated_weights(built.placements, prepared.weights)
     for method_facts, method, repeated_weights in zip(facts, methods, repeated, strict=False):
         method_facts.repeated_weights = repeated_weights
@@ -50,18 +52,27 @@ def assemble(built: Build, prepared: Prepared, options: Options) -> Assembled:
 
 
 def finish(assembled: Assembled, options: Options) -> tuple[bytes, Report]:
-    methods = list(assembled.methods)
-    if not options.strip:
-        methods.append(constant_method(record.METHOD, record.encode(assembled.record)))
-    data = writer.write(methods)
-    report = report_of(data, known=assembled.record)
-    report.firmware = footprint(data, report)
-    return data, report
+    """The report is on the bytes that ship."""
+    data = writer.write(_with_record(assembled, options))
+    return data, _report(reader.read(data), len(data), assembled.record)
 
 
 def price(built: Build, prepared: Prepared, options: Options) -> Report:
-    """The report of a build that is not verified, for its cycles and its memory."""
-    _, report = finish(assemble(built, prepared, options), options)
+    """The report of a build that is neither written nor verified, for its cycles and its memory."""
+    assembled = assemble(built, prepared, options)
+    methods = _with_record(assembled, options)
+    return _report(methods, writer.size_of(methods), assembled.record)
+
+
+def _with_record(assembled: Assembled, options: Options) -> list[Schedule]:
+    if options.strip:
+        return list(assembled.methods)
+    return [*assembled.methods, Schedule.constant(record.METHOD, record.encode(assembled.record))]
+
+
+def _report(methods: Sequence[Schedule], size: int, known: record.Record) -> Report:
+    report = report_on(methods, size, known)
+    report.firmware = memory_as_c(methods, report)
     return report
 
 

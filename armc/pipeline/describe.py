@@ -7,26 +7,30 @@ from armc.backends.emitter import dtype_name
 from armc.backends.lower import Region
 from armc.backends.place import Boundary, Placement
 from armc.core.dag import EDGE, Origin
-from armc.core.errors import AtTheEdge
 from armc.ir import module as ir
 from armc.ir.graph import Node
 from armc.ops.views import Reshape
 from armc.options import Options
 from armc.pipeline.limits import bound_of, cycles_by_use
 from armc.report.model import Branch, Delegate, Facts, Layer, Port, Undelegated
+from armc.schedule import Role, Schedule
 
 
-def describe(method: ir.Method, placement: Placement, options: Options) -> Facts:
+def describe(method: ir.Method, placement: Placement, schedule: Schedule, options: Options) -> Facts:
     graph = method.graph
     units = _units(placement, options)
+    fallbacks = {step.origin for step in schedule.steps if step.role == Role.FALLBACK}
     undelegated: dict[Origin, Undelegated] = {}
+    only_movement = set(fallbacks)
     for node, unit in units.items():
-        is_wanted = unit in ("npu", "delegate") or (options.resolved_target.core and unit == "cmsis-nn")
-        refusal = placement.refusals.get(node)
-        if refusal and not (is_wanted or node.op.is_view or isinstance(refusal, AtTheEdge)):
-            origin = next(iter(node.origins), EDGE)
+        origin, refusal = next(iter(node.origins), EDGE), placement.refusals.get(node)
+        if origin in fallbacks and refusal and placement.falls_back(node, options.resolved_target):
             place = origin.operator, origin.module, origin.source
-            undelegated.setdefault(origin, Undelegated(*place, refusal.reason, refusal.advice, unit))
+            # A transpose beside a refused convolution is refused too, and has less to tell.
+            if origin not in undelegated or (origin in only_movement and not node.op.moves_data):
+                undelegated[origin] = Undelegated(*place, refusal.reason, refusal.advice, unit)
+            if not node.op.moves_data:
+                only_movement.discard(origin)
     done = {origin for node, unit in units.items() if unit != "portable" for origin in node.origins}
     delegated = Counter(origin.operator for origin in method.origins if origin in done and origin not in undelegated)
     forms = [name for region in placement.regions for name in region.rewrites]
@@ -36,7 +40,7 @@ def describe(method: ir.Method, placement: Placement, options: Options) -> Facts
         [_delegate(region) for region in placement.regions],
         dict(delegated.most_common()),
         list(undelegated.values()),
-        _layers(method, placement, units),
+        _layers(method, placement, schedule, units),
         [_port(port, node) for port, node in zip(method.inputs, graph.inputs[: edges[0]], strict=True)],
         [_port(port, node) for port, node in zip(method.outputs, graph.outputs[: edges[1]], strict=True)],
         [_port(state, read) for state, (read, _) in zip(method.states, method.state_nodes, strict=True)],
@@ -85,7 +89,7 @@ def _port(edge: ir.Port | ir.State, node: Node) -> Port:
     return port
 
 
-def _layers(method: ir.Method, placement: Placement, units: dict[Node, str]) -> list[Layer]:
+def _layers(method: ir.Method, placement: Placement, schedule: Schedule, units: dict[Node, str]) -> list[Layer]:
     places: dict[Origin, int] = {}
     layers: list[Layer] = []
     sources: dict[Node, set[int]] = {}
@@ -94,13 +98,17 @@ def _layers(method: ir.Method, placement: Placement, units: dict[Node, str]) -> 
         sources[node] = {place for x in node.inputs for place in sources[x]}
         if node in units and not isinstance(node.op, Reshape) and (node.origins or not node.op.is_view):
             origin = next(iter(node.origins), EDGE)
-            if (place := places.setdefault(origin, len(layers))) == len(layers):
+            place = places.setdefault(origin, len(layers))
+            if place == len(layers):
                 layers.append(Layer(origin.operator, origin.module, origin.source, units[node], []))
             layer = layers[place]
             layer.reads = sorted({*layer.reads, *sources[node]} - {place})
             layer.runs_on = units[node] if node in placement.refusals else layer.runs_on
             sources[node] = {place}
             products[place] += node.op.products(node)
+    for at, step in enumerate(schedule.steps):
+        if step.origin in places:
+            layers[places[step.origin]].steps.append(at)
     bounds = defaultdict[int, Counter[str]](Counter)
     for region in placement.regions:
         if region.compiled and (vela := region.compiled.vela):

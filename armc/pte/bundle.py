@@ -7,7 +7,7 @@ import numpy as np
 
 from armc.pte import flat
 from armc.pte.flat import Blob, Number, Numbers
-from armc.pte.program import SCALAR_TYPES
+from armc.schedule import SCALAR_TYPES
 
 _SCHEMA_VERSION = 2
 

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Sequence
 
 from armc.pte.flat import Damaged
-from armc.pte.program import aligned
+from armc.schedule import aligned
 
 _HEADER, _PORT = struct.Struct("<16sI12x"), struct.Struct("<9I")
 _MAX_BLOCKS = 64

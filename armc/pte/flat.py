@@ -64,6 +64,53 @@ def build(root: tuple[Any, ...], identifier: bytes, size_hint: int = 0) -> bytes
     return bytes(builder.Output())
 
 
+def size_of(root: tuple[Any, ...]) -> int:
+    """The length of what `build` would give. Like the builder, it counts from the end of the buffer backwards."""
+    size, largest_alignment = 0, 4
+    vtables: set[tuple[int, ...]] = set()
+
+    def prepend(count: int, alignment: int) -> None:
+        nonlocal size, largest_alignment
+        size += count + -(size + count) % alignment
+        largest_alignment = max(largest_alignment, alignment)
+
+    def vector(count: int, alignment: int) -> None:
+        prepend(count, max(alignment, 4))
+        prepend(4, 4)
+
+    def visit(value: Any) -> None:
+        if isinstance(value, str):
+            return vector(len(value.encode()) + 1, 4)
+        if isinstance(value, Blob):
+            return vector(len(value.data), value.alignment)
+        if isinstance(value, Numbers):
+            return vector(len(value.values) * struct.calcsize(value.format), struct.calcsize(value.format))
+        for child in value:
+            if child is not None and not isinstance(child, Number):
+                visit(child)
+        if isinstance(value, list):
+            return vector(4 * len(value), 4)
+        return table(value)
+
+    def table(fields: tuple[Any, ...]) -> None:
+        places = {}
+        for slot, field in enumerate(fields):
+            is_absent = field is None or (isinstance(field, Number) and field.value == 0)
+            if not is_absent:
+                width = struct.calcsize(field.format) if isinstance(field, Number) else 4
+                prepend(width, width)
+                places[slot] = size
+        prepend(4, 4)
+        vtable = tuple(size - places.get(slot, size) for slot in range(max(places, default=-1) + 1))
+        if vtable not in vtables:  # equal ones are shared
+            vtables.add(vtable)
+            prepend(2 * (len(vtable) + 2), 2)
+
+    visit(root)
+    prepend(8, largest_alignment)
+    return size
+
+
 class Damaged(Exception):
     pass
 

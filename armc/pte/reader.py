@@ -1,4 +1,4 @@
-"""Reads any ExecuTorch program, whoever wrote it, in time and memory that its size bounds."""
+"""The importer: from any ExecuTorch program, whoever wrote it, to its schedules. It trusts nothing in the file."""
 
 import os
 import stat
@@ -7,18 +7,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from armc.core.errors import ArmcError
+from armc.kernels import Call, call_of
+from armc.pte import ethos_u
+from armc.pte.buffers import join_buffers
 from armc.pte.flat import Buffer, Damaged, Table
-from armc.pte.program import (
-    DTYPES,
-    MAX_FILE_BYTES,
-    VALUE_KINDS,
-    Delegate,
-    Instruction,
-    Method,
-    OptionalTensors,
-    Storage,
-    Tensor,
-)
+from armc.pte.format import MAX_FILE_BYTES, VALUE_KINDS, Instruction
+from armc.pte.roles import restore_roles
+from armc.schedule import DTYPES, Delegate, DelegateCall, Jump, Schedule, Step, Storage, Tensor
+from armc.schedule.tensors import OptionalTensors, tensors_in
 
 T = TypeVar("T")
 MAX_READS = 4_000_000  # about 100,000 values
@@ -58,10 +54,11 @@ def unbundled(data: bytes, name: str = "the program") -> bytes:
         raise ArmcError(f"{name} is damaged or truncated: {fault}") from fault
 
 
-def read(data: bytes, name: str = "the program") -> list[Method]:
+def read(data: bytes, name: str = "the program") -> list[Schedule]:
     _check_identifier(data, name)
     try:
         methods = _Program(memoryview(data)).methods()
+        restore_roles(methods)
     except Damaged as fault:
         raise ArmcError(f"{name} is damaged or truncated: {fault}") from fault
     return methods
@@ -73,11 +70,19 @@ def _at(items: Sequence[T], index: int, what: str) -> T:
     return items[index]
 
 
-def _state(values: Sequence[Any], instructions: Sequence[Instruction]) -> list[Tensor]:
+def _state(values: Sequence[Any], steps: Sequence[Step]) -> list[Tensor]:
     """A method may only read a state, and a state need have neither a name nor an initial value."""
     planned = (x for x in values if isinstance(x, Tensor) and x.storage.arena is not None)
-    written = (x for each in instructions if each.kernel == "aten::copy_" for x in each.tensors[:1])
+    written = (x for step in steps if isinstance(step, Call) and step.kernel == "aten::copy_" for x in step.tensors[:1])
     return list(dict.fromkeys([*(x for x in planned if x.name or x.storage.data is not None), *written]))
+
+
+def _delegate_call(delegate: Delegate, tensors: list[Tensor]) -> DelegateCall:
+    """The file lists its inputs and then its outputs. Only an Ethos-U's blob is asked where they part."""
+    if delegate.backend != "EthosUBackend":
+        return DelegateCall(delegate, [], tensors)
+    count = len(ethos_u.ports(ethos_u.unpack(delegate.blob), "inputs"))
+    return DelegateCall(delegate, tensors[:count], tensors[count:])
 
 
 class _Program:
@@ -100,12 +105,12 @@ class _Program:
         segment = _at(self.segments, table.number(0, "I"), "segment")
         return [segment[offset:] for offset in offsets]
 
-    def methods(self) -> list[Method]:
+    def methods(self) -> list[Schedule]:
         if not (plans := self.root.tables(1)):
             raise Damaged("it has no method")
         return [self.method(plan) for plan in plans]
 
-    def method(self, plan: Table) -> Method:
+    def method(self, plan: Table) -> Schedule:
         arenas = list(plan.numbers(8, "q"))
         if any(not 0 <= size < 2**40 for size in arenas):
             raise Damaged("an arena has an impossible size")
@@ -120,23 +125,24 @@ class _Program:
 
         kernels = [".".join(filter(None, (each.text(0), each.text(1)))) for each in plan.tables(6)]
         delegates = [self.delegate(each) for each in plan.tables(7)]
-        instructions = []
+        steps: list[Step] = []
         for each in (each for chain in plan.tables(5) for each in chain.tables(2)):
             kind, call = each.number(0, "B"), each.table(1)
-            if kind == 1:
-                instructions.append(Instruction(_at(kernels, call.number(0, "i"), "kernel"), pick(call, 1)))
-            elif kind == 2:
-                instructions.append(Instruction(None, pick(call, 1), _at(delegates, call.number(0, "i"), "delegate")))
-            elif kind == 4:
-                condition = _at(values, call.number(0, "i"), "value")
-                instructions.append(Instruction(None, [condition], destination=call.number(1, "i")))
-            elif kind in (3, 5):
-                instructions.append(Instruction(None, []))
+            if kind == Instruction.KERNEL:
+                steps.append(call_of(_at(kernels, call.number(0, "i"), "kernel"), pick(call, 1)))
+            elif kind == Instruction.DELEGATE:
+                steps.append(_delegate_call(_at(delegates, call.number(0, "i"), "delegate"), tensors_in(pick(call, 1))))
+            elif kind == Instruction.JUMP:
+                steps.append(Jump(_at(values, call.number(0, "i"), "value"), call.number(1, "i")))
+            elif kind in (Instruction.MOVE, Instruction.FREE):
+                steps.append(Step())  # armc neither runs these nor writes them as C
             else:
                 raise Damaged(f"it has an instruction of the unknown kind {kind}")
-        if any(not 0 <= (each.destination or 0) <= len(instructions) for each in instructions):
+        if any(isinstance(step, Jump) and not 0 <= step.destination <= len(steps) for step in steps):
             raise Damaged("it jumps to an instruction that it does not have")
-        return Method(plan.text(0), pick(plan, 3), pick(plan, 4), instructions, arenas, _state(plain, instructions))
+        schedule = Schedule(plan.text(0), pick(plan, 3), pick(plan, 4), steps, arenas, _state(plain, steps))
+        join_buffers(schedule, self.buffer.spend)
+        return schedule
 
     def delegate(self, table: Table) -> Delegate:
         place = table.table(1)

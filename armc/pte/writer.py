@@ -1,4 +1,4 @@
-"""Writes methods in the format of ExecuTorch's `program.fbs`.
+"""Prints schedules in the format of ExecuTorch's `program.fbs`.
 
 `executorch.exir` would take longer to import than the rest of a small compile takes, and would trace twice more.
 """
@@ -9,19 +9,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from armc.core.errors import ArmcError
+from armc.kernels import Call
 from armc.pte import flat
 from armc.pte.flat import Blob, Number, Numbers
-from armc.pte.program import (
-    MAX_FILE_BYTES,
-    SCALAR_TYPES,
-    VALUE_KINDS,
-    Delegate,
-    Method,
-    OptionalTensors,
-    Storage,
-    Tensor,
-    aligned,
-)
+from armc.pte.format import MAX_FILE_BYTES, VALUE_KINDS, Instruction
+from armc.schedule import SCALAR_TYPES, Delegate, DelegateCall, Jump, Schedule, Step, Storage, Tensor, aligned
+from armc.schedule.tensors import OptionalTensors
 
 _SEGMENT_ALIGNMENT = 128
 _HEADER = struct.Struct("<4sIQQQ")
@@ -43,7 +36,8 @@ class _Segment:
         return self.known[data]
 
 
-def write(methods: Sequence[Method]) -> bytes:
+def _contents(methods: Sequence[Schedule]) -> tuple[tuple[Any, ...], bytes]:
+    """The flatbuffer's root, and the tensors' data that follows it."""
     constants, mutable = _Segment(), _Segment()
     delegates = list(dict.fromkeys(delegate for method in methods for delegate in method.delegates))
     plans = [_Plan(constants, mutable, delegates).table(method) for method in methods]
@@ -51,7 +45,10 @@ def write(methods: Sequence[Method]) -> bytes:
     if size + len(constants.data) + len(mutable.data) > MAX_FILE_BYTES - 2**24:
         raise ArmcError("the program would be over 2 GiB, the most that a .pte can hold")
     second = aligned(len(constants.data), _SEGMENT_ALIGNMENT)
-    segments = [(0, len(constants.data)), *[(second, len(mutable.data))] * bool(mutable.data)]
+    segments, data = [(0, len(constants.data))], constants.data
+    if mutable.data:
+        segments.append((second, len(mutable.data)))
+        data = data.ljust(second, b"\0") + mutable.data
     program: tuple[Any, ...] = (
         Number("I", 0),
         plans,
@@ -61,8 +58,19 @@ def write(methods: Sequence[Method]) -> bytes:
         (Number("I", 0), Numbers("Q", constants.offsets)),
         [(Number("I", 1), Numbers("Q", mutable.offsets))] if mutable.data else None,
     )
-    body = flat.build(program, b"ET12", size)
-    data = constants.data.ljust(second, b"\0") + mutable.data if mutable.data else constants.data
+    return program, bytes(data)
+
+
+def size_of(methods: Sequence[Schedule]) -> int:
+    """The length of what `write` would give."""
+    program, data = _contents(methods)
+    body = flat.size_of(program)
+    return aligned(body + _HEADER.size, _SEGMENT_ALIGNMENT) + len(data) if data else body
+
+
+def write(methods: Sequence[Schedule]) -> bytes:
+    program, data = _contents(methods)
+    body = flat.build(program, b"ET12", sum(len(each.blob) for method in methods for each in method.delegates))
     if not data:
         return body
     # The extended header goes after the identifier, and moves everything behind it by a multiple of 16.
@@ -84,22 +92,13 @@ class _Plan:
         self.known: dict[Any, int] = {}
         self.initialised: set[Storage] = set()
 
-    def table(self, method: Method) -> tuple[Any, ...]:
+    def table(self, method: Schedule) -> tuple[Any, ...]:
         for tensor in method.state:
             self.index(tensor)
         inputs, outputs = (Numbers("i", list(map(self.index, side))) for side in (method.inputs, method.outputs))
-        kernels = list(dict.fromkeys(each.kernel for each in method.instructions if each.kernel))
-        delegates, instructions = method.delegates, list[tuple[Any, ...]]()
-        for each in method.instructions:
-            if each.destination is not None:
-                jump = Number("i", self.index(each.args[0])), Number("i", each.destination)
-                instructions.append((Number("B", 4), jump))
-                continue
-            kind, callee = (
-                (2, delegates.index(each.delegate)) if each.delegate else (1, kernels.index(each.kernel or ""))
-            )
-            call = (Number("i", callee), Numbers("i", list(map(self.index, each.args))))
-            instructions.append((Number("B", kind), call))
+        kernels = list(dict.fromkeys(step.kernel for step in method.steps if isinstance(step, Call)))
+        delegates = method.delegates
+        instructions = [self.instruction(step, kernels, delegates) for step in method.steps]
         leaf = _tree([], None, None)
         takes = _tree([_tree([leaf] * len(method.inputs)), _tree([], "builtins.dict", "[]")])
         gives = leaf if len(method.outputs) == 1 else _tree([leaf] * len(method.outputs))
@@ -115,12 +114,25 @@ class _Plan:
             Numbers("q", method.arenas),
         )
 
+    def instruction(self, step: Step, kernels: list[str], delegates: list[Delegate]) -> tuple[Any, ...]:
+        if isinstance(step, Jump):
+            jump = Number("i", self.index(step.condition)), Number("i", step.destination)
+            return Number("B", Instruction.JUMP), jump
+        if isinstance(step, DelegateCall):
+            kind, callee, args = Instruction.DELEGATE, delegates.index(step.delegate), step.tensors
+        else:
+            assert isinstance(step, Call)
+            kind, callee, args = Instruction.KERNEL, kernels.index(step.kernel), step.args
+        return Number("B", kind), (Number("i", callee), Numbers("i", list(map(self.index, args))))
+
     def delegate(self, delegate: Delegate) -> tuple[Any, ...]:
         specs = [(key, Blob(value, 1)) for key, value in delegate.specs.items()]
         return delegate.backend, (Number("b", 0), Number("I", self.blobs.index(delegate))), specs
 
     def index(self, value: Any) -> int:
-        key = value if isinstance(value, Tensor) else id(value) if isinstance(value, list) else (repr(value),)
+        key: object = (repr(value),)
+        if isinstance(value, (Tensor, list)):
+            key = id(value)
         if key not in self.known:
             kind, fields = self.encode(value)
             self.known[key] = len(self.values)

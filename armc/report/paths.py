@@ -3,33 +3,35 @@
 from collections.abc import Callable, Sequence
 
 from armc.pte.flat import Damaged
-from armc.pte.program import Method
 from armc.report.model import Branch
+from armc.schedule import Jump, Schedule
 
 
 class Paths:
-    def __init__(self, method: Method, branches: Sequence[Branch]) -> None:
-        self.instructions, self.spans = method.instructions, method.arms
+    def __init__(self, schedule: Schedule, branches: Sequence[Branch]) -> None:
+        self.steps, self.spans = schedule.steps, schedule.arms
         if branches and len(branches) != len(self.spans):
             raise Damaged("its record describes other branches than it has")
-        self.trips = {span.start - 1: each.most_trips or 1 for span, each in zip(self.spans, branches, strict=False)}
+        self.iterations = {
+            span.start - 1: branch.most_trips or 1 for span, branch in zip(self.spans, branches, strict=False)
+        }
 
     def most(self, costs: Sequence[int], span: range | None = None) -> int:
-        """Of the whole method, with each loop at its most trips, or of one pass through a span."""
+        """Of the whole method, with each loop at its most iterations, or of one pass through a span."""
         return self._along(costs, range(len(costs)) if span is None else span, max)
 
     def least(self, costs: Sequence[int]) -> int:
         return self._along(costs, range(len(costs)), min)
 
     def _along(self, costs: Sequence[int], span: range, pick: Callable[[int, int], int]) -> int:
-        rest: dict[int, int] = {}  # from each instruction on
+        rest: dict[int, int] = {}  # from each step on
         for at in reversed(span):
-            each, after = self.instructions[at], rest.get(at + 1, 0)
-            if each.destination is None or each.destination <= at:
+            step, after = self.steps[at], rest.get(at + 1, 0)
+            if not isinstance(step, Jump) or step.destination <= at:
                 rest[at] = costs[at] + after
-            elif each.args[0] is False:
-                rest[at] = rest.get(each.destination, 0)
+            elif step.condition is False:
+                rest[at] = rest.get(step.destination, 0)
             else:
-                skipping = rest.get(each.destination, 0)
-                rest[at] = pick(skipping + (after - skipping) * self.trips.get(at, 1), skipping)
+                skipping = rest.get(step.destination, 0)
+                rest[at] = pick(skipping + (after - skipping) * self.iterations.get(at, 1), skipping)
         return rest.get(span.start, 0)

@@ -1,38 +1,40 @@
-"""Makes the report from a .pte's bytes alone. The record, where there is one, adds what they do not show."""
+"""Makes the report from a program's schedules. The record, where there is one, adds what they do not show."""
 
+import copy
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import fields, replace
 
 from armc.core.errors import ArmcError
+from armc.kernels import Call
 from armc.pte import ethos_u, reader
 from armc.pte.flat import Damaged
-from armc.pte.program import SHARED_ARENA, Instruction, Method, Tensor, aligned
 from armc.report import record
-from armc.report.instructions import instructions_of
 from armc.report.model import SCHEMA_VERSION, Delegate, Facts, Memory, MemoryUse, MethodReport, Port, Report, System
 from armc.report.paths import Paths
+from armc.schedule import SHARED_ARENA, DelegateCall, Role, Schedule, Step, Tensor, aligned
+from armc.schedule.lifetimes import bytes_in_use
 from armc.targets import find_target
 from armc.targets.vela import STOCK_CONFIG, Vela, configure
 
-_EDGE_KERNELS = ("quantize_per_tensor", "et_view", "copy_", "_to_dim_order_copy", "_clone_dim_order")
-_MOVERS = ("_copy", "::cat", "::flip", "::index_select", "::gather", "::index_put", "::clone")
 
-
-def report_of(data: bytes, name: str = "the program", known: record.Record | None = None) -> Report:
-    """`known` stands in for a record that was stripped."""
+def report_of(data: bytes, name: str = "the program") -> Report:
+    """Of a file."""
     data = reader.unbundled(data, name)
     methods = reader.read(data, name)
     try:
-        return _report(methods, len(data), known)
+        return report_on(methods, len(data))
     except Damaged as fault:
         raise ArmcError(f"{name} is damaged or truncated: {fault}") from fault
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as fault:
+        raise ArmcError(f"{name} is damaged or truncated: a kernel is called with impossible arguments") from fault
 
 
-def _report(methods: list[Method], size: int, known: record.Record | None) -> Report:
+def report_on(methods: Sequence[Schedule], size: int, known: record.Record | None = None) -> Report:
+    """`size` is that of their .pte, and `known` stands in for a record that was stripped."""
     stored = record.stored_in(methods)
-    known = record.decode(stored) if stored else known
+    known = record.decode(stored) if stored else copy.deepcopy(known)
     runnable = [method for method in methods if method is methods[0] or not method.is_constant]
     specs = {key: value.decode() for each in runnable[0].delegates[:1] for key, value in each.specs.items()}
     system = known.system if known else _system_from_flags(specs.get("compile_flags", ""))
@@ -44,7 +46,7 @@ def _report(methods: list[Method], size: int, known: record.Record | None) -> Re
     reports = [
         _method(
             method,
-            facts.get(method.name) or _bare_facts(method, constants, f"{method.name}_" * (len(runnable) > 1)),
+            facts.get(method.name) or _bare_facts(method, constants, has_others=len(runnable) > 1),
             system,
             family,
             size,
@@ -85,7 +87,9 @@ def _system_from_flags(text: str) -> System | None:
         return None
 
 
-def _bare_facts(method: Method, constants: dict[str, object], prefix: str) -> Facts:
+def _bare_facts(method: Schedule, constants: dict[str, object], *, has_others: bool) -> Facts:
+    prefix = f"{method.name}_" if has_others else ""
+
     def ports(kind: str, values: Sequence[object]) -> list[Port]:
         found = []
         for index, tensor in enumerate(values):
@@ -102,75 +106,72 @@ def _bare_facts(method: Method, constants: dict[str, object], prefix: str) -> Fa
     return Facts(method.name, delegates, **edges)  # type: ignore[arg-type]
 
 
-def is_edge_kernel(instruction: Instruction) -> bool:
-    """Quantizing, casting and copying are part of any call; a change of layout is work."""
-    layouts = {(tensor.shape, tensor.dim_order) for tensor in instruction.tensors}
-    moves = len(layouts) > len({shape for shape, _ in layouts})
-    return not moves and (instruction.kernel or "").partition(".")[0].endswith(_EDGE_KERNELS)
-
-
-def _is_cmsis(instruction: Instruction) -> bool:
-    name = (instruction.kernel or "").partition(".")[0]
-    return name.startswith("cortex_m::") or (
-        name.endswith(_MOVERS) and [x.dtype for x in instruction.tensors[-1:]] == ["int8"]
-    )
-
-
-def _method(method: Method, facts: Facts, system: System | None, family: str | None, size: int) -> MethodReport:
+def _method(method: Schedule, facts: Facts, system: System | None, family: str | None, size: int) -> MethodReport:
     _check_record(method, facts)
-    calls = [each for each in method.instructions if each.kernel]
-    work, edges = ([each for each in calls if is_edge_kernel(each) == wanted] for wanted in (False, True))
+    calls = [step for step in method.steps if isinstance(step, Call)]
     for described, delegate in zip(facts.delegates, method.delegates, strict=True):
         if delegate.backend == "EthosUBackend":
             described.scratch_bytes = ethos_u.scratch_size(delegate.blob)
     paths = Paths(method, facts.branches)
 
-    def by_instruction(figures: Iterable[int | None]) -> list[int]:
+    def by_step(figures: Iterable[int | None]) -> list[int]:
+        """From one figure for each delegate."""
         supply = iter(figures)
-        return [next(supply) or 0 if each.delegate else 0 for each in method.instructions]
+        return [(next(supply) or 0) if isinstance(step, DelegateCall) else 0 for step in method.steps]
 
-    cycles = by_instruction(each.npu_cycles for each in facts.delegates)
-    corrected = by_instruction((each.npu_cycles or 0) + (each.decoder_wait_cycles or 0) for each in facts.delegates)
+    cycles = by_step(each.npu_cycles for each in facts.delegates)
+    corrected = by_step((each.npu_cycles or 0) + (each.decoder_wait_cycles or 0) for each in facts.delegates)
     has_cycles = system and all(each.npu_cycles is not None for each in facts.delegates)
     has_limits = system and all(each.floor_cycles is not None for each in facts.delegates)
     npu_cycles = paths.most(cycles) if has_cycles else None
-    estimates = [instructions_of(each, family) if family and each.kernel else 0 for each in method.instructions]
-    counts = [count or 0 for count in estimates]
+    estimates: dict[Step, int | None] = {call: call.instructions(family) for call in calls if family}
+    counts = [estimates.get(step) or 0 for step in method.steps]
+    if family:
+        _add_layer_figures(method, facts, counts)
     for branch, span in zip(facts.branches, paths.spans, strict=False):
         branch.npu_cycles = paths.most(cycles, span) if has_cycles else None
         branch.cpu_instructions = paths.most(counts, span) if family else None
-    if facts.undelegated_operators is not None:
-        whole = not facts.undelegated_operators
-    else:
-        whole = not work if method.delegates else bool(work) and all(map(_is_cmsis, work))
+    # The record lists the operators of the steps that fall back, and it does so for files that hold no roles too.
+    whole = method.is_fully_delegated if facts.undelegated_operators is None else not facts.undelegated_operators
     return MethodReport(
         **vars(facts),
         fully_delegated=whole,
-        cpu_operators=_count(work),
-        edge_operators=_count(edges),
-        kernels=sorted({each.kernel for each in calls if each.kernel}),
+        cpu_operators=_count(call for call in calls if call.role != Role.CONVERSION),
+        edge_operators=_count(call for call in calls if call.role == Role.CONVERSION),
+        kernels=sorted({call.kernel for call in calls}),
         memory=_memory([method], facts.delegates, system, size),
         arena_bytes=method.arenas[1:],
-        cpu_copy_bytes=paths.most(list(map(_copied_bytes, method.instructions))),
+        cpu_copy_bytes=paths.most(list(map(_copied_bytes, method.steps))),
         npu_cycles=npu_cycles,
         least_npu_cycles=paths.least(cycles) if has_cycles else None,
         corrected_npu_cycles=paths.most(corrected) if has_limits else None,
-        floor_cycles=paths.most(by_instruction(x.floor_cycles for x in facts.delegates)) if has_limits else None,
+        floor_cycles=paths.most(by_step(x.floor_cycles for x in facts.delegates)) if has_limits else None,
         npu_milliseconds=1000 * npu_cycles / system.clock_hz
         if system and system.clock_hz > 0 and npu_cycles is not None
         else None,
         cpu_instructions=paths.most(counts) if family else None,
-        unestimated_kernels=_count(
-            [call for call, count in zip(method.instructions, estimates, strict=True) if count is None]
-        ),
+        unestimated_kernels=_count(call for call in calls if family and estimates[call] is None),
     )
 
 
-def _copied_bytes(call: Instruction) -> int:
-    return sum(x.nbytes for x in (call.tensors if call.delegate else call.tensors[-1:] * is_edge_kernel(call)))
+def _add_layer_figures(method: Schedule, facts: Facts, instructions: Sequence[int]) -> None:
+    """Beside an NPU, a layer's memory is Vela's scratch, which the record holds."""
+    in_use = [] if method.delegates else bytes_in_use(method)
+    for layer in facts.layers:
+        layer.cpu_instructions = sum(instructions[at] for at in layer.steps) or None
+        if layer.steps and in_use:
+            layer.sram_bytes = max(in_use[at] for at in layer.steps)
 
 
-def _check_record(method: Method, facts: Facts) -> None:
+def _copied_bytes(step: Step) -> int:
+    if isinstance(step, DelegateCall):
+        return sum(tensor.nbytes for tensor in step.tensors)
+    if isinstance(step, Call) and step.only_converts:
+        return sum(tensor.nbytes for tensor in step.writes)
+    return 0
+
+
+def _check_record(method: Schedule, facts: Facts) -> None:
     if len(facts.delegates) != len(method.delegates):
         raise Damaged("its record describes other delegates than it has")
     for described, delegate in zip(facts.delegates, method.delegates, strict=True):
@@ -180,13 +181,15 @@ def _check_record(method: Method, facts: Facts) -> None:
         raise Damaged("its weights differ from those that were compiled")
     if any(not 0 <= at < len(facts.layers) for layer in facts.layers for at in layer.reads):
         raise Damaged("its record names a layer that it does not have")
+    if any(not 0 <= at < len(method.steps) for layer in facts.layers for at in layer.steps):
+        raise Damaged("its record names a step that it does not have")
 
 
-def _count(instructions: Sequence[Instruction]) -> dict[str, int]:
-    return dict(Counter((each.kernel or "").partition(".")[0] for each in instructions).most_common())
+def _count(calls: Iterable[Call]) -> dict[str, int]:
+    return dict(Counter(call.operator for call in calls).most_common())
 
 
-def _planned_bytes(methods: Sequence[Method]) -> tuple[int, int]:
+def _planned_bytes(methods: Sequence[Schedule]) -> tuple[int, int]:
     """Of arenas and of state. Methods take turns in the same arenas, unless one keeps a state of its own there."""
     own_arena = own_state = arena = state = 0
     for method in methods:
@@ -200,14 +203,15 @@ def _planned_bytes(methods: Sequence[Method]) -> tuple[int, int]:
     return own_arena + arena, own_state + state
 
 
-def _memory(methods: Sequence[Method], delegates: list[Delegate], system: System | None, size: int) -> Memory:
+def _memory(methods: Sequence[Schedule], delegates: list[Delegate], system: System | None, size: int) -> Memory:
     on_npu = [each for each in delegates if each.backend == "EthosUBackend"]
     constant, working = (
         (system.weight_memory, system.scratch_memory) if system else (None, None) if on_npu else ("flash", "sram")
     )
     arena, state = _planned_bytes(methods)
     uses = [MemoryUse("program", size, constant), MemoryUse("arena", arena, working)]
-    uses += [MemoryUse("state", state, working)] * bool(state)
+    if state:
+        uses.append(MemoryUse("state", state, working))
     if on_npu:
         uses.append(MemoryUse("scratch", max(each.scratch_bytes or 0 for each in on_npu), working))
         if working != "sram":

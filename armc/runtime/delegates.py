@@ -8,8 +8,8 @@ from tosa.TosaGraph import TosaGraph
 
 from armc import native
 from armc.core.errors import ArmcError, first_line
-from armc.pte.program import Delegate
 from armc.runtime.ethos_u import Interpreter
+from armc.schedule import Delegate
 
 
 class Runner(Protocol):

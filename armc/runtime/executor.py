@@ -1,9 +1,10 @@
-"""Runs a .pte on the host as a board would: in its planned arenas, one instruction after another.
+"""Runs a .pte on the host as a board would: in its planned arenas, one step after another.
 
 CPU kernels run on PyTorch or on ExecuTorch's Python references, unless those differ from a core's results.
 """
 
 import importlib
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,16 +13,17 @@ import torch
 
 from armc.core.errors import ArmcError, first_line
 from armc.core.torch_private import TorchDispatchMode, call_explicit_kernel, schema
-from armc.pte.program import DTYPES, MAX_TRIPS, SHARED_ARENA, Delegate, Instruction, Method, Tensor
+from armc.kernels import Call
 from armc.runtime.cmsis_nn import EXACT_KERNELS
 from armc.runtime.delegates import Runner
+from armc.schedule import DTYPES, MAX_TRIPS, SHARED_ARENA, Delegate, DelegateCall, Jump, Schedule, Tensor
 
 MAX_ARENA_BYTES = 2**32
 
 
 class Executor:
     def __init__(
-        self, method: Method, runner_of: Callable[[Delegate], Runner], shared: torch.Tensor | None = None
+        self, method: Schedule, runner_of: Callable[[Delegate], Runner], shared: torch.Tensor | None = None
     ) -> None:
         """`shared` is the arena in which an earlier method keeps the state."""
         if sum(method.arenas) > MAX_ARENA_BYTES:
@@ -31,7 +33,7 @@ class Executor:
         self.arenas = [torch.full((size,), 0x7F, dtype=torch.uint8) for size in method.arenas]
         if shared is not None:
             self.arenas[SHARED_ARENA] = shared
-        self._entered: set[int] = set()  # where the last call went on after its jumps
+        self._entered = Counter[int]()  # how often the last call went on at each step after a jump
         self.tensors = {tensor: self._allocate(tensor) for tensor in method.tensors}
 
     def _allocate(self, tensor: Tensor) -> torch.Tensor:
@@ -41,7 +43,7 @@ class Executor:
         else:
             raw = self.arenas[storage.arena][storage.offset : storage.offset + tensor.nbytes]
         if storage.data:
-            raw.copy_(torch.frombuffer(bytearray(storage.data), dtype=torch.uint8))
+            raw.copy_(torch.frombuffer(bytearray(storage.data), dtype=torch.uint8)[: tensor.nbytes])
         stored = raw.view(getattr(torch, tensor.dtype)).reshape([tensor.shape[axis] for axis in order])
         return stored.permute([list(order).index(axis) for axis in range(len(order))])
 
@@ -53,29 +55,36 @@ class Executor:
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         for port, tensor in zip(self.method.inputs, inputs, strict=True):
             self.tensors[port].copy_(tensor)
-        at = trips = 0
-        self._entered = set()
-        while at < len(self.method.instructions):
-            instruction, at = self.method.instructions[at], at + 1
-            if instruction.destination is not None:
-                if not torch.as_tensor(self._value(instruction.args[0])).all():
-                    at, trips = instruction.destination, trips + (instruction.destination < at)
-                self._entered.add(at)
-                if trips > MAX_TRIPS:
+        at = iterations = 0
+        self._entered.clear()
+        while at < len(self.method.steps):
+            step, at = self.method.steps[at], at + 1
+            if isinstance(step, Jump):
+                if not torch.as_tensor(self._value(step.condition)).all():
+                    iterations += step.destination < at
+                    at = step.destination
+                self._entered[at] += 1
+                if iterations > MAX_TRIPS:
                     raise ArmcError(
                         f"a loop in {self.method.name} has not ended after {MAX_TRIPS:,} trips. "
                         "Rounding can keep a condition true for ever: bound the loop with a counter too."
                     )
-            elif instruction.delegate:
-                self._call_delegate(self.runners[instruction.delegate], instruction.args)
+            elif isinstance(step, DelegateCall):
+                self._call_delegate(self.runners[step.delegate], step.tensors)
+            elif isinstance(step, Call):
+                self._call_kernel(step)
             else:
-                self._call_kernel(instruction)
+                raise ArmcError("the program moves or frees values, which armc does not run")
         return [torch.as_tensor(self._value(each)).clone() for each in self.method.outputs]
 
     @property
+    def branch_counts(self) -> list[int]:
+        """How often the last call entered each branch, and each loop's body."""
+        return [self._entered[arm.start] for arm in self.method.arms]
+
+    @property
     def arms_taken(self) -> list[bool]:
-        """By the last call."""
-        return [arm.start in self._entered for arm in self.method.arms]
+        return [count > 0 for count in self.branch_counts]
 
     def _call_delegate(self, runner: Runner, args: list[Tensor]) -> None:
         stored = [self.tensors[arg].permute(arg.dim_order or list(range(len(arg.shape)))) for arg in args]
@@ -86,13 +95,11 @@ class Executor:
         for target, result in zip(stored[count:], results, strict=True):
             target.copy_(torch.from_numpy(result.reshape(-1)).view(target.dtype).reshape(target.shape))
 
-    def _call_kernel(self, instruction: Instruction) -> None:
-        if not instruction.kernel:
-            raise ArmcError("the program moves or frees values, which armc does not run")
+    def _call_kernel(self, call: Call) -> None:
         try:
-            _run_kernel(instruction.kernel, self._value(instruction.args))
+            _run_kernel(call.kernel, self._value(call.args))
         except (RuntimeError, AttributeError, IndexError, TypeError, ValueError) as error:
-            raise ArmcError(f"{instruction.kernel} failed on the host: {first_line(error)}") from error
+            raise ArmcError(f"{call.kernel} failed on the host: {first_line(error)}") from error
 
 
 def _run_kernel(kernel: str, args: list[Any]) -> None:

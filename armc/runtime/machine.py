@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from armc.pte.program import SHARED_ARENA, Delegate, Method
 from armc.runtime.delegates import Runner
 from armc.runtime.executor import Executor
+from armc.schedule import SHARED_ARENA, Delegate, Schedule
 
 
-def load_methods(methods: Sequence[Method], runner_of: Callable[[Delegate], Runner]) -> dict[str, Executor]:
+def load_methods(methods: Sequence[Schedule], runner_of: Callable[[Delegate], Runner]) -> dict[str, Executor]:
     """By name, with the state at its initial value."""
     executors: dict[str, Executor] = {}
     shared: dict[int, torch.Tensor] = {}  # by size: only arenas that are planned alike are one

@@ -10,10 +10,10 @@ import numpy as np
 from scipy.optimize import nnls
 
 import armc
-from armc.pte import memory, reader, writer
-from armc.pte.program import Instruction, Method, Tensor
-from armc.report.instructions import COSTS_FILE
-from armc.report.kernel_loops import loops_of
+from armc.kernels import Call
+from armc.kernels.loops import COSTS_FILE
+from armc.pte import arenas, reader, writer
+from armc.schedule import Schedule, Tensor
 from benchmarks.cortex_m.board import Board
 from benchmarks.cortex_m.layers import random_calls
 
@@ -21,22 +21,22 @@ _CALLS_FOR_EACH_LOOP, _LEAST_CALLS, _LAYERS = 8, 60, 12000
 _HELD_OUT = 5  # one call in so many only checks the fit
 
 
-def _sample(method: Method) -> bytes:
+def _sample(method: Schedule) -> bytes:
     """Values within each input's range: without an FPU, the work of quantizing depends on them."""
     rng = np.random.default_rng(0)
 
     def values(x: Tensor) -> np.ndarray:
         steps = rng.normal(0, 40, math.prod(x.shape)).clip(-127, 127)
-        readers = (call for call in method.instructions if call.tensors[0].storage is x.storage)
+        readers = (call for call in method.steps if call.tensors[0].storage is x.storage)
         return steps * next(readers).args[1] if x.dtype == "float32" else steps
 
     return b"".join(values(x).astype(x.dtype).tobytes() for x in method.inputs)
 
 
-def _count(board: Board, call: Instruction) -> int:
-    inputs = [x for x in dict.fromkeys(call.tensors[:-1]) if x.storage.arena and x.dtype != "uint8"]
-    method = Method("forward", [x for x in inputs if x is not call.tensors[-1]], call.tensors[-1:], [call])
-    memory.plan(method)
+def _count(board: Board, call: Call) -> int:
+    inputs = [x for x in dict.fromkeys(call.reads) if not x.is_constant]
+    method = Schedule("forward", inputs, call.writes[-1:], [call])
+    arenas.plan(method)
     return board.instructions(writer.write([method]), _sample(method))
 
 
@@ -44,7 +44,7 @@ def _costs(board: Board) -> dict[str, list[float]]:
     """For each path, the costs with the least relative error, none of them negative."""
     core, shares = board.core, defaultdict(list)
     for call in random_calls(core, _LAYERS):
-        path, turns = loops_of(call, core.family)
+        path, turns = call.loops(core.family)
         if len(shares[path]) < max(_CALLS_FOR_EACH_LOOP * len(turns), _LEAST_CALLS):
             shares[path].append(np.array(turns) / _count(board, call))
     costs = {}

@@ -15,13 +15,15 @@ from armc.core.errors import Refusal
 from armc.core.qparams import QParams
 from armc.ir.graph import Input, Node
 from armc.ir.planned import TensorPlan
+from armc.kernels import Call
+from armc.kernels.conversions import Dequantize, Quantize
 from armc.ops import arithmetic, convolution, movement, pooling, reductions
 from armc.ops.kernels import Window
 from armc.ops.matmul import MatMul
 from armc.ops.normalization import Softmax
 from armc.ops.tables import Table
 from armc.ops.transposes import Permute
-from armc.pte.program import SCALAR_TYPES, Instruction, Tensor
+from armc.schedule import SCALAR_TYPES, Tensor
 from armc.targets import Core
 
 _MOST_PRODUCTS, _MOST_ELEMENTS = 2_000_000, 60_000
@@ -193,12 +195,12 @@ def _plain_call(emitter: Emitter) -> None:
     """Those that no substitution makes."""
     x, dtype = Tensor("int8", tuple(_shape(random.randint(1, 4)))), random.choice(["int8", "int16"])
     axis, step = random.randrange(len(x.shape)), random.choice([1, 1, 2])
-    count, grid = _size(-(-x.shape[axis] // step)), [0.05, 0, *QParams(dtype).limits, SCALAR_TYPES[dtype][0]]
+    count, qparams = _size(-(-x.shape[axis] // step)), [0.05, 0, *QParams(dtype).limits, SCALAR_TYPES[dtype][0]]
     shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
     emitter.call("aten::slice_copy.Tensor_out", [x, axis, 0, (count - 1) * step + 1, step], "int8", shape)
     emitter.copy(x, "int8")
-    codes = emitter.call("cortex_m::quantize_per_tensor.out", [Tensor("float32", x.shape), *grid], dtype, x.shape)
-    emitter.call("cortex_m::dequantize_per_tensor.out", [codes, *grid], "float32", x.shape)
+    reals, codes, restored = (Tensor(each, x.shape) for each in ("float32", dtype, "float32"))
+    emitter.method.steps += [Quantize(reals, *qparams, codes), Dequantize(codes, *qparams, restored)]
 
 
 def random_layers(count: int) -> Iterator[Node]:
@@ -210,10 +212,10 @@ def random_layers(count: int) -> Iterator[Node]:
             yield _calibrated(node)
 
 
-def random_calls(core: Core, layers: int) -> Iterator[Instruction]:
+def random_calls(core: Core, layers: int) -> Iterator[Call]:
     for node in random_layers(layers):
         emitter = Emitter()
         with contextlib.suppress(Refusal):
             substitute(_EveryForm(emitter, core), node, [Tensor("int8", x.shape) for x in node.inputs])
         _plain_call(emitter)
-        yield from emitter.method.instructions
+        yield from emitter.method.steps

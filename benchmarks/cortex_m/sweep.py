@@ -8,9 +8,10 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from armc.kernels import Call, call_of
 from armc.pte import writer
-from armc.pte.program import Instruction, Method, Storage, Tensor, aligned
 from armc.runtime.executor import Executor
+from armc.schedule import Schedule, Storage, Tensor, aligned
 from benchmarks.cortex_m.board import Board, BoardError
 from benchmarks.cortex_m.layers import random_calls
 
@@ -18,20 +19,20 @@ _LEAST_SHAPES, _MOST_SHAPES = 500, 1000  # of each kernel, on each core
 _CALLS_IN_A_RUN, _GUARD_BYTES, _MOST_LAYERS = 50, 256, 40_000
 
 
-def _described(call: Instruction) -> str:
+def _described(call: Call) -> str:
     def shown(arg: object) -> object:
         return list(map(shown, arg)) if isinstance(arg, list) else arg.shape if isinstance(arg, Tensor) else arg
 
     return f"{call.kernel} {shown(call.args[:-1])}"
 
 
-def _geometry(call: Instruction) -> str:
+def _geometry(call: Call) -> str:
     """Calls that differ only in their scales are one shape."""
     windows = [arg for arg in call.args if isinstance(arg, list) and len(arg) > 1 and isinstance(arg[0], int)]
     return f"{[(x.dtype, x.shape) for x in call.tensors]} {windows}"
 
 
-def _distinct_calls(board: Board) -> dict[str, list[Instruction]]:
+def _distinct_calls(board: Board) -> dict[str, list[Call]]:
     found = defaultdict(dict)
     for call in random_calls(board.core, _MOST_LAYERS):
         if len(found[call.kernel]) < _MOST_SHAPES:
@@ -41,7 +42,7 @@ def _distinct_calls(board: Board) -> dict[str, list[Instruction]]:
     return {kernel: list(shapes.values()) for kernel, shapes in sorted(found.items())}
 
 
-def _apart(calls: Sequence[Instruction]) -> Method:
+def _apart(calls: Sequence[Call]) -> Schedule:
     """Each tensor gets bytes of its own, with a guard behind them. The whole arena is the input and the output."""
     size = _GUARD_BYTES
 
@@ -56,20 +57,20 @@ def _apart(calls: Sequence[Instruction]) -> Method:
             size += aligned(arg.nbytes) + _GUARD_BYTES
         return replace(arg, storage=places[arg.storage])
 
-    calls = [Instruction(call.kernel, moved(call.args, {})) for call in calls]
+    calls = [call_of(call.kernel, moved(call.args, {})) for call in calls]
     arena = Tensor("int8", (size,))
-    return Method("forward", [arena], [arena], calls, [0, size])
+    return Schedule("forward", [arena], [arena], calls, [0, size])
 
 
 def _view(arena: np.ndarray, x: Tensor) -> np.ndarray:
     return arena[x.storage.offset : x.storage.offset + x.nbytes].view(x.dtype)
 
 
-def _steps_off(board: Board, calls: Sequence[Instruction]) -> Iterator[float]:
+def _steps_off(board: Board, calls: Sequence[Call]) -> Iterator[float]:
     """For each call, the most by which a result differs. It is infinite if the call fails or writes elsewhere."""
     method, rng = _apart(calls), np.random.default_rng(0)
     before = rng.integers(-128, 128, method.arenas[1], np.int8)
-    for call in method.instructions:
+    for call in method.steps:
         if (x := call.tensors[0]).dtype == "float32":  # a third of them saturate
             _view(before, x)[:] = rng.uniform(-1.5, 1.5, math.prod(x.shape)) * call.args[4] * call.args[1]
     expected = Executor(method, None)([torch.from_numpy(before)])[0].numpy()
@@ -78,7 +79,7 @@ def _steps_off(board: Board, calls: Sequence[Instruction]) -> Iterator[float]:
     except BoardError:
         actual = ~expected
     differences = []
-    for call in method.instructions:
+    for call in method.steps:
         result = call.tensors[-1]
         step = call.args[1] if result.dtype == "float32" else 1
         differences.append(np.abs(_view(actual, result).astype(float) - _view(expected, result)).max() / step)

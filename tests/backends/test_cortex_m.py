@@ -66,7 +66,7 @@ def test_every_call_matches_the_kernels_schema():
 
     kinds = {"Tensor": "Tensor", "int": "int", "float": "float", "bool": "bool", "List[int]": "list"}
     for make, shape, _ in ROWS:
-        for call in reader.read(build(make(), shape, M55, calibrations=1, tests=1).program.data)[0].instructions:
+        for call in reader.read(build(make(), shape, M55, calibrations=1, tests=1).program.data)[0].steps:
             space, name, overload = call.kernel.replace("::", ".").split(".")
             formals = getattr(getattr(getattr(torch.ops, space), name), overload)._schema.arguments
             assert len(call.args) == len(formals) + 1

@@ -9,9 +9,9 @@ from torch import nn
 from armc.backends.cortex_m import Kernels, substitute
 from armc.backends.emitter import Emitter
 from armc.core.errors import Refusal
-from armc.pte import memory
-from armc.pte.program import Tensor
+from armc.pte import arenas
 from armc.runtime.executor import Executor
+from armc.schedule import Tensor
 from armc.targets import find_core
 from benchmarks.cortex_m.layers import random_layers
 from tests.support import M55, build, calls
@@ -27,9 +27,9 @@ def _result(node, core, choice):
     method = (emitter := Emitter()).method
     method.inputs = [Tensor("int8", x.shape) for x in node.inputs]
     method.outputs = [substitute(Forced(emitter, find_core(core)), node, method.inputs)]
-    memory.plan(method)
+    arenas.plan(method)
     (codes,) = Executor(method, None)([torch.from_numpy(x.qparams.encode(x.example.numpy())) for x in node.inputs])
-    return [(call.kernel, call.tensors[0].shape) for call in method.instructions], codes
+    return [(call.kernel, call.tensors[0].shape) for call in method.steps], codes
 
 
 @pytest.mark.parametrize("core", [M55, M4])

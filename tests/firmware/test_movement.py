@@ -4,11 +4,11 @@ import numpy as np
 import torch
 
 from armc.backends.emitter import Emitter, constant, dtype_name
-from armc.firmware.code import KERNELS
 from armc.firmware.project import files_of
-from armc.pte import memory, writer
-from armc.pte.program import Tensor
+from armc.kernels.portable import FORMS
+from armc.pte import arenas, writer
 from armc.report.reading import report_of
+from armc.schedule import Tensor
 from tests.firmware.toolchains import Host
 
 aten = torch.ops.aten
@@ -102,9 +102,9 @@ def test_every_one_gives_pytorchs_bytes(tmp_path):
         emitter.portable(func, operand(args), kwargs, outputs)
         emitter.method.outputs += outputs
         expected += [(func, x.numpy()) for x in results]
-    called = {each.kernel for each in emitter.method.instructions}
-    assert {name for name in KERNELS if name.startswith("aten::")} - called == {"aten::copy_"}
-    memory.plan(emitter.method)
+    called = {each.kernel for each in emitter.method.steps}
+    assert {name for name in FORMS if name.startswith("aten::")} - called == {"aten::copy_"}
+    arenas.plan(emitter.method)
     data = writer.write([emitter.method])
     for path, text in files_of(data, report_of(data), tmp_path).items():
         path.parent.mkdir(exist_ok=True)

@@ -10,13 +10,12 @@ import torch
 from torch import nn
 
 import armc
-from armc.backends.package import constant_method
-from armc.pte import memory, reader, writer
-from armc.pte.program import Tensor
+from armc.pte import arenas, reader, writer
 from armc.report import record
 from armc.report.page import html_page
 from armc.report.reading import report_of
 from armc.runtime.executor import Executor
+from armc.schedule import Schedule, Tensor
 from tests.pipeline.test_state import Ring, write
 from tests.support import U55, Function, executor_of
 
@@ -39,13 +38,12 @@ def _agree(data):
             method.arenas,
             len(method.delegates),
         )
-        for theirs, ours in zip(
-            (each.instr_args for each in plan.chains[0].instructions), method.instructions, strict=True
-        ):
+        for theirs, ours in zip((each.instr_args for each in plan.chains[0].instructions), method.steps, strict=True):
             if isinstance(theirs, schema.KernelCall):
                 operator = plan.operators[theirs.op_index]
                 assert ours.kernel == f"{operator.name}.{operator.overload}".rstrip(".")
-            for value, own in zip((plan.values[at].val for at in theirs.args), ours.args, strict=True):
+            args = ours.args if isinstance(theirs, schema.KernelCall) else ours.tensors
+            for value, own in zip((plan.values[at].val for at in theirs.args), args, strict=True):
                 assert isinstance(value, schema.Tensor) == isinstance(own, Tensor)
                 if isinstance(own, Tensor):
                     offset = value.allocation_info.memory_offset if value.allocation_info else 0
@@ -54,6 +52,13 @@ def _agree(data):
 
 def test_executorch_reads_what_armc_writes(program):
     _agree(program.data)
+
+
+def test_the_size_of_a_file_is_known_without_writing_it(program):
+    schedules = reader.read(program.data)
+    for count in range(1, len(schedules) + 1):
+        for part in (schedules[:count], schedules[-count:]):
+            assert writer.size_of(part) == len(writer.write(part))
 
 
 def test_armc_reads_and_runs_what_executorch_writes():
@@ -123,7 +128,7 @@ def test_any_damage_gives_one_line_or_a_report(program):
     ids=["bomb", "deep", "later", "incomplete"],
 )
 def test_a_bad_record_is_refused(program, content, message):
-    data = writer.write([reader.read(program.data)[0], constant_method(record.METHOD, zlib.compress(content))])
+    data = writer.write([reader.read(program.data)[0], Schedule.constant(record.METHOD, zlib.compress(content))])
     with pytest.raises(armc.ArmcError, match=message):
         report_of(data)
 
@@ -133,11 +138,11 @@ def test_tensors_that_are_live_together_never_overlap(monkeypatch):
         early, other = x.topk(8).values, x.atan2(x + 1)
         return (other.topk(8).values.atan2(other) + 1).topk(8).values.atan2(early), early
 
-    planned, original = [], memory.plan  # a reader cannot tell two tensors at one address from two views of one
-    monkeypatch.setattr(memory, "plan", lambda method: planned.append(method) or original(method))
+    planned, original = [], arenas.plan  # a reader cannot tell two tensors at one address from two views of one
+    monkeypatch.setattr(arenas, "plan", lambda method: planned.append(method) or original(method))
     armc.compile(Function(branches), torch.rand(8, 8), U55, verify=False)
     (method,) = planned
-    uses = [method.inputs, *(each.tensors for each in method.instructions), method.outputs]
+    uses = [method.inputs, *(each.tensors for each in method.steps), method.outputs]
     lives = {}
     for time, tensors in enumerate(uses):
         for x in (x for x in tensors if x.storage.arena):

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import armc
-from armc.pte.program import Instruction, Tensor
-from armc.report.instructions import instructions_of
+from armc.kernels import call_of
 from armc.report.page import html_page
+from armc.schedule import Tensor
 from armc.targets import find_core
 from benchmarks.cortex_m.layers import random_calls
 from tests.report.test_views import rendered
@@ -63,12 +63,12 @@ def test_the_estimate_is_within_a_tenth_of_qemus_count(make):
 @pytest.mark.parametrize("core", CORES)
 def test_every_call_that_the_back_end_makes_has_an_estimate(core):
     family = find_core(core).family
-    assert [call.kernel for call in random_calls(find_core(core), 300) if not instructions_of(call, family)] == []
+    assert [call.kernel for call in random_calls(find_core(core), 300) if not call.instructions(family)] == []
 
 
 @pytest.mark.parametrize("args", [[], [1, 2], [Tensor("int8", ())] * 12, [Tensor("int8", (0, 0, 0, 0))] * 12])
 def test_a_call_with_damaged_arguments_has_no_estimate(args):
-    assert instructions_of(Instruction("cortex_m::quantized_conv2d_nhwc.out", args), "MVE") is None
+    assert call_of("cortex_m::quantized_conv2d_nhwc.out", args).instructions("MVE") is None
 
 
 def test_every_view_gives_the_estimate_and_says_that_it_is_no_cycles():
@@ -82,7 +82,7 @@ def test_every_view_gives_the_estimate_and_says_that_it_is_no_cycles():
 def test_a_portable_kernel_is_named_as_left_out():
     report = compiled(lambda: (nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16)), torch.randn(4, 16)), M55).report
     assert report.main.unestimated_kernels == {"aten::native_layer_norm": 1}
-    assert f"Over {report.main.cpu_instructions:,} instructions" in rendered(report)
+    assert f"At least {report.main.cpu_instructions:,} instructions" in rendered(report)
     assert "It leaves out aten::native_layer_norm." in rendered(report, 200)
 
 
@@ -98,7 +98,7 @@ def test_files_are_compared_by_it_unless_stripped(tmp_path):
     (change,) = (each for each in report.comparison.changes if each.name == "cpu_instructions")
     assert change.old > 2 * change.new == 2 * programs["bare"].report.main.cpu_instructions
     assert "CPU instructions" in rendered(report)
-    assert "Unknown: the record would name the family of cores" in rendered(armc.read_report(tmp_path / "bare"))
+    assert "Unknown: this file does not hold the estimate" in rendered(armc.read_report(tmp_path / "bare"))
 
 
 def test_a_program_with_no_cmsis_nn_kernel_has_no_estimate():

@@ -7,7 +7,7 @@ from armc.backends.cortex_m.kernels import SUBSTITUTIONS, Kernels, Quantized
 from armc.backends.cortex_m.tables import requantize
 from armc.core.errors import Refusal
 from armc.ir.graph import Node
-from armc.pte.program import Tensor
+from armc.schedule import Tensor
 
 
 def substitute(k: Kernels, node: Node, operands: Sequence[Tensor]) -> Tensor:

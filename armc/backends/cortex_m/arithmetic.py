@@ -2,39 +2,34 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
-from armc.backends.cortex_m.kernels import NO_CLAMP, Kernels, Quantized, multiplier_of, substitutes
+from armc.backends.cortex_m.kernels import NO_CLAMP, Kernels, Quantized, multiplier_of, result, substitutes
 from armc.backends.cortex_m.movement import expanded
 from armc.backends.cortex_m.tables import negated, requantize
 from armc.ir.graph import Node
+from armc.kernels import Kernel, elementwise
 from armc.ops.arithmetic import Add, Div, Maximum, Minimum, Mul, Sub
-from armc.pte.program import Tensor
+from armc.schedule import Tensor
 
 _ADD_HEADROOM_BITS = 20
 
 
 def _broadcasting(
-    k: Kernels,
-    name: str,
-    node: Node,
-    x: Quantized,
-    y: Quantized,
-    arguments: Callable[[Quantized, Quantized], list[Any]],
+    k: Kernels, node: Node, x: Quantized, y: Quantized, kernel: Callable[[Tensor, Tensor, Tensor], Kernel]
 ) -> Quantized:
     """Add and mul broadcast a row of channels themselves, if the tensors say that they are channels-last."""
-    channels, sizes = node.shape[-1:] or (1,), sorted(each.tensor.nbytes for each in (x, y))
-    by_channel = sizes == [channels[0], node.size] and 1 < channels[0] < node.size and x.shape[-1] == y.shape[-1]
+    channels, sizes = node.shape[-1] if node.shape else 1, sorted(each.tensor.size for each in (x, y))
+    by_channel = sizes == [channels, node.size] and 1 < channels < node.size and x.shape[-1] == y.shape[-1]
+    out = result(node.shape)
     if not by_channel:
-        return k.call(name, arguments(expanded(k, x, node.shape), expanded(k, y, node.shape)), node.shape, node.qparams)
+        x, y = expanded(k, x, node.shape), expanded(k, y, node.shape)
+        return k.call(kernel(x.tensor, y.tensor, out), node.qparams)
 
-    def nchw(tensor: Tensor) -> Tensor:
-        return Tensor("int8", (1, channels[0], tensor.nbytes // channels[0], 1), tensor.storage, dim_order=(0, 2, 3, 1))
+    def channels_last(tensor: Tensor) -> Tensor:
+        return replace(tensor, shape=(1, channels, tensor.size // channels, 1), name="", dim_order=(0, 2, 3, 1))
 
-    result = Tensor("int8", node.shape)
-    k.call(name, arguments(*(replace(each, tensor=nchw(each.tensor)) for each in (x, y))), node.shape, node.qparams)
-    k.emitter.method.instructions[-1].args[-2:] = [nchw(result)] * 2
-    return Quantized(result, node.qparams)
+    k.call(kernel(channels_last(x.tensor), channels_last(y.tensor), channels_last(out)), node.qparams)
+    return Quantized(out, node.qparams)
 
 
 @substitutes(Add, Sub, kernel="quantized_add", serves="add, sub")
@@ -43,36 +38,43 @@ def _add(k: Kernels, node: Node, x: Quantized, y: Quantized) -> Quantized:
         y = negated(k, y)
     unit = 2 * max(x.qparams.scale, y.qparams.scale)
     rescale = multiplier_of(unit / 2**_ADD_HEADROOM_BITS / node.qparams.scale, 255 << _ADD_HEADROOM_BITS)
-    out = [node.qparams.zero_point, *rescale, *NO_CLAMP]
+    from_x = x.qparams.zero_point, *multiplier_of(x.qparams.scale / unit)
+    from_y = y.qparams.zero_point, *multiplier_of(y.qparams.scale / unit)
 
-    def operand(x: Quantized) -> list[Any]:
-        return [x, x.qparams.zero_point, *multiplier_of(x.qparams.scale / unit)]
+    def kernel(left: Tensor, right: Tensor, out: Tensor) -> Kernel:
+        return elementwise.Add(left, *from_x, right, *from_y, node.qparams.zero_point, *rescale, *NO_CLAMP, out)
 
-    return _broadcasting(k, "quantized_add", node, x, y, lambda x, y: [*operand(x), *operand(y), *out])
+    return _broadcasting(k, node, x, y, kernel)
 
 
 @substitutes(Mul, kernel="quantized_mul", serves="mul")
 def _mul(k: Kernels, node: Node, x: Quantized, y: Quantized) -> Quantized:
-    factor = x.qparams.scale * y.qparams.scale * node.op.factor / node.qparams.scale
-    out = [node.qparams.zero_point, *multiplier_of(factor, 255**2)]
-    return _broadcasting(
-        k, "quantized_mul", node, x, y, lambda x, y: [x, x.qparams.zero_point, y, y.qparams.zero_point, *out]
-    )
+    rescale = multiplier_of(x.qparams.scale * y.qparams.scale * node.op.factor / node.qparams.scale, 255**2)
+    x_zero, y_zero = x.qparams.zero_point, y.qparams.zero_point
+
+    def kernel(left: Tensor, right: Tensor, out: Tensor) -> Kernel:
+        return elementwise.Multiply(left, x_zero, right, y_zero, node.qparams.zero_point, *rescale, out)
+
+    return _broadcasting(k, node, x, y, kernel)
 
 
 @substitutes(Div, kernel="quantized_div", serves="div")
 def _div(k: Kernels, node: Node, x: Quantized, y: Quantized) -> Quantized:
     x, y = (expanded(k, each, node.shape) for each in (x, y))
-    factor = x.qparams.scale / y.qparams.scale / node.qparams.scale
-    return k.call(
-        "quantized_div",
-        [x, x.qparams.zero_point, y, y.qparams.zero_point, node.qparams.zero_point, factor],
-        node.shape,
-        node.qparams,
+    kernel = elementwise.Divide(
+        x=x.tensor,
+        x_zero_point=x.qparams.zero_point,
+        y=y.tensor,
+        y_zero_point=y.qparams.zero_point,
+        zero_point=node.qparams.zero_point,
+        factor=x.qparams.scale / y.qparams.scale / node.qparams.scale,
+        out=result(node.shape),
     )
+    return k.call(kernel, node.qparams)
 
 
 @substitutes(Maximum, Minimum, kernel="maximum, minimum", serves="maximum, minimum")
 def _extreme(k: Kernels, node: Node, *operands: Quantized) -> Quantized:
-    flat = [expanded(k, requantize(k, x, node.qparams), node.shape).view(1, 1, 1, -1) for x in operands]
-    return k.call(node.op.tosa.lower(), flat, flat[0].shape, node.qparams)
+    x, y = (expanded(k, requantize(k, each, node.qparams), node.shape).view(1, 1, 1, -1) for each in operands)
+    kernel = elementwise.Minimum if isinstance(node.op, Minimum) else elementwise.Maximum
+    return k.call(kernel(x.tensor, y.tensor, result(x.shape)), node.qparams)

@@ -1,26 +1,22 @@
 """How a kernel is called, and the table of substitutions."""
 
 import contextlib
-import importlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
-from armc.backends.emitter import Emitter, constant
+from armc.backends.emitter import Emitter
 from armc.core.errors import Refusal, at_most
 from armc.core.qparams import QParams, fixed_point
 from armc.ir.graph import Op, Shape
-from armc.pte import memory
-from armc.pte.program import Tensor
-from armc.report.instructions import instructions_of
+from armc.kernels import Call, Kernel
+from armc.pte import arenas
+from armc.schedule import Tensor
 from armc.targets import Core
 from armc.tosa.autotuner import MARGIN, SCRATCH_WEIGHT
 
 NO_CLAMP = (-128, 127)
-UINT16_MAX, INT16_MAX = 2**16 - 1, 2**15 - 1  # CMSIS-NN narrows many sizes and positions to these, and checks none
 
 
 @dataclass(frozen=True)
@@ -37,6 +33,10 @@ class Quantized:
         return replace(self, tensor=self.tensor.view(tuple(rest if size == -1 else size for size in shape)))
 
 
+def result(shape: Sequence[int]) -> Tensor:
+    return Tensor("int8", tuple(shape))
+
+
 Form = Callable[["Kernels", Quantized], Quantized]
 
 
@@ -45,28 +45,25 @@ class Kernels:
     emitter: Emitter
     core: Core
 
-    def call(self, name: str, args: Sequence[Any], shape: Sequence[int], qparams: QParams) -> Quantized:
-        values = [
-            arg.tensor if isinstance(arg, Quantized) else constant(arg) if isinstance(arg, np.ndarray) else arg
-            for arg in args
-        ]
-        return Quantized(
-            self.emitter.call(name if "::" in name else f"cortex_m::{name}.out", values, "int8", shape), qparams
-        )
+    def call(self, kernel: Kernel, qparams: QParams) -> Quantized:
+        """Gives its result. Raises Refusal."""
+        kernel.prepare(self.core.family)
+        self.emitter.method.steps.append(kernel)
+        return Quantized(kernel.out, qparams)
 
-    def scratch(self, query: str, **geometry: Any) -> Tensor:
-        """A buffer of the size that CMSIS-NN asks for on this core."""
-        library = importlib.import_module("executorch.backends.cortex_m.library.cmsis_nn")
-        backend = getattr(library.Backend, self.core.family.upper())
-        size = getattr(library, f"{query}_buffer_size")(backend, library.DataType.A8W8, **geometry)
-        return Tensor("uint8", (int(size),))
+    def move(self, name: str, args: Sequence[Any], shape: Sequence[int], qparams: QParams) -> Quantized:
+        """A call of a portable kernel that only moves values."""
+        return Quantized(self.emitter.call(name, args, "int8", shape), qparams)
 
     def cheapest(self, forms: Sequence[Form], x: Quantized) -> Quantized:
         """Weighs each form's estimated instructions and its memory, as for an NPU. The first is the plain one."""
+        if len(forms) == 1:
+            return forms[0](self, x)
         best, lowest = forms[0], math.inf
-        for form in forms if forms[1:] else ():
+        for form in forms:
             with contextlib.suppress(Refusal):
-                if (price := self._price(form, x)) < lowest * MARGIN:
+                price = self._price(form, x)
+                if price < lowest * MARGIN:
                     best, lowest = form, price
         return best(self, x)
 
@@ -74,8 +71,9 @@ class Kernels:
         trial = Kernels(Emitter(), self.core)
         form(trial, Quantized(Tensor("int8", x.shape), x.qparams))
         method = trial.emitter.method
-        memory.plan(method)
-        count = sum(instructions_of(call, self.core.family) or math.inf for call in method.instructions)
+        arenas.plan(method)
+        calls = [step for step in method.steps if isinstance(step, Call)]
+        count = sum(call.instructions(self.core.family) or math.inf for call in calls)
         return float(count * method.arenas[1] ** SCRATCH_WEIGHT)
 
 

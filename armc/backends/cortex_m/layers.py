@@ -5,24 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from armc.backends.cortex_m.kernels import (
-    INT16_MAX,
-    NO_CLAMP,
-    UINT16_MAX,
-    Form,
-    Kernels,
-    Quantized,
-    multiplier_of,
-    substitutes,
-)
+from armc.backends.cortex_m.kernels import NO_CLAMP, Form, Kernels, Quantized, multiplier_of, result, substitutes
 from armc.backends.cortex_m.movement import joined, padded, padded_for_windows, sliced, transposed
 from armc.backends.cortex_m.tables import lookup
 from armc.core.errors import at_most
 from armc.ir.graph import Node
+from armc.kernels import products
+from armc.kernels.call import UINT16_MAX, no_scratch
+from armc.kernels.convolutions import Convolution, DepthwiseConvolution
 from armc.ops.arithmetic import Affine, Divided
 from armc.ops.convolution import Conv, ConvTranspose, Linear, phase_kernel
 from armc.ops.kernels import ConvParams, Window, rounded
 from armc.ops.matmul import MatMul
+from armc.schedule import Tensor
 from armc.tosa.build import around
 
 _MOST_ZERO_WEIGHTS = 1024  # they take flash, which a form's price leaves out
@@ -66,15 +61,16 @@ def _stacked(k: Kernels, x: Quantized, kernel: ConvParams) -> Quantized:
     rows = max(-(-(height + max(top, bottom)) // stride), kept)  # of results, from one picture to the next
     tall = padded(k, x, 1, 0, rows * stride - height, x.qparams.zero_point).view(1, -1, width, channels)
     window = replace(window, pad=(top, max(top, reach - top - stride), *sides))
-    result = sliced(k, _convolve(k, tall, replace(kernel, window=window)), 1, 0, batch * rows)
-    return sliced(k, result.view(batch, rows, *result.shape[2:]), 1, 0, kept)
+    whole = sliced(k, _convolve(k, tall, replace(kernel, window=window)), 1, 0, batch * rows)
+    return sliced(k, whole.view(batch, rows, *whole.shape[2:]), 1, 0, kept)
 
 
 def _convolve(k: Kernels, x: Quantized, kernel: ConvParams) -> Quantized:
     # The dilation of a lone tap changes no result, but it would change the kernel's path.
     dilation = tuple(step if taps > 1 else 1 for step, taps in zip(kernel.window.dilation, kernel.taps, strict=True))
     window = replace(kernel.window, dilation=dilation)
-    kernel, longest = replace(kernel, window=window), INT16_MAX if _is_depthwise(x, kernel) else UINT16_MAX
+    kernel = replace(kernel, window=window)
+    longest = DepthwiseConvolution.LONGEST_AXIS if _is_depthwise(x, kernel) else Convolution.LONGEST_AXIS
     at_most("its number of channels", max(x.shape[3], len(kernel.weight)), UINT16_MAX)
     at_most("the number of values in its window", kernel.weight[0].size, UINT16_MAX)
     for axis in (0, 1):
@@ -115,27 +111,27 @@ def _convolution_call(k: Kernels, x: Quantized, kernel: ConvParams) -> Quantized
     window, outputs, out = kernel.window, len(kernel.weight), kernel.out
     shape = (x.shape[0], *(window.output_size(axis, x.shape[1 + axis], kernel.taps[axis]) for axis in (0, 1)), outputs)
     x, padding = padded_for_windows(k, x, kernel.taps, window, x.qparams.zero_point)
-    bias, multipliers, shifts = _requantization(x, kernel)
-    weight, offsets = kernel.weight.astype(np.int8), [-x.qparams.zero_point, out.zero_point]
-    geometry: dict[str, Any] = {
-        "input_nhwc": list(x.shape),
-        "filter_nhwc": list(weight.shape),
-        "output_nhwc": list(shape),
-        "padding_hw": padding,
-        "stride_hw": list(window.stride),
-        "dilation_hw": list(window.dilation),
-        "input_offset": offsets[0],
-        "output_offset": offsets[1],
+    bias, multipliers, shifts = map(Tensor.constant, _requantization(x, kernel))
+    weights = kernel.weight.astype(np.int8)
+    arguments: dict[str, Any] = {
+        "x": x.tensor,
+        "bias": bias,
+        "stride": list(window.stride),
+        "padding": padding,
+        "dilation": list(window.dilation),
+        "input_offset": -x.qparams.zero_point,
+        "output_offset": out.zero_point,
+        "multipliers": multipliers,
+        "shifts": shifts,
+        "low": NO_CLAMP[0],
+        "high": NO_CLAMP[1],
+        "scratch": no_scratch(),
+        "out": result(shape),
     }
-    head = [bias, list(window.stride), padding, list(window.dilation)]
-    tail = [*offsets, multipliers, shifts, *NO_CLAMP]
     if _is_depthwise(x, kernel):
-        scratch = k.scratch("depthwise_conv_wrapper", ch_mult=outputs // kernel.groups, **geometry)
-        args = [x, np.ascontiguousarray(weight.transpose(3, 1, 2, 0)), *head, outputs // kernel.groups, *tail, scratch]
-        return k.call("quantized_depthwise_conv2d_nhwc", args, shape, out)
-    return k.call(
-        "quantized_conv2d_nhwc", [x, weight, *head, *tail, k.scratch("convolve_wrapper", **geometry)], shape, out
-    )
+        by_taps, multiplier = Tensor.constant(weights.transpose(3, 1, 2, 0)), outputs // kernel.groups
+        return k.call(DepthwiseConvolution(weights=by_taps, depth_multiplier=multiplier, **arguments), out)
+    return k.call(Convolution(weights=Tensor.constant(weights), **arguments), out)
 
 
 @substitutes(
@@ -163,10 +159,22 @@ def _linear_call(k: Kernels, x: Quantized, kernel: ConvParams) -> Quantized:
     weight, rows = kernel.weight.astype(np.int8).reshape(len(bias), -1), x.view(-1, x.shape[-1])
     # Helium's kernel takes the input's zero point and the bias as one precomputed sum.
     sums = (bias - x.qparams.zero_point * weight.sum(1, dtype=np.int64)).astype(np.int32)[None]
-    offsets = [None, sums] if k.core.family == "MVE" else [bias, None]
-    args = [rows, weight, *offsets, -x.qparams.zero_point, 0, kernel.out.zero_point]
-    args += [[int(multipliers[0])], [int(shifts[0])], *reversed(NO_CLAMP)]
-    return k.call("quantized_linear", args, (rows.shape[0], len(bias)), kernel.out)
+    has_helium = k.core.family == "MVE"
+    call = products.Linear(
+        x=rows.tensor,
+        weights=Tensor.constant(weight),
+        bias=None if has_helium else Tensor.constant(bias),
+        sums=Tensor.constant(sums) if has_helium else None,
+        input_offset=-x.qparams.zero_point,
+        weight_offset=0,
+        output_offset=kernel.out.zero_point,
+        multipliers=[int(multipliers[0])],
+        shifts=[int(shifts[0])],
+        high=NO_CLAMP[1],
+        low=NO_CLAMP[0],
+        out=result((rows.shape[0], len(bias))),
+    )
+    return k.call(call, kernel.out)
 
 
 @substitutes(ConvTranspose, kernel="quantized_conv2d_nhwc", serves="transposed convolutions")
@@ -198,9 +206,9 @@ def _affine(k: Kernels, node: Node, x: Quantized) -> Quantized:
 def _matmul(k: Kernels, node: Node, x: Quantized, y: Quantized) -> Quantized:
     x, y = x.view(-1, *x.shape[-2:]), y.view(-1, *y.shape[-2:])
     y = y if node.op.is_by_rows else transposed(k, y, (0, 2, 1))
-    scratch = k.scratch("fully_connected", filter_nhwc=[y.shape[2], -1, -1, y.shape[1]])
     rescale = multiplier_of(
         x.qparams.scale * y.qparams.scale * node.op.factor / node.qparams.scale, 255**2 * x.shape[2]
     )
-    args = [x, -x.qparams.zero_point, y, -y.qparams.zero_point, node.qparams.zero_point, *rescale, scratch]
-    return k.call("quantized_batch_matmul", args, (*x.shape[:2], y.shape[1]), node.qparams)
+    operands = x.tensor, -x.qparams.zero_point, y.tensor, -y.qparams.zero_point
+    out = result((*x.shape[:2], y.shape[1]))
+    return k.call(products.MatMul(*operands, node.qparams.zero_point, *rescale, no_scratch(), out), node.qparams)

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from armc.backends.cortex_m.kernels import UINT16_MAX, Form, Kernels, Quantized, substitutes
+from armc.backends.cortex_m.kernels import Form, Kernels, Quantized, result, substitutes
 from armc.backends.cortex_m.tables import requantize
 from armc.ir.graph import Node, Shape
+from armc.kernels import movement
+from armc.kernels.call import UINT16_MAX
 from armc.ops.kernels import Window
 from armc.ops.movement import Concat, Pad
 from armc.ops.transposes import Permute
@@ -13,28 +15,36 @@ from armc.tosa.build import around, merge_axes
 
 
 def _transposing(shape: Shape, perm: Shape) -> Form:
-    name = "transpose" if len(perm) <= 4 else "aten::permute_copy.out"
-    return lambda k, x: k.call(name, [x.view(*shape), list(perm)], [shape[axis] for axis in perm], x.qparams)
+    def form(k: Kernels, x: Quantized) -> Quantized:
+        operand, new_shape = x.view(*shape).tensor, [shape[axis] for axis in perm]
+        if len(perm) > 4:
+            return k.move("aten::permute_copy.out", [operand, list(perm)], new_shape, x.qparams)
+        return k.call(movement.Transpose(operand, list(perm), result(new_shape)), x.qparams)
+
+    return form
 
 
 def _matrix_forms(k: Kernels, batch: int, rows: int, columns: int) -> list[Form]:
     """The path for matrices counts in 16 bits, and so does Helium's offset of each of the 8 rows that it gathers."""
     has_helium, forms = k.core.family == "MVE", [_transposing((batch, rows, columns), (0, 2, 1))]
-    if max(rows, columns, has_helium * min(rows - 1, 7) * columns) > UINT16_MAX:
+    largest_offset = min(rows - 1, 7) * columns if has_helium else 0
+    if max(rows, columns, largest_offset) > UINT16_MAX:
         return forms
     if batch == 1:
         return [_transposing((rows, columns), (1, 0)), *forms]
-    return forms + [_transposing((1, batch, rows, columns), (0, 1, 3, 2))] * has_helium
+    if has_helium:
+        forms.append(_transposing((1, batch, rows, columns), (0, 1, 3, 2)))
+    return forms
 
 
 def transposed(k: Kernels, x: Quantized, perm: Sequence[int]) -> Quantized:
-    result = [x.shape[axis] for axis in perm]
+    new_shape = [x.shape[axis] for axis in perm]
     shape, perm = merge_axes(x.shape, perm)
     if perm in ((1, 0), (0, 2, 1)):
         x = k.cheapest(_matrix_forms(k, math.prod(shape[:-2]), *shape[-2:]), x)
     elif len(perm) > 1:
         x = _transposing(shape, perm)(k, x)
-    return x.view(*result)
+    return x.view(*new_shape)
 
 
 @substitutes(Permute, kernel="transpose", serves="permute, transpose")
@@ -47,10 +57,9 @@ def padded(k: Kernels, x: Quantized, axis: int, before: int, after: int, code: i
         return x
     outer, size, inner = around(x.shape, axis)  # with three axes, the kernel has no layout to guess
     size += before + after
-    result = k.call(
-        "pad", [x.view(outer, -1, inner), [0, 0, before, 0], [0, 0, after, 0], code], (outer, size, inner), x.qparams
-    )
-    return result.view(*x.shape[:axis], size, *x.shape[axis + 1 :])
+    rows, out = x.view(outer, -1, inner).tensor, result((outer, size, inner))
+    longer = k.call(movement.Pad(rows, [0, 0, before, 0], [0, 0, after, 0], code, out), x.qparams)
+    return longer.view(*x.shape[:axis], size, *x.shape[axis + 1 :])
 
 
 @substitutes(Pad, kernel="pad", serves="constant padding")
@@ -79,13 +88,13 @@ def sliced(k: Kernels, x: Quantized, axis: int, start: int, count: int) -> Quant
     if count == x.shape[axis]:
         return x
     shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
-    return k.call("aten::slice_copy.Tensor_out", [x, axis, start, start + count, 1], shape, x.qparams)
+    return k.move("aten::slice_copy.Tensor_out", [x.tensor, axis, start, start + count, 1], shape, x.qparams)
 
 
 def joined(k: Kernels, parts: Sequence[Quantized], axis: int) -> Quantized:
     first = parts[0]
     shape = (*first.shape[:axis], sum(part.shape[axis] for part in parts), *first.shape[axis + 1 :])
-    return k.call("aten::cat.out", [[x.tensor for x in parts], axis], shape, first.qparams) if parts[1:] else first
+    return k.move("aten::cat.out", [[x.tensor for x in parts], axis], shape, first.qparams) if parts[1:] else first
 
 
 @substitutes(Concat, kernel="aten::cat on int8", serves="cat, stack")
@@ -94,4 +103,6 @@ def _concat(k: Kernels, node: Node, *parts: Quantized) -> Quantized:
 
 
 def expanded(k: Kernels, x: Quantized, shape: Shape) -> Quantized:
-    return x if x.shape == shape else k.call("aten::expand_copy.out", [x, list(shape), False], shape, x.qparams)
+    if x.shape == shape:
+        return x
+    return k.move("aten::expand_copy.out", [x.tensor, list(shape), False], shape, x.qparams)

@@ -3,13 +3,14 @@
 import numpy as np
 import torch
 
-from armc.backends.cortex_m.kernels import NO_CLAMP, Kernels, Quantized, multiplier_of, substitutes
+from armc.backends.cortex_m.kernels import NO_CLAMP, Kernels, Quantized, multiplier_of, result, substitutes
 from armc.backends.cortex_m.layers import convolve, dense
 from armc.backends.cortex_m.movement import padded_for_windows, transposed
 from armc.backends.cortex_m.tables import lookup, negated
-from armc.core.errors import at_most
 from armc.core.qparams import QParams, fixed_point
 from armc.ir.graph import Node, Shape
+from armc.kernels import reductions
+from armc.kernels.call import no_scratch
 from armc.ops.kernels import ConvParams, Window
 from armc.ops.normalization import Softmax
 from armc.ops.pooling import AvgPool, MaxPool
@@ -17,13 +18,13 @@ from armc.ops.reductions import ReduceMinMax, Sum
 from armc.tosa.build import around
 
 SOFTMAX_QPARAMS = QParams("int8", 1 / 256, -128)
-_MAX_SOFTMAX_LENGTH = 2**13 - 1  # the sum of the exponentials has 13 whole bits, and wraps around
 
 
 def _max_pool(k: Kernels, x: Quantized, taps: Shape, window: Window, shape: Shape) -> Quantized:
     x, padding = padded_for_windows(k, x, taps, window, -128)
-    args = [x, list(taps), list(window.stride), padding, [1, 1], False, *[x.qparams.zero_point] * 2, *NO_CLAMP]
-    return k.call("quantized_max_pool2d_nhwc", args, shape, x.qparams)
+    geometry, zero_point = (list(taps), list(window.stride), padding, [1, 1]), x.qparams.zero_point
+    kernel = reductions.MaxPool(x.tensor, *geometry, False, zero_point, zero_point, *NO_CLAMP, result(shape))
+    return k.call(kernel, x.qparams)
 
 
 @substitutes(MaxPool, kernel="quantized_max_pool2d_nhwc", serves="max pooling")
@@ -35,11 +36,11 @@ def _max_pool2d(k: Kernels, node: Node, x: Quantized) -> Quantized:
 def _avg_pool2d(k: Kernels, node: Node, x: Quantized) -> Quantized:
     window = node.op.window
     ceil_mode = window.pad[1] > window.pad[0] or window.pad[3] > window.pad[2]
-    scratch = k.scratch("avgpool", dim_dst_width=node.shape[2], ch_src=x.shape[3])
     # The kernel miscounts the results of a window that overhangs the whole padded axis, as ceil_mode allows.
     taps = [min(node.op.taps[axis], x.shape[1 + axis] + 2 * window.pad[2 * axis]) for axis in (0, 1)]
-    args = [x, taps, list(window.stride), list(window.pad[::2]), ceil_mode, x.qparams.zero_point]
-    return k.call("quantized_avg_pool2d_nhwc", [*args, *multiplier_of(x.qparams.scale), scratch], node.shape, x.qparams)
+    geometry = taps, list(window.stride), list(window.pad[::2]), ceil_mode
+    qparams = x.qparams.zero_point, *multiplier_of(x.qparams.scale)
+    return k.call(reductions.AveragePool(x.tensor, *geometry, *qparams, no_scratch(), result(node.shape)), x.qparams)
 
 
 def _gathered(k: Kernels, node: Node, x: Quantized) -> Quantized:
@@ -50,7 +51,7 @@ def _gathered(k: Kernels, node: Node, x: Quantized) -> Quantized:
 
 @substitutes(Sum, kernel="quantized_linear, or a convolution", serves="sum, mean, global average pooling")
 def _sum(k: Kernels, node: Node, x: Quantized) -> Quantized:
-    """CMSIS-NN's average keeps the input's grid, which is too coarse for a mean."""
+    """CMSIS-NN's average keeps the input's scale, which is too coarse for a mean."""
     rows = _gathered(k, node, x)
     _, _, count, inner = rows.shape
 
@@ -81,10 +82,18 @@ def _extreme(k: Kernels, node: Node, x: Quantized) -> Quantized:
 @substitutes(Softmax, kernel="softmax", serves="softmax")
 def _softmax(k: Kernels, node: Node, x: Quantized) -> Quantized:
     outer, count, inner = around(x.shape, node.op.axis)
-    at_most("the length of its axis", count, _MAX_SOFTMAX_LENGTH)
     rows = transposed(k, x.view(outer, count, inner), (0, 2, 1)).view(-1, count)
     # Differences are Q5.26 numbers, and those that would overflow count as zero.
     multiplier, right_shift = fixed_point(min(max(x.qparams.scale * 2**26, 1), 2**31 - 1))
     shift = 31 - right_shift
-    args = [rows, 1, x.qparams.zero_point, SOFTMAX_QPARAMS.zero_point, multiplier, shift, -((31 << 26) >> shift)]
-    return transposed(k, k.call("softmax", args, rows.shape, SOFTMAX_QPARAMS).view(outer, inner, count), (0, 2, 1))
+    kernel = reductions.Softmax(
+        x=rows.tensor,
+        axis=1,
+        input_zero_point=x.qparams.zero_point,
+        output_zero_point=SOFTMAX_QPARAMS.zero_point,
+        multiplier=multiplier,
+        shift=shift,
+        least_difference=-((31 << 26) >> shift),
+        out=result(rows.shape),
+    )
+    return transposed(k, k.call(kernel, SOFTMAX_QPARAMS).view(outer, inner, count), (0, 2, 1))

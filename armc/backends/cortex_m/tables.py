@@ -1,4 +1,4 @@
-"""Functions of one tensor, and changes of grid."""
+"""Functions of one tensor, and changes of scale and zero point."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,19 +6,21 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from armc.backends.cortex_m.kernels import Kernels, Quantized, substitutes
+from armc.backends.cortex_m.kernels import Kernels, Quantized, result, substitutes
 from armc.core.qparams import QParams
 from armc.ir.graph import Node
+from armc.kernels import elementwise
 from armc.ops.arithmetic import Clamp
 from armc.ops.prequantized import Requantize
 from armc.ops.tables import Table, table_entries
+from armc.schedule import Tensor
 
 
 def lookup(k: Kernels, x: Quantized, function: Callable[[torch.Tensor], torch.Tensor], out: QParams) -> Quantized:
     table = table_entries(function, x.qparams, out)
     if np.array_equal(table, np.arange(-128, 128)):
         return replace(x, qparams=out)
-    return k.call("quantized_activation", [x, table], x.shape, out)
+    return k.call(elementwise.Table(x.tensor, Tensor.constant(table), result(x.shape)), out)
 
 
 def requantize(k: Kernels, x: Quantized, out: QParams) -> Quantized:
@@ -26,7 +28,7 @@ def requantize(k: Kernels, x: Quantized, out: QParams) -> Quantized:
 
 
 def negated(k: Kernels, x: Quantized) -> Quantized:
-    """On the mirror image of its grid, so nothing is rounded."""
+    """On the mirror image of its range, so nothing is rounded."""
     return lookup(k, x, torch.neg, replace(x.qparams, zero_point=-1 - x.qparams.zero_point))
 
 

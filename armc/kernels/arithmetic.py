@@ -3,11 +3,11 @@
 import functools
 import math
 
-from armc.firmware.code import Code, Inexpressible, kernel
-from armc.firmware.conversions import aliasing
-from armc.firmware.syntax import c_type
-from armc.firmware.views import View, for_each
-from armc.pte.program import Tensor
+from armc.c.code import Code, Inexpressible
+from armc.c.syntax import c_type
+from armc.c.views import View, for_each
+from armc.kernels.portable import portable
+from armc.schedule import Tensor
 
 _TYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float32")
 _ON_ONE_VALUE = {
@@ -27,9 +27,9 @@ def _compute(c: Code, formula: str, out: Tensor, *operands: Tensor) -> None:
 
     def statement(places: list[str]) -> str:
         pairs = zip(operands, places[1:], strict=True)
-        value = formula.format(*(f"*(const volatile {aliasing(c, x.dtype)} *)({at})" for x, at in pairs))
+        value = formula.format(*(f"*(const volatile {c.aliasing(x.dtype)} *)({at})" for x, at in pairs))
         kind = "_Bool" if out.dtype == "bool" else c_type(out.dtype)
-        return f"*({aliasing(c, out.dtype)} *)({places[0]}) = ({kind})({value});"
+        return f"*({c.aliasing(out.dtype)} *)({places[0]}) = ({kind})({value});"
 
     for_each(c, [View.of(x).broadcast(out.shape).reversed() for x in (out, *operands)], statement)
 
@@ -42,27 +42,27 @@ def _on_one_value(formula: str, c: Code, *tensors: Tensor) -> None:
 
 
 for _name, _formula in _ON_ONE_VALUE.items():
-    kernel(_name)(functools.partial(_on_one_value, _formula))
+    portable(_name)(functools.partial(_on_one_value, _formula))
 
 
-@kernel("aten::bitwise_not.out")
+@portable("aten::bitwise_not.out")
 def _not(c: Code, x: Tensor, out: Tensor) -> None:
     _on_one_value("!{}" if x.dtype == "bool" else "~{}", c, x, out)
 
 
-@kernel("aten::mul.out", is_conversion=True)
+@portable("aten::mul.out", is_elementwise=True)
 def _multiply(c: Code, x: Tensor, y: Tensor, out: Tensor) -> None:
     _scale_or_shift(c, "{} * {}", x, y, out)
 
 
-@kernel("aten::add.out", is_conversion=True)
+@portable("aten::add.out", is_elementwise=True)
 def _add(c: Code, x: Tensor, y: Tensor, alpha: float, out: Tensor) -> None:
     if alpha != 1:
         raise Inexpressible("it scales an operand")
     _scale_or_shift(c, "{} + {}", x, y, out)
 
 
-@kernel("aten::sub.out")
+@portable("aten::sub.out")
 def _subtract(c: Code, x: Tensor, y: Tensor, alpha: float, out: Tensor) -> None:
     if alpha != 1:
         raise Inexpressible("it scales an operand")

@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import numpy.typing as npt
 
-from armc.firmware.code import Code, Inexpressible
-from armc.firmware.conversions import aliasing
-from armc.firmware.syntax import c_type
-from armc.pte.program import SCALAR_TYPES, Storage, Tensor
+from armc.c.code import Code, Inexpressible
+from armc.c.syntax import c_type
+from armc.schedule import SCALAR_TYPES, Tensor
 
 Loops = list[tuple[int, list[int]]]  # the length of each, and every view's stride in it
 _CASTABLE = ("bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64")
@@ -69,8 +68,7 @@ class View:
 
 
 def constant_view(values: npt.ArrayLike, dtype: str) -> View:
-    array = np.asarray(values).astype(dtype)
-    return View.of(Tensor(dtype, array.shape, Storage(array.tobytes())))
+    return View.of(Tensor.constant(np.asarray(values).astype(dtype)))
 
 
 @dataclass(frozen=True)
@@ -99,8 +97,9 @@ def assign(
         dtype = lookup.indices.tensor.dtype
         if dtype not in ("int32", "int64"):
             raise Inexpressible(f"its indices are {dtype}")
-        body += [f"{c_type(dtype)} at{n} = *(const {aliasing(c, dtype)} *)({places[2 + n]});"]
-        body += [f"at{n} += at{n} < 0 ? {lookup.length} : 0;"] * lookup.wraps
+        body.append(f"{c_type(dtype)} at{n} = {c.load(dtype, places[2 + n])};")
+        if lookup.wraps:
+            body.append(f"at{n} += at{n} < 0 ? {lookup.length} : 0;")
         body += [f"if (at{n} < 0 || at{n} >= {lookup.length})", f"    return {c.error('INDEX')};"]
         places[n < len(gathers)] += _term(f"(int32_t)at{n}", lookup.stride)
     if dtypes[0] != dtypes[1]:
@@ -150,19 +149,21 @@ def _term(counter: str, stride: int) -> str:
 
 def _mover(c: Code, target: View, source: View) -> str:
     """Small C libraries' memmove goes byte by byte."""
-    to, start = (c.layout.offsets.get(view.tensor) for view in (target, source))
-    apart = to is None or start is None or to + target.tensor.nbytes <= start or start + source.tensor.nbytes <= to
+    written, read = c.layout.place(target.tensor), c.layout.place(source.tensor)
+    if written is None or read is None or written[0] != read[0]:
+        return "memcpy"
+    apart = written[1] + target.tensor.nbytes <= read[1] or read[1] + source.tensor.nbytes <= written[1]
     return "memcpy" if apart else "memmove"
 
 
 def _cast(c: Code, places: Sequence[str], dtypes: Sequence[str]) -> str:
     if not set(dtypes) <= set(_CASTABLE):
         raise Inexpressible(f"C99 cannot cast {dtypes[1]} to {dtypes[0]}")
-    value = f"*(const {aliasing(c, dtypes[1])} *)({places[1]})"
+    value = c.load(dtypes[1], places[1])
     if dtypes[0] == "bool":
         value += " != 0"
     elif dtypes[1].startswith("float") and dtypes[0] in ("uint8", "int8", "int16"):
         value = f"({c_type(dtypes[0])})(int32_t){value}"  # which wraps around, as PyTorch's does
     else:
         value = f"({c_type(dtypes[0])}){value}"
-    return f"*({aliasing(c, dtypes[0])} *)({places[0]}) = {value};"
+    return c.store(dtypes[0], places[0], value)

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from armc.firmware.code import Code, Inexpressible, kernel
-from armc.firmware.views import Lookup, View, assign, constant_view
-from armc.pte.program import Tensor
+from armc.c.code import Code, Inexpressible
+from armc.c.views import Lookup, View, assign, constant_view
+from armc.kernels.portable import portable
+from armc.schedule import Tensor
 
 
 def _indexed(x: Tensor, indices: Sequence[Tensor | None], *, wraps: bool) -> tuple[View, list[Lookup]]:
@@ -22,24 +23,24 @@ def _indexed(x: Tensor, indices: Sequence[Tensor | None], *, wraps: bool) -> tup
     return replace(view, axes=(*others[:first], *((length, 0) for length in shape), *others[first:])), lookups
 
 
-@kernel("aten::index_select.out")
+@portable("aten::index_select.out")
 def _index_select(c: Code, x: Tensor, axis: int, indices: Tensor, out: Tensor) -> None:
     source, lookups = _indexed(x, [*[None] * (axis % len(x.shape)), indices], wraps=False)
     assign(c, View.of(out, source.shape), source, gathers=lookups)
 
 
-@kernel("aten::embedding.out")
+@portable("aten::embedding.out")
 def _embedding(c: Code, table: Tensor, indices: Tensor, *rest: Any) -> None:
     _index_select(c, table, 0, indices, rest[-1])
 
 
-@kernel("aten::index.Tensor_out")
+@portable("aten::index.Tensor_out")
 def _index(c: Code, x: Tensor, indices: list[Tensor | None], out: Tensor) -> None:
     source, lookups = _indexed(x, indices, wraps=True)
     assign(c, View.of(out), source, gathers=lookups)
 
 
-@kernel("aten::index_put.out")
+@portable("aten::index_put.out")
 def _index_put(c: Code, x: Tensor, indices: list[Tensor | None], values: Tensor, adds: bool, out: Tensor) -> None:
     if adds:
         raise Inexpressible("it accumulates")
@@ -61,20 +62,20 @@ def _corner(x: Tensor, shape: Sequence[int]) -> View:
     return view
 
 
-@kernel("aten::gather.out")
+@portable("aten::gather.out")
 def _gather(c: Code, x: Tensor, axis: int, indices: Tensor, _: bool, out: Tensor) -> None:
     source, lookups = _along(x, axis, indices)
     assign(c, View.of(out), source, gathers=lookups)
 
 
-@kernel("aten::scatter.src_out")
+@portable("aten::scatter.src_out")
 def _scatter(c: Code, x: Tensor, axis: int, indices: Tensor, values: Tensor, out: Tensor) -> None:
     assign(c, View.of(out), View.of(x))
     target, lookups = _along(out, axis, indices)
     assign(c, target, _corner(values, indices.shape), scatters=lookups)
 
 
-@kernel("aten::scatter.value_out")
+@portable("aten::scatter.value_out")
 def _scatter_value(c: Code, x: Tensor, axis: int, indices: Tensor, value: float, out: Tensor) -> None:
     assign(c, View.of(out), View.of(x))
     target, lookups = _along(out, axis, indices)
@@ -99,17 +100,17 @@ def _pad(c: Code, x: Tensor, amounts: list[int], out: Tensor, mode: Any) -> None
     _remap(c, x, sources, out)
 
 
-@kernel(*(f"aten::reflection_pad{rank}d.out" for rank in (1, 2, 3)))
+@portable(*(f"aten::reflection_pad{rank}d.out" for rank in (1, 2, 3)))
 def _reflection_pad(c: Code, x: Tensor, amounts: list[int], out: Tensor) -> None:
     _pad(c, x, amounts, out, "reflect")
 
 
-@kernel(*(f"aten::replication_pad{rank}d.out" for rank in (1, 2, 3)))
+@portable(*(f"aten::replication_pad{rank}d.out" for rank in (1, 2, 3)))
 def _replication_pad(c: Code, x: Tensor, amounts: list[int], out: Tensor) -> None:
     _pad(c, x, amounts, out, "edge")
 
 
-@kernel("aten::roll.out")
+@portable("aten::roll.out")
 def _roll(c: Code, x: Tensor, shifts: list[int], axes: list[int], out: Tensor) -> None:
     if not axes:
         raise Inexpressible("it rolls a flattened tensor")
@@ -119,7 +120,7 @@ def _roll(c: Code, x: Tensor, shifts: list[int], axes: list[int], out: Tensor) -
     _remap(c, x, sources, out)
 
 
-@kernel("aten::upsample_nearest2d.vec_out")
+@portable("aten::upsample_nearest2d.vec_out")
 def _nearest(c: Code, x: Tensor, _: Any, factors: list[float] | None, out: Tensor) -> None:
     sources = {}
     for axis in (-2, -1):

@@ -1,0 +1,27 @@
+"""The CPU's kernels, in NumPy and C. A call of one is a step of a schedule."""
+
+from collections.abc import Sequence
+from typing import Any
+
+# Importing a family of kernels registers them.
+from armc.kernels import (  # noqa: F401
+    arithmetic,
+    conversions,
+    convolutions,
+    elementwise,
+    indexing,
+    movement,
+    products,
+    reductions,
+)
+from armc.kernels.call import KERNELS, Call, Kernel
+from armc.kernels.portable import Portable
+
+__all__ = ["KERNELS", "Call", "Kernel", "Portable", "call_of"]
+
+
+def call_of(name: str, args: Sequence[Any]) -> Call:
+    """From an instruction of a .pte. One whose arguments do not fit its kernel is opaque: it has no cost and no C."""
+    if name in KERNELS and KERNELS[name].accepts(args):
+        return KERNELS[name](*args[:-1])
+    return Portable(name, list(args))

@@ -1,0 +1,90 @@
+"""ExecuTorch's portable kernels. PyTorch runs them on the host, so each needs only its C."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from armc.c.code import Code, Inexpressible
+from armc.kernels.call import Call, Overlap
+from armc.kernels.loops import Loops
+from armc.schedule import Tensor
+from armc.schedule.tensors import tensors_in
+
+F = TypeVar("F", bound=Callable[..., None])
+_CONVERSIONS = ("quantize_per_tensor", "et_view", "copy_", "_to_dim_order_copy", "_clone_dim_order")
+_MOVERS = ("_copy", "::cat", "::flip", "::index_select", "::gather", "::index_put", "::clone")
+
+
+@dataclass(frozen=True)
+class Form:
+    write: Callable[..., None]  # takes the code, and then the kernel's arguments with its results last
+    loops: Callable[..., Loops] | None  # takes the same arguments
+    is_elementwise: bool  # and runs from the last element to the first, so its result may overwrite an operand
+
+
+FORMS: dict[str, Form] = {}
+
+
+def portable(*names: str, loops: Callable[..., Loops] | None = None, is_elementwise: bool = False) -> Callable[[F], F]:
+    def register(write: F) -> F:
+        FORMS.update(dict.fromkeys(names, Form(write, loops, is_elementwise)))
+        return write
+
+    return register
+
+
+@dataclass(eq=False)
+class Portable(Call):
+    name: str
+    arguments: list[Any]
+
+    @property
+    def kernel(self) -> str:
+        return self.name
+
+    @property
+    def args(self) -> list[Any]:
+        return self.arguments
+
+    @property
+    def reads(self) -> list[Tensor]:
+        operands = tensors_in(self.arguments[:-1])
+        if self.operator.endswith("_"):  # it works in place
+            return operands
+        results = self.writes
+        return [tensor for tensor in operands if tensor not in results]
+
+    @property
+    def writes(self) -> list[Tensor]:
+        return tensors_in(self.arguments[-1:])
+
+    @property
+    def only_converts(self) -> bool:
+        shapes = {tensor.shape for tensor in self.tensors}
+        layouts = {(tensor.shape, tensor.dim_order) for tensor in self.tensors}
+        return self.operator.endswith(_CONVERSIONS) and len(layouts) == len(shapes)
+
+    @property
+    def is_int8_kernel(self) -> bool:
+        moves_int8 = self.operator.endswith(_MOVERS) and [x.dtype for x in self.writes[-1:]] == ["int8"]
+        return moves_int8 or self.name.startswith("cortex_m::")
+
+    def loops(self, family: str) -> Loops | None:
+        form = FORMS.get(self.name)
+        has_work = any(result.size for result in self.writes)
+        return form.loops(*self.arguments[:-1]) if form and form.loops and has_work else None
+
+    def overlaps(self) -> list[Overlap]:
+        form = FORMS.get(self.name)
+        if not form or not form.is_elementwise:
+            return []
+        (out,) = self.writes
+        alike = [x for x in self.reads if (x.shape, x.dim_order) == (out.shape, out.dim_order)]
+        return [Overlap(x, out) for x in alike if x.nbytes <= out.nbytes]
+
+    def write_c(self, c: Code) -> None:
+        if self.name not in FORMS:
+            raise Inexpressible("armc has no C for that kernel")
+        if any(isinstance(each, str) for each in self.arguments):
+            raise Inexpressible("it takes text")
+        FORMS[self.name].write(c, *self.arguments[:-1])
