@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import armc
+from armc.kernels import Call
 from armc.pte import reader
 from armc.pte.flat import Buffer, Table
 from armc.runtime.delegates import ReferenceModel, runner_for
@@ -49,7 +50,8 @@ def executor_of(program, *, by_reference_model=False):
 
 def calls(built, name):
     """The arguments of each call of a kernel with this in its name."""
-    return [each.args for each in reader.read(built.program.data)[0].instructions if name in (each.kernel or "")]
+    steps = reader.read(built.program.data)[0].steps
+    return [step.args for step in steps if isinstance(step, Call) and name in step.kernel]
 
 
 def snr_db(expected, actual):

@@ -5,9 +5,10 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from armc.c import syntax
 from armc.core import files
 from armc.core.errors import ArmcError, UsageError
-from armc.firmware import header, project, syntax
+from armc.firmware import header, project
 from armc.report import terminal
 from armc.report.console import console_for, say
 from armc.report.model import Report

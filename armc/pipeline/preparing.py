@@ -27,10 +27,6 @@ class Prepared:
     quantized: bool  # whether the program is to compute in integers
     weights: repeats.Fingerprints
 
-    @property
-    def exported(self) -> Source:
-        return self.source
-
 
 def prepare(model: Model, options: Options, journal: Journal, open_files: contextlib.ExitStack) -> Prepared:
     with journal.stage("export"):

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from armc.core.errors import ArmcError
 from armc.pte.flat import Damaged
-from armc.pte.program import Method, Tensor
 from armc.report import typed
 from armc.report.model import Facts, System
 from armc.report.trades import Traded
+from armc.schedule import Schedule, Tensor
 
 METHOD = "armc_record"
 VERSION = 1
@@ -40,14 +40,14 @@ def encode(record: Record) -> bytes:
     return zlib.compress(text, 9)
 
 
-def hash_of_weights(method: Method) -> str | None:
+def hash_of_weights(method: Schedule) -> str | None:
     """Of each tensor that has bytes in the file. Their order and their sharing do not count."""
     stored = (memoryview(x.storage.data)[: x.nbytes] for x in method.tensors if x.storage.data and x.nbytes)
     hashes = sorted({hashlib.sha256(data).digest() for data in stored})
     return hashlib.sha256(b"".join(hashes)).hexdigest() if hashes else None
 
 
-def stored_in(methods: Sequence[Method]) -> bytes | None:
+def stored_in(methods: Sequence[Schedule]) -> bytes | None:
     for method in methods:
         if method.name == METHOD:
             if (

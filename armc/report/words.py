@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from armc.core.words import plural
+from armc.kernels.loops import FITTED_CORES
 from armc.report.accuracy import POOR_DB, Accuracy, OutputAccuracy, TaskScore
-from armc.report.instructions import FITTED_CORES
 from armc.report.model import (
     EXACT_DB,
     Advice,
