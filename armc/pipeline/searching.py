@@ -8,24 +8,22 @@ import torch
 from torch import Tensor
 
 from armc.backends.builds import Build
-from armc.core.errors import ArmcError
 from armc.data.samples import Samples
-from armc.data.scores import Unscorable
+from armc.data.sampling import spread
 from armc.frontend.model import Model
-from armc.frontend.sample_sets import task_for
 from armc.ir.module import Module
 from armc.pipeline import verify
 from armc.pipeline.traded import traded
 from armc.pte import reader, writer
 from armc.quantization.planning import Plan
-from armc.quantization.simulator import Batches, Outputs, Simulator
+from armc.quantization.simulator import Outputs, Simulator
 from armc.report.gates import Gates
 from armc.report.model import Gate, Report
 from armc.report.trades import UNITS, Figures, Search, Traded, TriedBuild
 from armc.search import recipe as recipes
+from armc.search.accuracy_limits import AccuracyLimits, Verdict
 from armc.search.building import Builder
-from armc.search.fitting_set import split
-from armc.search.floors import Floors, Verdict
+from armc.search.fitting_set import halves
 from armc.search.minimize import Minimizer
 from armc.search.planner import Planner
 from armc.search.recipe import Recipe
@@ -37,14 +35,14 @@ _MOST_JUDGED, _MOST_ATTEMPTS = 1024, 4
 class Searching:
     def __init__(self, module: Module, samples: Samples, builder: Builder) -> None:
         self.module, self.builder, self.options = module, builder, builder.options
-        self.fitted_on, judged_on = split(samples, has_state=bool(module.states))
-        self.judged_on = self._few_enough(judged_on)
+        parts = halves(module, samples)
+        self.fitted_on, self.judged_on = parts.fitted, self._few_enough(parts.judged)
         self.recipe = Recipe()
         self.summary: Search | None = None
         self._untraded: tuple[Report, Figures] | None = None
         if self.options.plan:  # first, since another model's plan is refused at once
             self.recipe = recipes.read(Path(self.options.plan), module, self.options.resolved_target.name)
-        self.planner = Planner(module, self.fitted_on, self.options)
+        self.planner = Planner(module, self.fitted_on, self.options, parts.unjudged)
         self.planner.check(self.recipe, self.options.plan)
 
     def traded(self, built: Build) -> Traded:
@@ -61,21 +59,24 @@ class Searching:
         return recipes.as_text(self.recipe, self.module, self.options.resolved_target.name)
 
     def minimize(self, figure: str, model: Model, gates: Gates, gates_of: Callable[[Report], list[Gate]]) -> None:
-        judges = [self._judge(model, gates, self.judged_on)]
+        limits = [AccuracyLimits(gates, model, self.module, self.judged_on)]
         if self.module.states:  # a few sequences may all be easy ones, so those that were fitted on can object too
-            judges.append(self._judge(model, gates, self._few_enough(self.fitted_on)))
-        simulate, floors = judges[0]
+            limits.append(AccuracyLimits(gates, model, self.module, self._few_enough(self.fitted_on)))
+
+        def simulated(plan: Plan, judge: AccuracyLimits) -> Outputs:
+            return judge.batches.run(plan.module, Simulator(plan, self.options.resolved_target))
 
         def verdict_on(plan: Plan) -> Verdict:
-            return min((judge(run(plan)) for run, judge in judges), key=lambda each: each.slack_db)
+            return min((judge(simulated(plan, judge)) for judge in limits), key=lambda each: each.slack_db)
 
         trials = Trials(self.planner, self.builder, verdict_on, gates_of, self._show)
         for attempt in range(_MOST_ATTEMPTS):
             minimizer = Minimizer(trials, figure, may_use_cpu=not gates.require_full_delegation, is_brief=attempt > 0)
             if not (chosen := minimizer.run()).verdict.holds or attempt == _MOST_ATTEMPTS - 1:
                 break
-            outputs = self._as_executed(chosen.recipe, simulate(self.planner(chosen.recipe)))
-            if (verdict := floors(outputs, is_trial=False)).holds:
+            outputs = self._as_executed(chosen.recipe, simulated(self.planner(chosen.recipe), limits[0]))
+            verdict = limits[0](outputs, is_trial=False)
+            if verdict.holds:
                 break
             trials.distrust(chosen.verdict.slack_db - verdict.slack_db)
         shortfalls = minimizer.shortfalls(chosen)
@@ -92,17 +93,8 @@ class Searching:
             )
 
     def _few_enough(self, samples: Samples) -> Samples:
-        """The first ones if state joins them, and otherwise an even spread."""
-        count = min(len(samples), _MOST_JUDGED)
-        return samples.select(n * (count if self.module.states else len(samples)) // count for n in range(count))
-
-    def _judge(self, model: Model, gates: Gates, samples: Samples) -> tuple[Callable[[Plan], Outputs], Floors]:
-        batches = Batches(self.module, samples)
-
-        def simulate(plan: Plan) -> Outputs:
-            return self._in_model_layout(batches.run(plan.module, Simulator(plan, self.options.resolved_target)))
-
-        return simulate, self._floors(model, gates, samples, self._in_model_layout(batches.run(self.module)))
+        has_state = bool(self.module.states)
+        return spread(samples, _MOST_JUDGED, has_state=has_state, warm_up=self.module.warm_up_calls)
 
     def _as_executed(self, recipe: Recipe, simulated: Outputs) -> Outputs:
         """The finalist's own results take the place of the simulator's, for as many samples as there is time for."""
@@ -113,27 +105,8 @@ class Searching:
         for name, outputs in verify.executed(written, tosa, built.module, samples):
             for number, output in enumerate(outputs):
                 rows[name, number].append(output)
-        real = self._in_model_layout({key: torch.stack(each) for key, each in rows.items()})
+        real = {key: torch.stack(each) for key, each in rows.items()}
         return simulated | {key: torch.cat([x, simulated[key][len(x) :]]) for key, x in real.items()}
-
-    def _in_model_layout(self, outputs: Outputs) -> Outputs:
-        ports = {method.name: method.outputs for method in self.module.methods}
-        return {key: x.movedim(-1, 2) if ports[key[0]][key[1]].format.nhwc else x for key, x in outputs.items()}
-
-    def _floors(self, model: Model, gates: Gates, samples: Samples, expected: Outputs) -> Floors:
-        has_state = bool(self.module.states)
-        if not model.metric or gates.max_drop is None:
-            return Floors(gates, expected, has_state=has_state)
-        method = next(method for method in self.module.methods if method.name == next(iter(expected))[0])
-        own = samples.of(method.name)
-        examples = [x[0] for (name, _), x in expected.items() if name == method.name]
-        try:
-            task = task_for(model, own, [port.name for port in method.outputs], examples)
-        except Unscorable as reason:
-            raise ArmcError(
-                f"--minimize judges Metric on calibration samples, and {reason}: give CalibrationLabels"
-            ) from None
-        return Floors(gates, expected, task, own.labels, has_state=has_state)
 
     def _show(self, number: int, verdict: Verdict, figures: Figures | None) -> None:
         accuracy = str(verdict) + ", under the floor and its margin" * (not verdict.holds)

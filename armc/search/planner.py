@@ -1,6 +1,7 @@
 """From a recipe to a quantization plan, on the samples that are set aside for fitting."""
 
 import functools
+from collections.abc import Container
 
 import torch
 from torch import Tensor
@@ -26,7 +27,9 @@ _KEPT_PLANS = 3
 
 
 class Planner:
-    def __init__(self, module: Module, samples: Samples, options: Options) -> None:
+    def __init__(self, module: Module, samples: Samples, options: Options, unjudged: Container[str] = ()) -> None:
+        """`unjudged` names the layers whose weights must stay as they are."""
+        self.unjudged = unjudged
         self.samples, self.options, self.target = samples, options, options.resolved_target
         try:
             whole = calibrate(module, samples, options)
@@ -45,7 +48,8 @@ class Planner:
 
     @functools.cached_property
     def aims(self) -> dict[str, Aim]:
-        return find_aims(self.untraded, self.fitting)
+        found = find_aims(self.untraded, self.fitting)
+        return {name: aim for name, aim in found.items() if name not in self.unjudged}
 
     @functools.cached_property
     def sensitivities(self) -> dict[str, Sensitivity]:

@@ -8,8 +8,8 @@ from armc.backends.builds import Build
 from armc.quantization.planning import Plan
 from armc.report.model import Gate, Report
 from armc.report.trades import Figures
+from armc.search.accuracy_limits import Verdict
 from armc.search.building import Builder
-from armc.search.floors import Verdict
 from armc.search.planner import Planner
 from armc.search.recipe import Recipe
 

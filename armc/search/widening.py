@@ -9,7 +9,7 @@ from armc.quantization.draft import Draft, Overrides
 from armc.quantization.planning import Plan
 from armc.quantization.sharing import find_shared
 from armc.quantization.simulator import Batches, Simulator, snr_db
-from armc.search.floors import Verdict
+from armc.search.accuracy_limits import Verdict
 from armc.search.planner import Planner
 from armc.search.recipe import Recipe
 from armc.search.savings import Savings

@@ -6,9 +6,7 @@ import torch
 from torch import nn
 
 import armc
-from armc.report.gates import Gates
 from armc.report.page import html_page
-from armc.search.floors import Floors
 from tests.search.digits import CALIBRATION, TESTS, compiled
 from tests.support import M55, TOSA_INT, U55, U85, Function, build
 
@@ -202,10 +200,3 @@ def test_with_state_an_easy_judging_sequence_does_not_decide_alone():
     options = {"calibration_sequences": [quiet, loud], "test_inputs": quiet, "minimize": "flash", "min_snr": 22}
     report = armc.compile(Echo(), loud[0], U55, **options).report
     assert report.main.accuracy.snr_db >= 22 and report.traded.after.flash_bytes < report.traded.before.flash_bytes
-
-
-def test_with_state_errors_that_come_together_widen_the_margin():
-    expected = {("forward", 0): torch.ones(256, 1)}
-    actual = {("forward", 0): 1 + 0.1 * (torch.arange(256)[:, None] < 32)}
-    alone, together = (Floors(Gates(min_snr=20), expected, has_state=each)(actual) for each in (False, True))
-    assert alone.snr_db == together.snr_db and together.slack_db < alone.slack_db - 3
