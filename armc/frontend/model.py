@@ -1,9 +1,10 @@
-"""A model with its example inputs, from a .py, .pt2 or .pt file or from the caller's own objects."""
+"""A model with its example inputs and its samples, from a file or from the caller's own objects."""
 
 import contextlib
 import copy
 import inspect
 import math
+import os
 import sys
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,6 +21,8 @@ from armc.core.errors import ArmcError, UsageError, did_you_mean, first_line
 from armc.core.remarks import Remarks
 from armc.core.sources import user_code
 from armc.core.torch_private import load_quantized_operators, pytree
+from armc.frontend.checkpoints import load_weights
+from armc.frontend.locate import GRAPH_SUFFIXES, Call
 from armc.frontend.script import run_script
 from armc.options import check_size, parse_input
 from armc.report import record
@@ -51,8 +54,8 @@ class Example:
 
 @dataclass
 class Model:
-    module: nn.Module | ExportedProgram
-    examples: dict[str, Example]  # by the name of the method
+    module: Any  # a torch.nn.Module, an ExportedProgram, or the Path of an ONNX or .tflite file
+    examples: dict[str, Example]  # by the name of the method. Such a file's reader makes up those that are missing.
     has_named_samples: bool = False  # each sample is a method's name and its inputs
     calibration: Any = None
     calibration_sequences: Any = None
@@ -65,6 +68,7 @@ class Model:
     preprocess: Callable[[Path], Any] | None = None
     working_folder: Path | None = None  # that the model file changed to, and that its own paths start from
     fixed_axes: list[str] = field(default_factory=list)  # that were free, and took their sizes from a saved example
+    input_flags: Sequence[str] = ()  # --inputs, for such a file's reader
     remarks: Remarks = field(default_factory=Remarks)
 
     def __post_init__(self) -> None:
@@ -84,6 +88,11 @@ class Model:
 
     @staticmethod
     def of(module: Any, inputs: Any, methods: Any = None, kwargs: Any = None, **rest: Any) -> "Model":
+        if isinstance(module, (str, os.PathLike)):
+            if methods is not None:
+                raise UsageError("an ONNX or .tflite file has one method")
+            examples = {} if inputs is None else {"forward": Example.of(inputs, kwargs)}
+            return Model(_graph_file(Path(module)), examples, **rest)
         if not isinstance(module, (nn.Module, ExportedProgram)):
             raise ArmcError(f"the model is a {type(module).__name__}, not a torch.nn.Module")
         if isinstance(module, torch.jit.ScriptModule):
@@ -98,6 +107,14 @@ class Model:
         elif inputs is None:
             raise UsageError("the model has no example inputs: give their shapes with --inputs, such as 1x3x224x224")
         return Model(module, {"forward": Example.of(inputs, kwargs)}, **rest)
+
+
+def _graph_file(path: Path) -> Path:
+    if path.suffix.lower() not in GRAPH_SUFFIXES:
+        raise ArmcError(f"the model is the path {path}, and only an .onnx or .tflite file can be given so")
+    if not path.is_file():
+        raise ArmcError(f"there is no file {path}")
+    return path.absolute()
 
 
 def _free_axes(program: ExportedProgram) -> Iterator[str]:
@@ -152,49 +169,68 @@ def working_copy(module: nn.Module) -> nn.Module:
     return module
 
 
-def load_model(path: Path, name: str | None, inputs: Sequence[str] = ()) -> Model:
-    made_up = tuple(_made_up(*parse_input(text)) for text in inputs) or None
-    folder = path.resolve().parent
-    if str(folder) not in sys.path:
+def load_model(path: Path, name: str | None, inputs: Sequence[str] = (), weights: Path | None = None) -> Model:
+    suffix, folder = path.suffix.lower(), path.resolve().parent
+    if suffix not in GRAPH_SUFFIXES and str(folder) not in sys.path:  # nothing beside a file of data is imported
         sys.path.insert(0, str(folder))
-    if path.suffix.lower() == ".py":
-        with contextlib.chdir(start := Path.cwd()):
-            model = _from_python(path, name, made_up)
+    if suffix in GRAPH_SUFFIXES:
+        model = Model.of(path, None, input_flags=inputs)
+    elif suffix == ".py":
+        start = Path.cwd()
+        with contextlib.chdir(start):
+            model = _from_python(path, Call.parse(name or "ModelUnderTest"), inputs, has_weights=bool(weights))
             model.working_folder = None if Path.cwd() == start else Path.cwd()
-        return model
-    module = _read_exported(path) if path.suffix.lower() == ".pt2" else _read_pickled(path)
-    return Model.of(module, made_up, folder=folder, has_real_examples=not made_up)
+    else:
+        made_up = _made_up_inputs(inputs)
+        module = _read_exported(path) if suffix == ".pt2" else _read_pickled(path)
+        model = Model.of(module, made_up, folder=folder, has_real_examples=not made_up)
+    if weights and not isinstance(model.module, nn.Module):
+        raise UsageError(f"--weights is for a PyTorch module, and {path.name} has weights of its own")
+    if weights:
+        load_weights(model.module, weights, model.remarks)
+    return model
 
 
-def _made_up(shape: tuple[int, ...], dtype: str) -> torch.Tensor:
-    if dtype.startswith("float"):
-        return torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    return torch.zeros(shape, dtype=getattr(torch, dtype))
+def _made_up_inputs(flags: Sequence[str]) -> tuple[torch.Tensor, ...] | None:
+    tensors = []
+    for shape, dtype in map(parse_input, flags):
+        if dtype.startswith("float"):
+            tensors.append(torch.randn(shape, generator=torch.Generator().manual_seed(0)))
+        else:
+            tensors.append(torch.zeros(shape, dtype=getattr(torch, dtype)))
+    return tuple(tensors) or None
 
 
-def _from_python(path: Path, name: str | None, made_up: Any) -> Model:
+def _from_python(path: Path, call: Call, input_flags: Sequence[str], *, has_weights: bool) -> Model:
     folder = path.resolve().parent
     script = run_script(path)
-    names, wanted = vars(script), name or "ModelUnderTest"
-    if wanted not in names:
+    names, remarks = vars(script), Remarks()
+    if call.name not in names:
         modules = [key for key, value in names.items() if _is_model(value, script.__name__)]
         hint = f" Pick one with {path.name}:NAME, from: {', '.join(modules)}." if modules else ""
-        raise ArmcError(f"{path.name} defines no {wanted}.{did_you_mean(wanted, modules)}{hint}")
-    module, methods = names[wanted], names.get("ModelMethods")
-    inputs = made_up or (names.get("ModelInputs") if methods is None else None)
-    with user_code(f"{wanted} could not be built", folder):
+        raise ArmcError(f"{path.name} defines no {call.name}.{did_you_mean(call.name, modules)}{hint}")
+    module, methods = names[call.name], names.get("ModelMethods")
+    inputs = names.get("ModelInputs") if methods is None else None
+    with user_code(f"{call.name} could not be built", folder):
         if callable(module) and not isinstance(module, (nn.Module, ExportedProgram)):
-            module = module()
+            maker, module = module, module(*call.args, **call.kwargs)
+            if isinstance(maker, type) and not has_weights and _has_random_weights(module, maker, call):
+                remarks.warn(f"{call.name} is a class, so its weights are random: give trained ones with --weights")
+        elif call.args or call.kwargs:
+            raise UsageError(f"{call.name} is built already, so it takes no arguments")
         if isinstance(module, tuple) and len(module) == 2:
-            module, inputs = module[0], made_up or module[1]
+            module, inputs = module
+        is_graph_file = isinstance(module, (str, os.PathLike))
+        if input_flags:
+            inputs = None if is_graph_file else _made_up_inputs(input_flags)
         inputs = inputs() if inspect.isfunction(inputs) else inputs
         methods = methods() if inspect.isfunction(methods) else methods
     if inputs is None and methods is None and "ModelKwargs" in names:
         inputs = ()
-    if inputs is None and methods is None and not isinstance(module, ExportedProgram):
+    if inputs is None and methods is None and not is_graph_file and not isinstance(module, ExportedProgram):
         raise ArmcError(f"{path.name} defines no ModelInputs. Add a tuple of example inputs, or pass --inputs.")
     return Model.of(
-        module,
+        folder / module if is_graph_file and not Path(module).exists() else module,
         inputs,
         methods,
         kwargs=names.get("ModelKwargs", {}),
@@ -206,8 +242,20 @@ def _from_python(path: Path, name: str | None, made_up: Any) -> Model:
         metric=_function(names.get("Metric")),
         preprocess=_function(names.get("Preprocess")),
         folder=folder,
-        has_real_examples=not made_up,
+        has_real_examples=not input_flags,
+        input_flags=input_flags,
+        remarks=remarks,
     )
+
+
+def _has_random_weights(module: Any, maker: type, call: Call) -> bool:
+    """A class may load its own weights. Then a second instance has the same."""
+    if not isinstance(module, nn.Module):
+        return False
+    with torch.random.fork_rng(devices=[]):
+        twin = maker(*call.args, **call.kwargs)
+    pairs = zip(module.parameters(), twin.parameters(), strict=False)
+    return any(nn.parameter.is_lazy(x) or not (x.is_meta or torch.equal(x, y)) for x, y in pairs)
 
 
 def _function(value: Any) -> Any:
@@ -237,6 +285,6 @@ def _read_pickled(path: Path) -> Any:
     except Exception as error:
         raise ArmcError(f"{path} could not be read with torch.load: {first_line(error)}") from error
     if isinstance(module, Mapping):
-        advice = "Write a .py file that builds the model, loads them, and names it ModelUnderTest."
+        advice = f"Name their model: armc compile model.py:Net --weights {path}"
         raise ArmcError(f"{path} holds weights (a state dict), not a module.\n{advice}")
     return module
