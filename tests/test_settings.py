@@ -53,6 +53,8 @@ def test_a_settings_file_is_the_flags_however_it_is_saved(command):
         ("verify = true\nno-verify = true", "set already"),
         ("[compile]\nint = true", "in no section"),
         ("json = 's.toml'", "would overwrite"),
+        ("require-full-delegation = ''", "its value is empty"),
+        ("test-inputs = ''", "its value is empty"),
         ("max-growth = 5", "add --against"),
         ("min-agreement = 0.99", "is a percentage"),
     ],

@@ -9,6 +9,8 @@ import click
 
 from armc.core.errors import ArmcError, UsageError, did_you_mean
 
+_SPELLING = "Write text in plain single quotes, as in max-sram = '512K' or 'data\\cal.npy', and true in lower case."
+
 
 def read_settings(
     path: Path, command: click.Command, others: Iterable[click.Command], no_paths: Container[str]
@@ -24,7 +26,7 @@ def read_settings(
     except UnicodeDecodeError as error:
         raise UsageError(f"{path} is not UTF-8 text, as TOML must be") from error
     except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"{path} is not TOML: {error}. Text needs quotes, as in max-sram = '512K'.") from error
+        raise UsageError(f"{path} is not TOML: {error}. {_SPELLING}") from error
     own, known = _flags(command), {key for each in (command, *others) for key in _flags(each)}
     defaults: dict[str, Any] = {}
     for written, value in content.items():
@@ -53,18 +55,25 @@ def _flags(command: click.Command) -> dict[str, click.Option]:
 
 
 def _value(option: click.Option, key: str, value: Any, folder: Path, no_paths: Container[str]) -> Any:
+    if _has_empty_text(value):  # such as from a variable that was not set, which must not switch a gate off
+        raise UsageError("its value is empty: give one, or remove the line")
     if option.is_flag:
         return click.BOOL.convert(str(value), None, None) != (f"--{key}" in option.secondary_opts)
     if isinstance(value, dict):
         value = [f"{name}={each}" for name, each in value.items()]
     values = value if isinstance(value, list) else [value]
     if (len(values) != 1 and not option.multiple) or any(isinstance(each, (bool, list, dict)) for each in values):
-        raise UsageError(
-            "it takes " + ("a list of values" if option.multiple else "one value") + ", in text or numbers"
-        )
+        wanted = "a list of values" if option.multiple else "one value"
+        raise UsageError(f"it takes {wanted}, in text or numbers")
     texts = list(map(str, values))
     if isinstance(option.type, click.Path):
         texts = [text if text in no_paths else str(folder / Path(text).expanduser()) for text in texts]
     for text in texts:
         option.type.convert(text, None, None)
     return texts if option.multiple else texts[0]
+
+
+def _has_empty_text(value: Any) -> bool:
+    if isinstance(value, (list, dict)):
+        return any(map(_has_empty_text, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and not value.strip()

@@ -19,6 +19,10 @@ class CallReader(Reader):
         super().__init__([], next(iter(readers.values())).remarks, folder)
         self.readers = readers
 
+    def _check_all(self) -> None:
+        for reader in self.readers.values():
+            reader.decoder.check_depth()
+
     def _empty(self) -> Samples:
         return Samples([], {name: reader.slots for name, reader in self.readers.items()})
 
@@ -42,7 +46,7 @@ class CallReader(Reader):
             raise ArmcError(f"{where} calls {method!r}, which is not among the model's methods.{known}")
         for item in self.readers[method].call(inputs, f"{where}, for {method},"):
             own = item.label if label is None else labels.as_label(label)
-            yield Item(MethodSample(method, item.sample), own, item.rows)
+            yield Item(MethodSample(method, item.sample), own, item.rows, file=item.file)
 
     def _form(self) -> str:
         return f"With methods, a sample is a name and its inputs, such as ({next(iter(self.readers))!r}, (x,))."

@@ -12,6 +12,7 @@ from armc.core.errors import ArmcError, first_line
 from armc.core.remarks import Remarks
 from armc.data.arrays import SUFFIXES
 from armc.data.media import PICTURES, SOUNDS
+from armc.data.tables import TABLES
 
 MAX_UNZIPPED_BYTES = 2**32
 _PAPERWORK = ("", ".txt", ".md", ".json", ".csv", ".tsv", ".xml", ".yaml", ".yml", ".toml", ".ini", ".db", ".py")
@@ -29,8 +30,7 @@ def unzipped(path: Path) -> Iterator[Path]:
             raise ArmcError(f"cannot read {path}: {error.strerror}") from error
         except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError) as error:
             raise ArmcError(f"cannot read {path}: {first_line(error)}") from error
-        top = [each for each in Path(scratch).iterdir() if not _is_hidden(Path(each.name))]
-        yield top[0] if len(top) == 1 and top[0].is_dir() else Path(scratch)
+        yield Path(scratch)
 
 
 def sample_files(folder: Path, shown: Path, remarks: Remarks, *, any_kind: bool) -> list[Path]:
@@ -40,6 +40,8 @@ def sample_files(folder: Path, shown: Path, remarks: Remarks, *, any_kind: bool)
     files = [path for path in found if (folder / path).is_file()]
     visible = [path for path in files if not _is_hidden(path)]
     chosen = [path for path in visible if path.suffix.lower() in (*SUFFIXES, *PICTURES, *SOUNDS)]
+    if not any_kind and not chosen:  # beside other samples, a table is rather a list of them
+        chosen = [path for path in visible if path.suffix.lower() in TABLES]
     if any_kind and not chosen:
         chosen = [path for path in visible if path.stem.upper() not in ("README", "LICENSE")]
     if links := [path for path in links if not _is_hidden(path)]:
@@ -48,7 +50,7 @@ def sample_files(folder: Path, shown: Path, remarks: Remarks, *, any_kind: bool)
             raise ArmcError(message)
         remarks.warn(message)
     if not chosen:
-        others = f"holds no arrays, pictures or sound, only {listed(files)}"
+        others = f"holds no arrays, pictures, sound or tables, only {listed(files)}"
         raise ArmcError(f"{shown} {others if files else 'is empty'}")
     strays = sorted(set(files) - set(chosen), key=_natural)
     if unread := [path for path in strays if not _is_hidden(path) and path.suffix.lower() not in _PAPERWORK]:
@@ -58,10 +60,28 @@ def sample_files(folder: Path, shown: Path, remarks: Remarks, *, any_kind: bool)
     return chosen
 
 
-def class_names(folder: Path) -> list[str]:
+def with_classes(
+    folder: Path, files: Sequence[Path], shown: Path, remarks: Remarks
+) -> tuple[list[str], dict[Path, str | None]]:
+    """The subfolders that stand for classes, and each file with its own. A few files beside them are left out."""
+    root, inside = Path(), list(files)
+    while True:
+        deeper = [file for file in inside if file.parent != root]
+        subfolders = subfolders_of(folder / root)
+        if 2 * len(deeper) <= len(inside):
+            return [], dict.fromkeys(files)
+        inside = deeper
+        if len(subfolders) > 1:
+            break
+        root /= subfolders[0]  # such as the one at the top of a zip
+    if strays := sorted(set(files) - set(inside), key=_natural):
+        remarks.warn(f"passed over {listed(strays)} in {shown}: in no class's subfolder, and so with no label")
+    return subfolders, {file: file.relative_to(root).parts[0] for file in inside}
+
+
+def subfolders_of(folder: Path) -> list[str]:
     """In the order of torchvision's ImageFolder, from which most classifiers have their classes' numbers."""
-    names = sorted(path.name for path in folder.iterdir() if path.is_dir() and not _is_hidden(Path(path.name)))
-    return names if len(names) > 1 else []
+    return sorted(path.name for path in folder.iterdir() if path.is_dir() and not _is_hidden(Path(path.name)))
 
 
 def listed(names: Sequence[object]) -> str:

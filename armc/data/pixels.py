@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from armc.core.formats import Format
 from armc.data.slots import Slot
-from armc.options import Format
 
 UNIT, BYTES = Format(), Format(std=(1 / 255,))
 _USUAL = {
@@ -45,7 +45,31 @@ def range_of_example(slot: Slot) -> Format | None:
     if usual := range_of_real_picture(slot):
         return usual
     low, high = map(float, torch.aminmax(slot.example))
-    return None if low < 0 else UNIT if high <= 1 else BYTES if BRIGHT < high < 256 else None
+    if low >= 0 and high <= 1:
+        return UNIT
+    return BYTES if low >= 0 and BRIGHT < high < 256 else None
+
+
+def has_large_range(format: Format) -> bool:
+    """Whether its scale is for bytes or 16-bit sound, and not for values near 1."""
+    return bool(format.grid and format.grid.bounds[1] > BRIGHT)
+
+
+def known_range(slot: Slot) -> tuple[Format, str] | None:
+    """With the words for where it comes from."""
+    if slot.files and slot.files.pixel_mean and slot.files.pixel_std:
+        recorded = Format(mean=tuple(slot.files.pixel_mean), std=tuple(slot.files.pixel_std))
+        same = (usual for usual in _USUAL if (usual.mean or (0,), usual.std or (1,)) == (recorded.mean, recorded.std))
+        return next(same, recorded), " as in compiling"
+    if slot.format.normalises:
+        return Format(mean=slot.format.mean, std=slot.format.std), ""
+    if has_large_range(slot.format):
+        return BYTES, " like the format's scale"
+    if found := range_of_real_picture(slot):
+        return found, " like the example input"
+    if found := range_of_example(slot):
+        return found, " like the example input, which is no real picture. Was the model trained on that range?"
+    return (UNIT, "") if slot.format.dtype == "uint8" else None
 
 
 def name_of(pixel_range: Format) -> str:
@@ -58,6 +82,6 @@ def scaled(pixels: Tensor, slot: Slot, pixel_range: Format) -> Tensor:
 
 def remedy(slot: Slot) -> str:
     return (
-        f"Say how to scale them: --input-format {slot.name}=uint8,mean=...,std=... for normalised pixels, "
-        "or a real picture as the example input."
+        f"Say how to scale them: compile with --input-format {slot.name}=uint8,mean=...,std=... for normalised pixels, "
+        "or with a real picture as the example input."
     )

@@ -1,10 +1,8 @@
 """Reads samples and their labels from wherever the user keeps them, and checks them against the model's inputs."""
 
 import contextlib
-import functools
 import itertools
 import os
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,20 +13,19 @@ import torch
 from torch import Tensor
 
 from armc.core.errors import ArmcError
-from armc.core.qparams import QParams
 from armc.core.remarks import Remarks
 from armc.core.sources import user_code
 from armc.core.torch_private import pytree
-from armc.data import labels, media, pixels
+from armc.data import labels, media, recordings
 from armc.data.arrays import SUFFIXES, opened
-from armc.data.folders import class_names, listed, sample_files, unzipped
+from armc.data.decoding import Decoder
+from armc.data.folders import and_more, listed, sample_files, unzipped, with_classes
 from armc.data.samples import Sample, Samples
-from armc.data.slots import ARRAYS, Misfit, Slot, checked, describe, fits, is_labels, split, type_name
-from armc.options import Format
-from armc.report.words import plural
+from armc.data.slots import ARRAYS, Misfit, Slot, describe, fits, is_labels, is_transposed, split
+from armc.data.tables import TABLES
+from armc.report.inputs import FileReading
 
 PATHS = (str, os.PathLike)
-_CLIPPED = 0.1  # of the values of one sample
 _LABEL_KEYS = ("label", "labels", "target", "targets", "y")
 
 
@@ -37,6 +34,7 @@ class Item(NamedTuple):
     label: Any
     rows: int  # of the user's that it holds, which a last batch has fewer of
     starts_sequence: bool = False
+    file: str | None = None
 
 
 class File(NamedTuple):
@@ -55,10 +53,8 @@ class Reader:
     ) -> None:
         self.all_slots, self.slots = slots, [slot for slot in slots if not slot.is_state]
         self.remarks, self.folder, self.preprocess = remarks, folder, preprocess
-        self._rates: dict[int, str] = {}  # the first sound file at each
+        self.decoder = Decoder(remarks)
         self._classes: list[str] = []
-        self._done: Counter[tuple[str, str]] = Counter()  # the kinds of files, and what was done to them
-        self._pixel_range = functools.cache(self._find_pixel_range)
 
     def read(self, sequences: Iterable[tuple[Any, str]], named_labels: tuple[Any, str] = (None, "")) -> Samples:
         """Each source comes with the name that the user knows it by."""
@@ -66,19 +62,25 @@ class Reader:
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(samples.close)
             for source, name in sequences:
-                samples.starts.add(first := len(samples))
+                first = len(samples)
+                samples.starts.add(first)
                 for item in self._source(source, name):
-                    samples.starts |= {len(samples)} if item.starts_sequence else set()
-                    samples.append(item.sample, item.label)
+                    if item.starts_sequence:
+                        samples.starts.add(len(samples))
+                    samples.append(item.sample, item.label, item.file)
                     row_counts.append(item.rows)
                 if len(samples) == first:
                     raise ArmcError(f"{source if isinstance(source, PATHS) else name} holds no samples")
+            self._check_all()
             samples.classes, (given, name) = self._classes, named_labels
             if given is not None:
                 with user_code(f"{name} raised", self.folder):
                     labels.attach(samples, given() if callable(given) else given, name, row_counts)
             on_failure.pop_all()
         return samples
+
+    def _check_all(self) -> None:
+        self.decoder.check_depth()
 
     def _empty(self) -> Samples:
         return Samples(self.slots)
@@ -88,8 +90,13 @@ class Reader:
         return self._path(Path(inputs)) if isinstance(inputs, PATHS) else self._item(inputs, name)
 
     def say_what_was_done(self) -> None:
-        for (noun, how), count in self._done.items():
-            self.remarks.note(f"read {plural(count, noun)}{how}")
+        self.decoder.say_what_was_done()
+
+    def readings(self) -> dict[str, FileReading]:
+        """For each input, how its files are read."""
+        return {
+            slot.name: replace(self.decoder.reading(slot), by_preprocess=bool(self.preprocess)) for slot in self.slots
+        }
 
     def _source(self, source: Any, name: str) -> Iterator[Item]:
         with contextlib.nullcontext() if isinstance(source, PATHS) else user_code(f"{name} raised", self.folder):
@@ -109,7 +116,7 @@ class Reader:
         """A tuple of arrays is the inputs of one call, or inputs with labels. A list is many samples."""
         if not isinstance(source, (tuple, list)) or not source or not all(isinstance(x, ARRAYS) for x in source):
             return False
-        return len(self.slots) > 1 or is_labels(source[-1]) > is_labels(source[0])
+        return len(self.slots) > 1 or (is_labels(source[-1]) and not is_labels(source[0]))
 
     def _path(self, path: Path) -> Iterator[Item]:
         if not path.is_dir() and path.suffix.lower() != ".zip":
@@ -119,10 +126,10 @@ class Reader:
             return
         with contextlib.nullcontext(path) if path.is_dir() else unzipped(path) as folder:
             names = sample_files(folder, path, self.remarks, any_kind=bool(self.preprocess))
-            classes = class_names(folder)
+            classes, class_of = with_classes(folder, names, path, self.remarks)
             self._classes = self._classes or classes
             numbers = {name: torch.tensor(number) for number, name in enumerate(classes) if classes == self._classes}
-            files = (File(folder / name, str(path / name), numbers.get(name.parts[0])) for name in names)
+            files = (File(folder / name, str(path / name), numbers.get(own or "")) for name, own in class_of.items())
             yield from self._files(files, in_folder=True)
 
     def _files(self, files: Iterable[File], *, in_folder: bool = False) -> Iterator[Item]:
@@ -132,24 +139,41 @@ class Reader:
         def batch() -> Iterator[Item]:
             given = [file.label for file, _ in waiting]
             together = torch.stack(given) if all(isinstance(each, Tensor) for each in given) else None
-            yield from self._cut([np.stack([row for _, row in waiting])], together, waiting[0][0].shown)
+            first = waiting[0][0].shown
+            for item in self._cut([np.stack([row for _, row in waiting])], together, first):
+                yield item._replace(file=first + and_more(len(waiting) - 1))
             waiting.clear()
 
         for file in files:
+            if file.path.suffix.lower() in TABLES and not self.preprocess:
+                yield from self._table(file)
+                continue
             with self._content(file) as content:
                 if self._is_row_of_batch(content):
                     waiting.append((file, np.asarray(content[...]).reshape(self.slots[0].shape[1:])))
-                    yield from batch() if len(waiting) == self.slots[0].shape[0] else ()
+                    if len(waiting) == self.slots[0].shape[0]:
+                        yield from batch()
                 elif in_folder and is_labels(content) and not fits(content, self.slots[0]):
                     holds = describe(content.shape, content.dtype)
                     self.remarks.warn(f"passed over {file.shown}: it holds {holds}, like labels")
+                elif isinstance(content, (list, tuple, Iterator)):
+                    yield from _of_file(file, self._source(content, file.shown))
                 else:
-                    is_sequence = file.path.suffix.lower() not in (*SUFFIXES, *media.PICTURES)
-                    is_flat = not isinstance(content, (list, tuple, Iterator))
-                    items = self._item(content, file.shown) if is_flat else self._source(content, file.shown)
-                    for at, (sample, label, rows, _) in enumerate(items):
-                        yield Item(sample, file.label if label is None else label, rows, is_sequence and not at)
-        yield from batch() if waiting else ()
+                    yield from _of_file(file, self._item(content, file.shown))
+        if waiting:
+            yield from batch()
+
+    def _table(self, file: File) -> Iterator[Item]:
+        self._refuse_without_preprocess(file)
+        for arrays, label in self.decoder.table(file.path, self.slots, file.shown):
+            yield from _of_file(file, self._cut(arrays, label, file.shown))
+
+    def _refuse_without_preprocess(self, file: File) -> None:
+        if any(slot.files and slot.files.by_preprocess for slot in self.slots):
+            raise ArmcError(
+                f"the program was compiled with Preprocess, which it does not hold, so armc cannot read {file.shown} "
+                "the same way. Give what Preprocess returns, as a .npy file."
+            )
 
     def _is_row_of_batch(self, content: Any) -> bool:
         if len(self.slots) != 1 or len(shape := self.slots[0].shape) < 2 or shape[0] == 1:
@@ -160,60 +184,25 @@ class Reader:
         suffix = file.path.suffix.lower()
         if suffix in SUFFIXES:
             if self.preprocess:
-                self._done["array file", " without Preprocess, which is for other kinds of files"] += 1
+                self.decoder.did("array file", " without Preprocess, which is for other kinds of files")
             return opened(file.path, file.shown)
         if self.preprocess:
-            self._done["file", " with Preprocess"] += 1
+            self.decoder.did("file", " with Preprocess")
             with user_code(f"Preprocess raised on {file.shown}", self.folder):
                 content = self.preprocess(file.path)
             if not isinstance(content, (*ARRAYS, Mapping, list, tuple, Iterator)):
                 raise ArmcError(f"Preprocess gave a {type(content).__name__} for {file.shown}, and not tensors")
             return contextlib.nullcontext(content)
         if suffix not in (*media.PICTURES, *media.SOUNDS):
-            raise ArmcError(f"{file.shown} is not a .npy, .npz, .pt or .zip file, a picture or sound")
+            raise ArmcError(f"{file.shown} is not a .npy, .npz, .pt, .csv, .tsv or .zip file, a picture or sound")
+        self._refuse_without_preprocess(file)
         if len(self.slots) != 1:
             raise Misfit(
                 f"{file.shown} is one input, and the model takes {len(self.slots)}.\n"
                 "Define Preprocess(path) in the model file to give them all."
             )
-        return contextlib.nullcontext((self._picture if suffix in media.PICTURES else self._sound)(file, self.slots[0]))
-
-    def _picture(self, file: File, slot: Slot) -> Tensor:
-        picture = torch.tensor(media.read_picture(file.path, slot, file.shown))
-        channels, height, width, _ = media.picture_axes(slot, file.shown)
-        how = f": upright, {'grey' if channels == 1 else 'RGBA'[:channels]}, resized to {height}x{width}"
-        if not slot.dtype.is_floating_point and not slot.takes_reals:
-            self._done["picture", how] += 1
-            return picture
-        pixel_range, why = self._pixel_range(slot, True)
-        self._done["picture", f"{how}, scaled to {pixels.name_of(pixel_range)}{why}"] += 1
-        return pixels.scaled(picture, slot, pixel_range).reshape(picture.shape)
-
-    def _find_pixel_range(self, slot: Slot, may_assume: bool) -> tuple[Format, str]:
-        if slot.format.normalises:
-            return Format(mean=slot.format.mean, std=slot.format.std), ""
-        if (grid := slot.format.grid) and grid.bounds[1] > pixels.BRIGHT:
-            return pixels.BYTES, " like the format's grid"
-        if found := pixels.range_of_example(slot):
-            return found, " like the example input"
-        if slot.format.dtype == "uint8":
-            return pixels.UNIT, ""
-        if not may_assume or not pixels.is_blank(slot):
-            raise Misfit(f"the example for {slot} does not show the range of its pixels.\n{pixels.remedy(slot)}")
-        self.remarks.warn(f"nothing shows the range of the pixels of {slot.name}: took 0..1. {pixels.remedy(slot)}")
-        return pixels.UNIT, ""
-
-    def _sound(self, file: File, slot: Slot) -> np.ndarray:
-        sound, rate = media.read_sound(file.path, slot, file.shown)
-        self._rates.setdefault(rate, file.shown)
-        if len(self._rates) > 1 and not slot.format.rate:
-            rates = " and ".join(f"{name} at {each} Hz" for each, name in self._rates.items())
-            raise ArmcError(f"the sound has mixed rates: {rates}.\nName one: --input-format {slot.name}=rate=16000")
-        is_pcm = not (slot.dtype.is_floating_point or slot.takes_reals)
-        is_pcm |= slot.example is not None and float(slot.example.float().abs().max()) > pixels.BRIGHT
-        how = f"mono at {slot.format.rate or rate} Hz, as {'16-bit values' if is_pcm else '-1..1'}"
-        self._done["sound file", f": {how}, each a sequence of inputs of {sound[0].size:,} values"] += 1
-        return (sound * 32768).round().clip(-32768, 32767) if is_pcm else sound
+        decode = self.decoder.picture if suffix in media.PICTURES else self.decoder.sound
+        return contextlib.nullcontext(decode(file.path, self.slots[0], file.shown))
 
     def _item(self, item: Any, where: str) -> Iterator[Item]:
         """One item may hold several samples, and labels beside them."""
@@ -224,12 +213,16 @@ class Reader:
             yield from self._named(item, where)
         else:
             given = _arrays(item)
-            before = len(_arrays(item[:-1])) if isinstance(item, (tuple, list)) and len(item) > 1 else None
-            # With every input given, the last is one of them, even if it could be left out as state.
-            has_label = before in (len(self.slots), len(self.all_slots)) and not before < len(given) == len(
-                self.all_slots
-            )
+            has_label = self._ends_in_label(item, len(given))
             yield from self._cut(self._without_state(given), item[-1] if has_label else None, where)
+
+    def _ends_in_label(self, item: Any, arrays: int) -> bool:
+        if not isinstance(item, (tuple, list)) or len(item) < 2:
+            return False
+        before = len(_arrays(item[:-1]))
+        if before < arrays == len(self.all_slots):
+            return False  # with every input given, the last is one of them, even if it could be left out as state
+        return before in (len(self.slots), len(self.all_slots))
 
     def _without_state(self, given: list[Any]) -> list[Any]:
         if len(given) < len(self.all_slots):
@@ -280,6 +273,11 @@ class Reader:
         label = labels.as_label(label)
         if not self.slots:
             yield Item([], label, 1)
+        given, arrays = arrays, [self._in_shape(*pair) for pair in zip(arrays, self.slots, strict=False)]
+        is_recording = bool(arrays) and arrays[0] is not given[0]
+        if is_recording and isinstance(label, Tensor) and label.shape == (len(given[0]),):  # one for each instant
+            hop, rows_of_window = self.slots[0].format.hop, arrays[0][0].size // given[0].shape[1]
+            label = torch.tensor(recordings.labels_of_windows(label.tolist(), rows_of_window, hop))
         columns = [split(array, slot, where) for array, slot in zip(arrays, self.slots, strict=False)]
         for index, parts in enumerate(itertools.zip_longest(*columns)):
             if any(part is None for part in parts):
@@ -287,40 +285,30 @@ class Reader:
             rows = parts[0][1]
             total = len(arrays[0]) if rows else 0
             at = f"{where}, sample {index}," if rows and rows.stop - rows.start < total else where
-            sample = [self._values(tensor, slot, at) for (tensor, _), slot in zip(parts, self.slots, strict=True)]
+            sample = [
+                self.decoder.values(tensor, slot, at) for (tensor, _), slot in zip(parts, self.slots, strict=True)
+            ]
             count = rows.stop - rows.start if rows else (*self.slots[0].shape, 1)[0]
-            yield Item(sample, labels.rows_of(label, rows, total), count)
+            yield Item(sample, labels.rows_of(label, rows, total), count, is_recording and not index)
 
-    def _values(self, tensor: Tensor, slot: Slot, where: str) -> Tensor:
-        kind, grid = type_name(tensor.dtype), slot.format.grid
-        if slot.dtype.is_floating_point and kind in ("uint8", "int8", "int16", "uint16"):
-            holds = f"{where} holds {kind}, and the model takes {slot}"
-            if grid and grid.dtype == kind:
-                tensor = slot.normalised(torch.as_tensor(grid.decode(tensor.numpy())))
-            elif kind != "uint8":
-                scale = f"--input-format {slot.name}={kind.removeprefix('u')},scale=..."
-                raise Misfit(f"{holds}.\nSuch integers could be on any scale: save floats, or pass {scale}")
-            else:
-                try:
-                    pixel_range, why = self._pixel_range(slot, False)
-                except Misfit:
-                    raise Misfit(f"{holds}.\nAre these pixels? {pixels.remedy(slot)}") from None
-                self._done["uint8 sample", f" as pixels, scaled to {pixels.name_of(pixel_range)}{why}"] += 1
-                tensor = pixels.scaled(tensor, slot, pixel_range)
-        elif slot.takes_reals and grid and tensor.is_floating_point():
-            return self._codes(checked(tensor, replace(slot, dtype=torch.float64), where), slot, grid)
-        return checked(tensor, slot, where)
+    def _in_shape(self, array: Any, slot: Slot) -> Any:
+        """A long recording is cut into windows."""
+        if not isinstance(array, ARRAYS):
+            return array
+        if is_transposed(array, slot):
+            self.remarks.note(f"swapped the last two axes of arrays to fit {slot}")
+        windows = None if fits(array, slot) else recordings.as_windows(array, slot)
+        if windows is None:
+            return array
+        self.decoder.did("array", f" as a recording with time first, cut into windows for {slot}")
+        return windows
 
-    def _codes(self, reals: Tensor, slot: Slot, grid: QParams) -> Tensor:
-        low, high = grid.bounds
-        share = float(((reals < low - grid.scale) | (reals > high + grid.scale)).double().mean())
-        if share > _CLIPPED and torch.equal(reals, reals.round().clamp(*grid.limits)):
-            self._done["float sample", f" as codes of {slot.name}: they hold whole numbers beyond its range"] += 1
-            return reals.to(slot.dtype)
-        if share > _CLIPPED:
-            self.remarks.warn(f"float samples are clipped: {slot.name} holds {low:.4g} to {high:.4g}")
-        self._done["float sample", f", quantized for {slot.name} as {grid}"] += 1
-        return torch.from_numpy(grid.encode(reals.numpy()))
+
+def _of_file(file: File, items: Iterable[Item]) -> Iterator[Item]:
+    is_sequence = file.path.suffix.lower() not in (*SUFFIXES, *media.PICTURES)
+    for at, item in enumerate(items):
+        label = file.label if item.label is None else item.label
+        yield Item(item.sample, label, item.rows, item.starts_sequence or (is_sequence and not at), file.shown)
 
 
 def _arrays(item: Any) -> list[Any]:

@@ -2,10 +2,9 @@
 
 import copy
 import itertools
-import math
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -31,6 +30,12 @@ def method_of(sample: Sample) -> str | None:
     return sample.method if isinstance(sample, MethodSample) else None
 
 
+class _Place(NamedTuple):
+    offset: int
+    method: str | None
+    shapes: tuple[torch.Size, ...]  # a streamed input's recordings differ in length
+
+
 class Samples:
     """Can be read any number of times. Memory holds one sample, however many there are."""
 
@@ -42,7 +47,7 @@ class Samples:
         self.files: list[str | None] = []  # that each sample came from
         self.numbers: list[int] = []  # that each had when it was read, before any selection
         self.classes: list[str] = []  # the labels' names, if folders or words gave them
-        self._places: list[tuple[int, str | None]] = []
+        self._places: list[_Place] = []
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115
 
     def close(self) -> None:
@@ -50,7 +55,7 @@ class Samples:
 
     def append(self, sample: Sample, label: Any = None, file: str | None = None) -> None:
         try:
-            self._places.append((self._spool.seek(0, 2), method_of(sample)))
+            self._places.append(_Place(self._spool.seek(0, 2), method_of(sample), tuple(x.shape for x in sample)))
             self._spool.write(b"".join(tensor.contiguous().numpy().tobytes() for tensor in sample))
             self._spool.flush()
         except OSError as error:
@@ -63,14 +68,15 @@ class Samples:
         return len(self._places)
 
     def __getitem__(self, index: int) -> Sample:
-        place, method = self._places[index]
-        self._spool.seek(place)
-        tensors = [self._read(slot) for slot in self._methods.get(method or "", self.slots)]
+        offset, method, shapes = self._places[index]
+        self._spool.seek(offset)
+        slots = self._methods.get(method or "", self.slots)
+        tensors = [self._read(shape, slot.dtype) for shape, slot in zip(shapes, slots, strict=True)]
         return MethodSample(method, tensors) if method else tensors
 
-    def _read(self, slot: Slot) -> Tensor:
-        raw = bytearray(self._spool.read(math.prod(slot.shape) * slot.dtype.itemsize))
-        return torch.frombuffer(raw, dtype=torch.uint8).view(slot.dtype).reshape(slot.shape)
+    def _read(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        raw = bytearray(self._spool.read(shape.numel() * dtype.itemsize))
+        return torch.frombuffer(raw, dtype=torch.uint8).view(dtype).reshape(shape)
 
     def __iter__(self) -> Iterator[Sample]:
         return (self[index] for index in range(len(self)))
@@ -89,11 +95,11 @@ class Samples:
 
     @property
     def methods(self) -> list[str | None]:
-        return [method for _, method in self._places]
+        return [place.method for place in self._places]
 
     def numbers_of(self, method: str) -> list[int]:
         """Their places among these samples."""
-        return [number for number, (_, name) in enumerate(self._places) if name in (None, method)]
+        return [number for number, name in enumerate(self.methods) if name in (None, method)]
 
     def of(self, method: str) -> Self:
         """The samples of one method."""

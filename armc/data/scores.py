@@ -9,10 +9,6 @@ Outputs = Sequence[Tensor]  # of one call, in the model's own layout
 EXACT_DB = 200.0
 
 
-class Unscorable(Exception):
-    """The labels are not classes of any output."""
-
-
 def decibels(signal: float, noise: float) -> float:
     ratio = 10 * math.log10(max(signal, 1e-30) / noise) if noise else EXACT_DB
     return round(min(max(ratio, -EXACT_DB), EXACT_DB), 2)

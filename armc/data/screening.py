@@ -7,6 +7,7 @@ import torch
 
 from armc.core.errors import ArmcError
 from armc.data import pixels
+from armc.data.folders import and_more
 from armc.data.samples import Samples
 from armc.data.slots import Slot
 
@@ -49,11 +50,15 @@ def calibration_warnings(samples: Samples) -> Iterator[str]:
     if not samples.slots:
         return
     if len(samples) == 1:
-        yield "calibrated on one sample alone, so louder ones will be clipped: a few dozen are enough"
+        yield "calibrated on one sample alone, so larger ones will be clipped: a few dozen are enough"
         return
     first = samples[0]
     if all(all(map(torch.equal, first, sample)) for sample in samples):
-        yield f"all {len(samples):,} calibration samples are equal: is one array reused for each of them?"
+        is_constant = all(x.min() == x.max() for x in first)
+        cause = (
+            "are the files blank or silent?" if is_constant and samples.files[0] else "is one array reused for each?"
+        )
+        yield f"all {len(samples):,} calibration samples are equal: {cause}"
         return
     for slot, ends in zip(samples.slots, _extremes(samples), strict=True):
         if slot.dtype.is_floating_point and not slot.is_mask and (wild := _wild_sample(slot, ends)):
@@ -67,9 +72,9 @@ def _wild_sample(slot: Slot, ends: list[tuple[float, float]]) -> str | None:
         return None
     for count in range(1, max(len(peaks) // 10, 1) + 1):
         if peaks[count - 1][0] > _WILD * peaks[count][0]:
-            at, others = peaks[0][1], f" and {count - 1} more" * (count > 1)
+            at, others = peaks[0][1], and_more(count - 1)
             return (
                 f"calibration sample {at}{others} is wild: its {slot.name} reaches {max(ends[at], key=abs):.6g}, where "
-                f"the others stay within {peaks[count][0]:.3g}. It makes every grid coarse: mend it or leave it out."
+                f"the others stay within {peaks[count][0]:.3g}. It coarsens every scale: mend it or leave it out."
             )
     return None

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from armc.core.errors import ArmcError
+from armc.core.formats import Format
 from armc.data.arrays import StoredArray
-from armc.options import Format
+from armc.report.inputs import FileReading
 
 ARRAYS = (Tensor, np.ndarray, StoredArray)
 
@@ -31,7 +32,17 @@ class Slot:
     is_state: bool = False
     is_mask: bool = False  # its example holds minus infinity, so its samples may too
     example: Tensor | None = field(default=None, compare=False)  # if the user gave one
-    takes_reals: bool = False  # it holds codes, and float samples are rounded to its format's grid
+    takes_reals: bool = False  # it holds codes, and float samples are rounded to its format's scale and zero point
+    time_axis: int | None = None  # of a streamed input, along which a sample may have any length
+    files: FileReading | None = field(default=None, compare=False)  # of a compiled program: how `compile` read them
+
+    @property
+    def holds_reals(self) -> bool:
+        return self.dtype.is_floating_point or self.takes_reals
+
+    def with_length(self, length: int) -> "Slot":
+        shape = tuple(length if axis == self.time_axis else size for axis, size in enumerate(self.shape))
+        return replace(self, shape=shape)
 
     def per_channel(self, values: Sequence[float] | None, default: float) -> Tensor:
         tensor = torch.tensor(values or (default,))
@@ -63,8 +74,19 @@ def is_labels(array: Any) -> bool:
 
 
 def fits(array: Any, slot: Slot) -> bool:
+    return any(_fits_as_it_is(tuple(array.shape), each) for each in _of_each_length(array, slot))
+
+
+def _fits_as_it_is(found: tuple[int, ...], slot: Slot) -> bool:
     shapes = [slot.shape, _channels_last(slot.shape), *_without_channel(slot.shape)]
-    return any(_step(tuple(array.shape), shape) is not None for shape in shapes)
+    return any(_step(found, shape) is not None for shape in shapes)
+
+
+def _of_each_length(array: Any, slot: Slot) -> list[Slot]:
+    """The slot, and for a streamed one, what it would be if any of the array's axes were time."""
+    if slot.time_axis is None:
+        return [slot]
+    return [slot, *map(slot.with_length, sorted(array.shape, reverse=True))]
 
 
 def _channels_last(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -85,13 +107,25 @@ def _step(found: tuple[int, ...], wanted: tuple[int, ...]) -> int | None:
     return wanted[0] if found and wanted and found[1:] == wanted[1:] else None
 
 
+def is_transposed(array: Any, slot: Slot) -> bool:
+    """Whether it has time first where the input has its channels first, or the reverse."""
+    if len(slot.shape) != 3 or 1 in slot.shape[1:] or not fits(array, slot):
+        return False
+    return all(_step(tuple(array.shape), each.shape) is None for each in _of_each_length(array, slot))
+
+
 def split(array: Any, slot: Slot, where: str) -> Iterator[tuple[Tensor, slice | None]]:
     """Tensors of the slot's shape and the array's type, each with the rows that it came from, unless from all."""
     array = array if isinstance(array, ARRAYS) else np.asarray(array)
-    found, last = tuple(array.shape), _channels_last(slot.shape)
+    found = tuple(array.shape)
     holds = f"{where} holds {describe(found, array.dtype)}, and the model takes {slot}"
-    is_pixels = type_name(array.dtype) == "uint8" and slot.dtype.is_floating_point
-    layouts = [slot.shape, last][:: -1 if is_pixels else 1] if slot.format.nhwc else [slot.shape]
+    slot = next((each for each in _of_each_length(array, slot) if _fits_as_it_is(found, each)), slot)
+    last = _channels_last(slot.shape)
+    layouts = [slot.shape]
+    if slot.format.nhwc and type_name(array.dtype) == "uint8" and slot.dtype.is_floating_point:
+        layouts = [last, slot.shape]  # a camera's bytes
+    elif slot.format.nhwc or len(slot.shape) == 3:
+        layouts.append(last)
     if bare := _without_channel(slot.shape):
         layouts += [last, *bare]
     shape, step = next(((each, n) for each in layouts if (n := _step(found, each)) is not None), (None, 0))
@@ -125,7 +159,7 @@ def checked(tensor: Tensor, slot: Slot, where: str) -> Tensor:
     """In the slot's type."""
     converted = tensor.to(slot.dtype)
     if not slot.dtype.is_floating_point:
-        if not torch.equal(converted.to(tensor.dtype), tensor):
+        if not torch.equal(converted.double(), tensor.double()):
             raise Misfit(f"{where} holds values that do not fit the model's input {slot}")
     elif bool(converted.isnan().any()):
         raise ArmcError(f"{where} holds NaN for the input {slot.name}")

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from armc.core.errors import ArmcError
 from armc.core.sources import user_code
-from armc.data.scores import Outputs, Unscorable
+from armc.data.scores import Outputs
 from armc.data.slots import describe
 from armc.report.accuracy import ClassScore, TaskScore
 
@@ -26,6 +26,10 @@ _MOST_CLASSES = 100  # that the report lists, since its record takes flash
 _HARMLESS_LOSS, _HARMFUL_LOSS = 0.03, 0.1
 
 Answers = Counter[tuple[int, int]]  # how often each label got each class
+
+
+class Unscorable(Exception):
+    """The labels are not classes of any output."""
 
 
 @dataclass(frozen=True)

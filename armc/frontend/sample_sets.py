@@ -2,19 +2,18 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from armc.core.errors import ArmcError
 from armc.core.sources import user_code
-from armc.data import screening
+from armc.data import labels, screening
 from armc.data.calls import CallReader
 from armc.data.reader import Reader
 from armc.data.samples import Samples
-from armc.data.scores import Outputs, Unscorable
 from armc.data.slots import Slot
-from armc.data.tasks import OwnMetric, Task
 from armc.frontend.model import Model
+from armc.report.inputs import FileReading
 
 
 @dataclass(frozen=True)
@@ -23,15 +22,17 @@ class SampleSets:
     tests: Samples
     source: str  # of the tests: "test", "calibration" or "example"
     has_examples_only: bool
+    readings: dict[tuple[str, str], FileReading] = field(default_factory=dict)  # by method and input
 
 
 def read_sample_sets(model: Model, slots: Mapping[str, Sequence[Slot]], stack: contextlib.ExitStack) -> SampleSets:
     readers = {name: _reader(model, name, each) for name, each in slots.items()}
     reader = CallReader(readers, model.folder) if model.has_named_samples else readers["forward"]
 
-    def read(kind: str, sequences: Iterable[tuple[Any, str]], labels: Any = None) -> Samples:
+    def read(kind: str, sequences: Iterable[tuple[Any, str]], given_labels: Any = None) -> Samples:
         with contextlib.chdir(model.working_folder) if model.working_folder else contextlib.nullcontext():
-            samples = stack.enter_context(contextlib.closing(reader.read(sequences, (labels, f"{kind.title()}Labels"))))
+            samples = reader.read(sequences, (given_labels, f"{kind.title()}Labels"))
+        stack.callback(samples.close)
         if not len(samples):
             raise ArmcError("CalibrationSequences holds no samples")
         for own in filter(len, map(samples.of, slots)):
@@ -59,21 +60,24 @@ def read_sample_sets(model: Model, slots: Mapping[str, Sequence[Slot]], stack: c
     sets = SampleSets(calibration, calibration, "example" if has_none else "calibration", has_none)
     if model.tests is not None:
         sets = replace(sets, tests=read("test", [(model.tests, "TestInputs")], model.test_labels), source="test")
-    for each in readers.values():
-        each.say_what_was_done()
+    if not model.metric:  # which gets the labels as they were given
+        _number_words(sets, labels.column_and_classes([slot for each in slots.values() for slot in each])[1])
+    for method, own in readers.items():
+        own.say_what_was_done()
+        sets.readings.update({(method, name): reading for name, reading in own.readings().items()})
     return sets
+
+
+def _number_words(sets: SampleSets, classes: Sequence[str]) -> None:
+    """In sorted order, unless the classes are given. The tests may lack some of the calibration samples' words."""
+    words: dict[str, str] = {}
+    for samples in dict.fromkeys([sets.calibration, sets.tests]):
+        if own := labels.words_in(samples):
+            words = {word.casefold(): word for word in sorted(own)} | words
+            labels.number_words(samples, classes or sorted(words.values()))
 
 
 def _reader(model: Model, method: str, slots: Sequence[Slot]) -> Reader:
     if model.has_real_examples:
         slots = [replace(slot, example=x) for slot, x in zip(slots, model.examples[method].tensors, strict=True)]
     return Reader(slots, model.remarks, model.folder, model.preprocess)
-
-
-def task_for(model: Model, samples: Samples, names: Sequence[str], examples: Outputs) -> Task:
-    """How to score outputs like these against the samples' labels. Raises Unscorable."""
-    if not samples.is_labelled:
-        some = any(label is not None for label in samples.labels)
-        raise Unscorable("only some of the samples have labels" if some else "the samples have no labels")
-    assert model.metric
-    return OwnMetric(model.metric, names, model.folder)

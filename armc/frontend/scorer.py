@@ -9,9 +9,9 @@ from armc.core.errors import UsageError
 from armc.data import sampling
 from armc.data.folders import listed
 from armc.data.samples import Samples
-from armc.data.scores import Outputs, Unscorable, class_axis
+from armc.data.scores import Outputs, class_axis
 from armc.data.slots import describe
-from armc.data.tasks import OwnMetric, Task, TopOne
+from armc.data.tasks import OwnMetric, Task, TopOne, Unscorable
 from armc.frontend.model import Model
 from armc.ir.graph import Node
 from armc.ir.module import Method, Module, Port
@@ -125,7 +125,7 @@ def _folder_warnings(task: TopOne, folders: Sequence[str], are_tests: bool) -> I
         reason = f"the samples name {len(folders)} classes ({listed(folders)}), and the model has {task.classes}"
         if not are_tests:  # the subfolders of calibration samples may as well be days or devices
             raise Unscorable(reason)
-        yield f"{reason}, so top-1 may be wrong: add an empty subfolder for each class that has no samples"
+        yield f"{reason}, so top-1 may be wrong: add an empty subfolder for each other class, or list all in label="
     elif all(map(str.isdecimal, folders)) and list(folders) != sorted(folders, key=int):
         at = next(at for at, name in enumerate(sorted(folders, key=int)) if name != folders[at])
         yield (

@@ -47,10 +47,11 @@ class Judge:
         for parts, wanted, found in zip(self.parts, expected, actual, strict=True):
             parts.add(wanted, found)
 
-    def accuracy(self) -> Accuracy:
+    def accuracy(self, astray_by_branch: list[int]) -> Accuracy:
         outputs = [self._output(index) for index in range(len(self.ports))]
         by_branch = [sum(taken) for taken in zip(*self.branches_taken, strict=True)]
         accuracy = Accuracy(len(self.numbers), self.available, self.samples.source, outputs, None, by_branch)
+        accuracy.samples_astray_by_branch = astray_by_branch
         if not self.ports:
             return accuracy
         task = self.scorer.task
@@ -61,8 +62,7 @@ class Judge:
             for index in scored:
                 _let_labels_decide(outputs[index], outcome)
         self._remark_on_labels(accuracy.task)
-        if isinstance(task, TopOne) or any(self.own_tests.files):
-            accuracy.worst_samples = self._worst_samples()
+        accuracy.worst_samples = self._worst_samples()
         return accuracy
 
     def _output(self, index: int) -> OutputAccuracy:

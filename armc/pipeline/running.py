@@ -14,17 +14,20 @@ import torch
 from armc import native
 from armc.backends.delegates import is_converted_from
 from armc.core.errors import ArmcError, UsageError, did_you_mean
+from armc.core.formats import Format
 from armc.core.remarks import Remarks
 from armc.data.reader import Reader
 from armc.data.samples import Sample
 from armc.data.slots import Slot, checked, describe
-from armc.options import Format
 from armc.pte import reader
-from armc.pte.program import Delegate, Tensor
-from armc.report.model import Port, Report
+from armc.report.inputs import FileReading
+from armc.report.model import MethodReport, Port, Report
 from armc.report.reading import report_of
 from armc.runtime.delegates import runner_for
 from armc.runtime.machine import load_methods
+from armc.schedule import Delegate, Tensor
+
+_NHWC = (0, 2, 3, 1)
 
 
 class LoadedProgram:
@@ -54,6 +57,9 @@ class LoadedProgram:
         with native.helpers():
             return self._executors[method]([checked(*pair, "the call") for pair in zip(tensors, slots, strict=True)])
 
+    def facts(self, method: str) -> MethodReport:
+        return self._facts[method]
+
     def slots(self, method: str) -> list[Slot]:
         if method not in self._methods:
             known = did_you_mean(method, list(self._methods)) or f" It has: {', '.join(self._methods)}"
@@ -74,12 +80,14 @@ def run_file(
         if not methods and len(program.report.methods) > 1:
             remarks.note(f"ran {program.report.main.name}, the first method: choose with --method")
         methods = methods or [program.report.main.name]
-        outputs = {each.name: [port.name for port in each.outputs] for each in program.report.methods}
         slots = list(map(program.slots, methods))
         for method, own, files in zip(methods, slots, _shared_out(inputs, slots, path), strict=True):
-            for sample in _samples(own, files, remarks):
-                for name, result in zip(outputs[method], program.run(method, *sample), strict=True):
-                    results.setdefault(f"{method}." * (len(set(methods)) > 1) + name, []).append(result)
+            prefix = f"{method}." if len(set(methods)) > 1 else ""
+            for starts_anew, sample in _calls(program.facts(method), own, files, remarks):
+                if starts_anew and len(methods) == 1:
+                    program.reset()
+                for port, result in zip(program.facts(method).outputs, program.run(method, *sample), strict=True):
+                    results.setdefault(prefix + port.name, []).append(result)
     return {name: (torch.stack(each) if len(each) > 1 else each[0]).numpy() for name, each in results.items()}
 
 
@@ -95,7 +103,15 @@ def _shared_out(files: Sequence[Path], methods: Sequence[Sequence[Slot]], path: 
     return [[next(supply) for _ in range(count)] for count in counts]
 
 
-def _samples(slots: Sequence[Slot], files: Sequence[Path], remarks: Remarks) -> Iterator[Sample]:
+def _calls(
+    method: MethodReport, slots: Sequence[Slot], files: Sequence[Path], remarks: Remarks
+) -> Iterator[tuple[bool, Sample]]:
+    """Each with whether it begins another recording, from the initial state, as it does for `compile`."""
+    if not slots:
+        yield False, []
+        return
+    time_axes = _time_axes(method)
+    slots = [replace(slot, time_axis=time_axes.get(slot.name)) for slot in slots]
     with contextlib.ExitStack() as stack:
         columns = []
         for group, file in zip([[slot] for slot in slots] if len(files) == len(slots) else [slots], files, strict=True):
@@ -103,18 +119,44 @@ def _samples(slots: Sequence[Slot], files: Sequence[Path], remarks: Remarks) -> 
             columns.append(stack.enter_context(contextlib.closing(source.read([(file, str(file))]))))
             source.say_what_was_done()
         if len({len(column) for column in columns}) > 1:
-            raise ArmcError(
-                f"the inputs hold different numbers of samples: {', '.join(str(len(each)) for each in columns)}"
-            )
-        for parts in zip(*columns, strict=True) if columns else [()]:
-            yield [x for part in parts for x in part]
+            counts = ", ".join(str(len(column)) for column in columns)
+            raise ArmcError(f"the inputs hold different numbers of samples: {counts}")
+        for at, parts in enumerate(zip(*columns, strict=True)):
+            steps = _steps([x for part in parts for x in part], slots)
+            is_recording = at in columns[0].starts or len(steps) > 1
+            for number, step in enumerate(steps):
+                yield is_recording and at > 0 and number == 0, step
+
+
+def _time_axes(method: MethodReport) -> dict[str, int]:
+    """Of the streamed inputs, in the program's layout."""
+    layouts = {port.name: port.layout for port in method.inputs}
+    streamed = method.stream.inputs if method.stream else []
+    return {each.name: _NHWC.index(each.axis) if layouts[each.name] else each.axis for each in streamed}
+
+
+def _steps(sample: Sample, slots: Sequence[Slot]) -> list[Sample]:
+    """The calls that a stream makes of a recording. A rest that fills no call is dropped."""
+    pieces = {
+        at: x.split(slot.shape[slot.time_axis], slot.time_axis)[: x.shape[slot.time_axis] // slot.shape[slot.time_axis]]
+        for at, (x, slot) in enumerate(zip(sample, slots, strict=True))
+        if slot.time_axis is not None
+    }
+    count = min(map(len, pieces.values()), default=1)
+    if not count:
+        raise ArmcError(f"a recording is shorter than one call, which takes {', '.join(map(str, slots))}")
+    return [[pieces[at][step] if at in pieces else x for at, x in enumerate(sample)] for step in range(count)]
 
 
 def _slot(port: Port, tensor: Tensor) -> Slot:
-    grid = Format(tensor.dtype, scale=port.scale, zero_point=port.zero_point) if port.scale else Format()
+    files = port.files or FileReading()
+    format = Format(rate=files.rate, hop=files.hop)
+    if port.scale:
+        format = replace(format, dtype=tensor.dtype, scale=port.scale, zero_point=port.zero_point)
     if port.mean or port.std:  # then it takes pixels in 0..1
-        grid = replace(grid, std=(1.0,))
-    return Slot(port.name, tensor.shape, getattr(torch, tensor.dtype), grid, is_mask=True, takes_reals=bool(port.scale))
+        format = replace(format, std=(1.0,))
+    dtype = getattr(torch, tensor.dtype)
+    return Slot(port.name, tensor.shape, dtype, format, is_mask=True, takes_reals=bool(port.scale), files=files)
 
 
 def _find_tosa(delegate: Delegate, report: Report, source: Sequence[bytes] | Path | None) -> bytes:

@@ -13,8 +13,8 @@ from armc.frontend.sample_sets import SampleSets
 from armc.ir.graph import Node
 from armc.ir.module import Method, Module
 from armc.ops.convolution import Conv
+from armc.pipeline.branches import samples_astray
 from armc.pipeline.judging import Judge
-from armc.pte import program
 from armc.pte.bundle import TestVectors
 from armc.readers.source import Source
 from armc.report.accuracy import Accuracy
@@ -22,6 +22,7 @@ from armc.runtime.delegates import Runner, runner_for
 from armc.runtime.ethos_u import Interpreter
 from armc.runtime.executor import Executor
 from armc.runtime.machine import load_methods
+from armc.schedule import Delegate, Schedule
 from armc.search.fitting_set import branch_tags
 
 # In multiply-accumulates, of which the reference model does about half a billion in a second.
@@ -36,7 +37,7 @@ TOLERATED_STEPS = 2
 class Call(NamedTuple):
     inputs: list[Tensor]  # as the program sees them
     outputs: list[Tensor]
-    arms: list[bool]  # whether it took each
+    branch_counts: list[int]  # how often it entered each
 
 
 def affordable_samples(module: Module, npu_operations: int = 0) -> int:
@@ -68,13 +69,13 @@ def float_results(source: Source, module: Module, samples: Samples | Sequence[Sa
 
 
 def _run(
-    written: Sequence[program.Method], runner_of: Callable[[program.Delegate], Runner], module: Module, samples: Samples
+    written: Sequence[Schedule], runner_of: Callable[[Delegate], Runner], module: Module, samples: Samples
 ) -> Iterator[Call]:
     def call(executors: Mapping[str, Executor], sample: Sample) -> Call:
         method = module.method_for(sample)
         inputs = [port.encode(port.from_model(tensor)) for port, tensor in zip(method.inputs, sample, strict=True)]
         executor = executors[method.name]
-        return Call(inputs, executor(inputs), executor.arms_taken)
+        return Call(inputs, executor(inputs), executor.branch_counts)
 
     chosen = iter(samples)
     if module.states or not any(method.delegates for method in written):
@@ -86,13 +87,13 @@ def _run(
         yield from native.in_parallel(lambda sample: call(load_methods(written, runner_of), sample), batch)
 
 
-def _runners(written: Sequence[program.Method], tosa: Sequence[bytes]) -> dict[program.Delegate, Runner]:
+def _runners(written: Sequence[Schedule], tosa: Sequence[bytes]) -> dict[Delegate, Runner]:
     tosa_of = dict(zip((each for method in written for each in method.delegates), tosa, strict=True))
     return {delegate: runner_for(delegate, tosa_of.__getitem__) for delegate in tosa_of}
 
 
 def executed(
-    written: Sequence[program.Method], tosa: Sequence[bytes], module: Module, samples: Samples
+    written: Sequence[Schedule], tosa: Sequence[bytes], module: Module, samples: Samples
 ) -> Iterator[tuple[str, list[Tensor]]]:
     """For each sample, the method that it calls and the program's outputs as real numbers."""
     written = written[: len(module.methods)]
@@ -123,35 +124,37 @@ def _test_cases(module: Module, tests: Samples, chosen: Sequence[int]) -> list[i
 
 
 def verify(
-    written: Sequence[program.Method],
+    written: Sequence[Schedule],
     tosa: Sequence[bytes],
     source: Source,
     module: Module,
     samples: SampleSets,
     count: int | None,
-    counter: Callable[[int, int], None] = lambda done, total: None,
-    float_module: Module | None = None,
+    counter: Callable[[int, int], None],
+    *,
+    float_module: Module,
 ) -> tuple[list[Accuracy | None], TestVectors]:
     """The accuracy of each method that a sample calls."""
     written = written[: len(module.methods)]
     runners = _runners(written, tosa)
     operations = sum(len(each.operations) for each in runners.values() if isinstance(each, Interpreter))
-    tests = _tests_to_run(float_module or module, samples.tests, count, operations)
+    tests = _tests_to_run(float_module, samples.tests, count, operations)
     scored = set(tests.past(module.warm_up_calls))
     place_of = {number: at for at, number in enumerate(samples.tests.numbers)}
     numbers = [place_of[number] for number in tests.numbers]
     cases = _test_cases(module, samples.tests, numbers)
-    float_module = float_module or module
     judges = {method.name: Judge(source.model, float_module, method, samples) for method in float_module.methods}
     calls, kept = _run(written, runners.__getitem__, module, tests), []
+    branch_counts = []
     for at, (call, expected) in enumerate(zip(calls, float_results(source, module, tests), strict=True)):
         method = module.method_for(tests[at])
+        branch_counts.append(call.branch_counts)
         if at < len(cases):
             kept.append(call)
         if at in scored:
             actual = [port.decode(x) for port, x in zip(method.outputs, call.outputs, strict=True)]
             judges[method.name].add(expected, actual, tests.numbers[at], tests.labels[at])
-            judges[method.name].branches_taken.append(call.arms)
+            judges[method.name].branches_taken.append([count > 0 for count in call.branch_counts])
         counter(at + 1, len(tests))
     on_board = samples.tests.select(cases)
     if cases != numbers[: len(cases)]:
@@ -162,7 +165,8 @@ def verify(
         TOLERATED_STEPS * max([1e-4, *(step for method in module.methods for step in _output_steps(method))]),
         [module.method_for(sample).name for sample in on_board],
     )
-    return [judge.accuracy() if judge.numbers else None for judge in judges.values()], vectors
+    astray = samples_astray(float_module, module, tests, branch_counts)
+    return [judge.accuracy(astray[name]) if judge.numbers else None for name, judge in judges.items()], vectors
 
 
 def _output_steps(method: Method) -> Iterator[float]:

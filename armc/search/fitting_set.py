@@ -1,7 +1,7 @@
 """The calibration samples in two parts: one to fit on, and one to judge on."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -53,10 +53,9 @@ def halves(module: Module, samples: Samples) -> Halves:
     for method in module.methods:
         if not judges[method.name]:
             unjudged.update(node.name for node in method.graph.nodes())
-        for flow in structure(method.graph).flows():
-            for branch, block in flow.arms.items():
-                if judges[branch] < FEWEST_TO_JUDGE:
-                    unjudged.update(step.name for step in block.steps if isinstance(step, Node))
+        for branch, block in structure(method.graph).branches():
+            if judges[branch] < FEWEST_TO_JUDGE:
+                unjudged.update(step.name for step in block.steps if isinstance(step, Node))
     return Halves(samples.select(fitted), samples.select(judged), frozenset(unjudged))
 
 
@@ -78,33 +77,9 @@ def with_unfitted_tests(module: Module, samples: SampleSets, remarks: Remarks) -
 def branch_tags(module: Module, samples: Samples) -> list[sampling.Tags]:
     """For each sample, its method's name and the branches and loops that it enters in the float model."""
     names = [name or module.methods[0].name for name in samples.methods]
-    branch_of: dict[Node, Hashable] = {
-        step: branch
-        for method in module.methods
-        for flow in structure(method.graph).flows()
-        for branch, block in flow.arms.items()
-        for step in block.steps
-        if isinstance(step, Node)
-    }
-    if not branch_of:
+    if not any(node.op.is_gate for node in module.nodes()):
         return [frozenset([name]) for name in names]
-    entered: set[Hashable] = set()
-
-    def watch(node: Node, result: Tensor, _: list[Tensor]) -> Tensor:
-        if node in branch_of:
-            entered.add(branch_of[node])
-        return result
-
-    tags = []
-    for name, _ in zip(names, module.run(samples, watch), strict=True):
-        tags.append(frozenset([name, *entered]))
-        entered.clear()
-    return tags
-
-
-def split(samples: Samples, *, has_state: bool) -> tuple[Samples, Samples]:
-    fitted, judged = sampling.halve(samples, has_state=has_state, tags=sampling.method_tags(samples))
-    return samples.select(fitted), samples.select(judged)
+    return [frozenset([name, *taken]) for name, taken in zip(names, module.branches_taken(samples), strict=True)]
 
 
 class FittingSet:

@@ -9,11 +9,11 @@ import torch
 from PIL import Image
 
 import armc
+from armc.core.formats import Format
 from armc.core.remarks import Remarks
 from armc.data import screening
 from armc.data.reader import Reader
 from armc.data.slots import Slot
-from armc.options import Format
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 4, 3), np.uint8)
 CHW = torch.tensor(PIXELS).permute(2, 0, 1)[None].float()
@@ -115,6 +115,53 @@ def test_what_is_passed_over_is_a_warning_unless_it_is_paperwork(tmp_path):
     (tmp_path / "c.jpg").write_text("no picture")
     with pytest.raises(armc.ArmcError, match=r"c.jpg: it is damaged"):
         read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("a.tif", PIXELS / np.float32(255)),
+        ("a.tif", PIXELS.astype(np.int32)),
+        ("a.pgm", PIXELS.astype(np.uint16) * 257),
+    ],
+)
+def test_pictures_of_other_depths(tmp_path, name, values):
+    Image.fromarray(values[..., 0]).save(tmp_path / name)
+    assert torch.equal(read(tmp_path, (1, 1, 6, 4), CHW[:, :1])[0][0][0], CHW[:, :1])
+
+
+def test_depths_that_leave_white_unknown_are_refused(tmp_path):
+    Image.fromarray(PIXELS[..., 0] * np.float32(257)).save(tmp_path / "a.tif")
+    with pytest.raises(armc.ArmcError, match="nothing says which value is white"):
+        read(tmp_path / "a.tif")
+    Image.fromarray(PIXELS[..., 0].astype(np.uint16) * 16).save(tmp_path / "dark.png")
+    Image.fromarray(PIXELS[..., 0].astype(np.uint16) * 257).save(tmp_path / "bright.png")
+    with pytest.raises(armc.ArmcError, match="If they hold 10 or 12 bits"):
+        read(tmp_path / "dark.png")
+    assert len(read([tmp_path / "dark.png", tmp_path / "bright.png"])[0]) == 2
+
+
+def test_transparent_parts_lie_on_white(tmp_path):
+    is_seen = PIXELS[..., :1] > 128
+    Image.fromarray(np.dstack([PIXELS, 255 * is_seen]).astype(np.uint8)).save(tmp_path / "a.png")
+    assert read(tmp_path)[0][0][0][0].permute(1, 2, 0).tolist() == np.where(is_seen, PIXELS, 255).tolist()
+
+
+def test_stray_files_leave_the_labels(tmp_path):
+    for name in ("set/cat/1", "set/dog/1", "set/dog/2", "set/cover"):
+        (path := tmp_path / "all" / f"{name}.png").parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(PIXELS).save(path)
+    (tmp_path / "all/Thumbs.db").write_text("text")
+    for source in (tmp_path / "all/set", shutil.make_archive(tmp_path / "all", "zip", tmp_path / "all")):
+        samples, remarks = read(source)
+        assert list(map(int, samples.labels)) == [0, 1, 1] and samples.classes == ["cat", "dog"]
+        assert samples.files[0].endswith("cat/1.png") and "cover.png" in remarks.warnings[0]
+
+
+@pytest.mark.parametrize("gains", [[1, 0], [1, -1], [32768]])
+def test_sound_keeps_its_level_however_it_is_saved(tmp_path, gains):
+    soundfile.write(tmp_path / "a.wav", tone(8000)[:, None] * gains, 8000, "FLOAT")
+    np.testing.assert_allclose(read(tmp_path, (1, 200), None)[0][0][0][0], tone(8000)[:200], atol=1e-6)
 
 
 def tone(rate, seconds=0.11):
