@@ -16,6 +16,7 @@ from armc.pipeline.assembling import Assembled, assemble, finish, price
 from armc.pipeline.choosing import Chosen, GatesOf, choose
 from armc.pipeline.journal import Journal
 from armc.pipeline.preparing import Prepared, prepare, prepare_again
+from armc.pipeline.sample_facts import name_worst_samples, record_sample_facts
 from armc.pte import reader, writer
 from armc.pte.bundle import TestVectors
 from armc.report.gates import Gates
@@ -49,6 +50,7 @@ def compile_model(model: Model, options: Options, gates: Gates, gates_of: GatesO
         assembled.record.warnings = list(dict.fromkeys(journal.warnings))
         data, report = finish(assembled, options)
     report.search = chosen.search
+    name_worst_samples(report, prepared)
     if chosen.traded and options.verify and not gates.has_floor:  # outside the record, which no gate may change
         report.warnings += advice.poor_outputs(report, options)
     return Result(data, report, _tosa_of(chosen), test_vectors, chosen.plan_file)
@@ -74,6 +76,7 @@ def _tosa_of(chosen: Chosen) -> list[bytes]:
 def _package(prepared: Prepared, chosen: Chosen, options: Options, journal: Journal) -> Assembled:
     with journal.stage("package"):
         assembled = assemble(chosen.built, prepared, options)
+    record_sample_facts(assembled.record.methods, prepared)
     assembled.record.traded = chosen.traded
     assembled.record.methods[0].layer_errors = chosen.layer_errors
     for facts in assembled.record.methods:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from armc.report import charts, words
+from armc.report import charts, classes, words
 from armc.report.accuracy import Accuracy
 from armc.report.markup import Markup, bar, paragraphs, section, table, tag
 from armc.report.model import Comparison, Layer, Memory, MethodReport, Report
@@ -192,6 +192,7 @@ def _accuracy(method: MethodReport) -> Iterator[Markup]:
             for each in method.accuracy.outputs
         ]
         yield section("Error per output", table(("output", "signal to noise", "largest error", "", ""), outputs))
+        yield from classes.on_page(method.accuracy)
 
 
 def _calling(method: MethodReport) -> Markup:

@@ -6,7 +6,7 @@ from dataclasses import astuple, dataclass
 from rich.console import Console, RenderableType
 
 from armc.core.words import plural
-from armc.report import words
+from armc.report import classes, words
 from armc.report.accuracy import Accuracy
 from armc.report.model import EXACT_DB, Change, Comparison, MethodReport, Report, Undelegated
 from armc.report.terminal_parts import Bar, Lines, Styled, and_more, bar_chart, dim, heading, line, table, text
@@ -223,6 +223,7 @@ def _accuracy(view: _View, method: MethodReport) -> Lines:
             parts = words.weak_parts(output)
             if parts and output.snr_db < EXACT_DB and (view.verbose or output.ruined):
                 yield line((parts, "yellow" if output.ruined else "dim"), indent=4)
+        yield from classes.in_terminal(accuracy, verbose=view.verbose)
         yield line(dim(f"Run on the host {words.how_it_ran(method)}, on {words.samples(accuracy)}."))
     if view.verbose and words.stream_check(method):
         yield line(dim(words.stream_check(method)))
