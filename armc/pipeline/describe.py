@@ -1,7 +1,10 @@
 """The facts about a compiled method that go into its record."""
 
 import hashlib
+import math
 from collections import Counter, defaultdict
+
+import numpy as np
 
 from armc.backends.emitter import dtype_name
 from armc.backends.lower import Region
@@ -84,9 +87,17 @@ def _port(edge: ir.Port | ir.State, node: Node) -> Port:
     if edge.qparams:
         port.scale, port.zero_point = edge.qparams.scale, edge.qparams.zero_point
     if isinstance(edge, ir.Port):
+        port.range = _stored_range(edge, node) if edge.slot else None
         port.layout = "nhwc" if edge.format.nhwc else None
         port.mean, port.std = (list(values) if values else None for values in (edge.format.mean, edge.format.std))
     return port
+
+
+def _stored_range(port: ir.Port, node: Node) -> list[float] | None:
+    if not node.plan.seen or not all(map(math.isfinite, node.plan.seen)):
+        return None
+    ends = np.array(node.plan.seen)
+    return [float(end) for end in (port.qparams.encode(ends) if port.qparams else ends)]
 
 
 def _layers(method: ir.Method, placement: Placement, schedule: Schedule, units: dict[Node, str]) -> list[Layer]:

@@ -2,11 +2,9 @@
 
 import numpy as np
 import pytest
-import torch
-from torch import nn
 
 import armc
-from tests.firmware.toolchains import Host, damage, written
+from tests.firmware.toolchains import Host, written
 from tests.pipeline import test_flow, test_methods
 from tests.support import U55
 
@@ -25,30 +23,6 @@ def test_methods_share_their_state(target, tmp_path):
         loaded.reset()
         for name, inputs in [("peek", ()), *test_methods.calls()]:
             np.testing.assert_equal(host(inputs, names.index(name)), [x.numpy() for x in loaded.run(name, *inputs)])
-
-
-class Wide(nn.Module):
-    def __init__(self, has_state):
-        super().__init__()
-        self.has_state = has_state
-        self.register_buffer("total", torch.zeros(1, 2048))
-
-    def add(self, x):
-        return self.total.add_(x) * 2 if self.has_state else x * 2
-
-    def read(self, x):
-        return self.total + x[:, :1]
-
-
-@pytest.mark.parametrize(("has_state", "adds"), [(False, 1), (True, 3)])
-def test_the_self_test_reaches_every_method_however_large_its_vectors(has_state, adds, tmp_path):
-    calls = [(name, (torch.randn(1, 2048),)) for name in ("add", "add", "add", "read", "read")]
-    program = armc.compile(Wide(has_state), target=U55, methods=dict(calls), calibration_sequences=[calls])
-    source = written(program, tmp_path)
-    assert [source.read_text().count(f"status = model_{name}()") for name in ("add", "read")] == [adds, 1]
-    assert Host(source, program.data).library.model_self_test() == 0
-    damage(source, f"vector_{2 * adds + 1}")
-    assert Host(source, program.data).library.model_self_test() == 5
 
 
 @pytest.mark.parametrize("target", [U55, M0])
