@@ -1,11 +1,12 @@
 """The program as a header for C and C++, with all that the firmware has to know of it."""
 
+import hashlib
 from collections.abc import Iterator, Mapping
 
-from armc.firmware.syntax import c_type, check_names, literal, rows
+from armc.c.syntax import c_type, check_names, literal, rows
 from armc.pte import reader
-from armc.pte.program import Method, Tensor
 from armc.report.model import MethodReport, Port, Report
+from armc.schedule import Schedule, Tensor
 
 
 def c_header(data: bytes, report: Report, name: str, section: str | None = None) -> str:
@@ -20,6 +21,7 @@ def c_header(data: bytes, report: Report, name: str, section: str | None = None)
         "MEMORY_MODE": system and system.memory_mode,
         "CORE_FAMILY": report.core_family,
         "PTE_SIZE": len(data),
+        "SHA256": hashlib.sha256(data).hexdigest(),
     }
     pools = {
         "ARENA_SIZE": (uses.get("arena") or 0) + (uses.get("state") or 0),
@@ -52,13 +54,14 @@ def c_header(data: bytes, report: Report, name: str, section: str | None = None)
         lines += ["/* Give all the methods the same arenas, and load each of them before the first call. */"]
         lines += [*_defines(prefix, {"METHOD_COUNT": len(report.methods)}), ""]
         for index, each in enumerate(report.methods):
-            lines += _defines(own := f"{prefix}_METHOD{index}", {"NAME": each.name, "ARENA_SIZES": each.arena_bytes})
+            own = f"{prefix}_METHOD{index}"
+            lines += _defines(own, {"NAME": each.name, "ARENA_SIZES": each.arena_bytes})
             lines += _edges(own, each, programs[each.name])
     lines += ["/* The NPU reads this in place, so it must be 16-byte aligned, in memory that the NPU can reach. */"]
     return "\n".join([*lines, *_array(name, data, section), "", "#endif", ""])
 
 
-def _edges(prefix: str, method: MethodReport, program: Method) -> Iterator[str]:
+def _edges(prefix: str, method: MethodReport, program: Schedule) -> Iterator[str]:
     for side, ports, values in (("INPUT", method.inputs, program.inputs), ("OUTPUT", method.outputs, program.outputs)):
         yield from _defines(prefix, {f"{side}_COUNT": len(ports)})
         for index, (port, tensor) in enumerate(zip(ports, (x for x in values if isinstance(x, Tensor)), strict=False)):
@@ -73,6 +76,8 @@ def _port(prefix: str, port: Port, tensor: Tensor) -> Iterator[str]:
     yield f"#define {prefix}_TYPE {c_type(tensor.dtype)}"
     yield from _defines(prefix, {"SHAPE": port.shape or [1], "SCALE": port.scale, "ZERO_POINT": port.zero_point})
     yield from _defines(prefix, {"MEAN": port.mean, "STD": port.std})
+    if port.classes:
+        yield from _defines(prefix, {"CLASSES": port.classes, "CLASS_COUNT": len(port.classes)})
 
 
 def _defines(prefix: str, values: Mapping[str, object]) -> Iterator[str]:
@@ -80,7 +85,9 @@ def _defines(prefix: str, values: Mapping[str, object]) -> Iterator[str]:
 
 
 def _array(name: str, data: bytes, section: str | None) -> Iterator[str]:
-    attributes = "aligned(16), unused" + f', section("{section}")' * bool(section)
+    attributes = "aligned(16), unused"
+    if section:
+        attributes += f', section("{section}")'
     yield f"static const uint8_t {name}[{len(data)}] __attribute__(({attributes})) = {{"
     yield from rows(data)
     yield "};"

@@ -1,18 +1,21 @@
 """What the firmware's author sees: a name for each method, and for each of its inputs and outputs."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from armc.firmware.code import Code
-from armc.firmware.syntax import c_type, literal, words_of
+from armc.c.code import Code
+from armc.c.syntax import c_type, literal, words_of
+from armc.firmware.halves import Halves, halves_of
 from armc.firmware.translation import Function, Translation
-from armc.pte.program import Tensor
 from armc.report import words
 from armc.report.model import Port
+from armc.schedule import Tensor
 
-_PORT_MACROS = ("count", "shape", "scale", "zero_point", "mean", "std")
-_OWN_MACROS = ("ok", "h", "arena_bytes", "fast_scratch", "fast_scratch_bytes")
+_PORT_MACROS = ("count", "shape", "scale", "zero_point", "mean", "std", "classes", "class_count")
+_OWN_MACROS = (
+    "ok", "h", "sha256", "shared_arena", "arena_bytes", "arena_alignment", "state_bytes", "fast_scratch",
+    "fast_scratch_bytes",
+)  # fmt: skip
 
 
 @dataclass
@@ -25,6 +28,7 @@ class Pointer:
     address: str
     summary: str
     macros: dict[str, str]
+    has_a_value_for_each_class: bool
 
 
 @dataclass
@@ -35,13 +39,18 @@ class Entry:
     function: Function
     inputs: list[Pointer]
     outputs: list[Pointer]
+    halves: Halves | None
+    start: str = ""  # the names of the halves' functions
+    wait: str = ""
 
 
 @dataclass
 class Interface:
     entries: list[Entry]
-    reset: str  # the names of armc's own two functions
+    reset: str  # the names of armc's own functions
     self_test: str
+    use_arena: str
+    is_busy: str | None  # if any method has halves
 
 
 class _Names:
@@ -76,7 +85,7 @@ def interface_of(translation: Translation, prefix: str, note: Callable[[str], No
     entries = []
     for function in translation.functions:
         wanted = words_of(function.method.name) or "run"
-        entries.append(Entry(names.fresh(wanted), function, [], []))
+        entries.append(Entry(names.fresh(wanted), function, [], [], halves_of(function)))
         if entries[-1].name != names.spelled(wanted):
             note(f"in C, the method {function.method.name} is {entries[-1].name}(), since its own name is taken")
 
@@ -89,7 +98,12 @@ def interface_of(translation: Translation, prefix: str, note: Callable[[str], No
 
     reset = own_function("reset", "reset_state", "gives all the state its first values")
     self_test = own_function("self_test", "check_board", "runs the self-test")
+    use_arena = own_function("use_arena", "set_arena", "takes the application's arena")
+    is_busy = names.fresh("npu_is_busy") if any(entry.halves for entry in entries) else None
     for entry in entries:
+        if entry.halves:
+            entry.start = names.fresh(entry.name.removeprefix(prefix), "start")
+            entry.wait = names.fresh(entry.name.removeprefix(prefix), "wait")
         method, facts = entry.function.method, entry.function.facts
         scope = entry.name.removeprefix(prefix) if len(entries) > 1 else ""
         for port, tensor in zip(facts.inputs, method.inputs, strict=True):
@@ -98,16 +112,24 @@ def interface_of(translation: Translation, prefix: str, note: Callable[[str], No
         for port, tensor in zip(facts.outputs, method.outputs, strict=True):
             name = names.fresh(scope, "output", port.name.removeprefix("output_"), suffixes=_PORT_MACROS)
             entry.outputs.append(_pointer(translation.code, name, port, tensor, f"const {c_type(tensor.dtype)}"))
-    return Interface(entries, reset, self_test)
+    return Interface(entries, reset, self_test, use_arena, is_busy)
 
 
 def _pointer(c: Code, name: str, port: Port, tensor: Tensor, element: str) -> Pointer:
-    values = math.prod(tensor.shape), list(tensor.shape) or [1], port.scale, port.zero_point, port.mean, port.std
-    macros = {}
-    for key, value in zip(_PORT_MACROS, values, strict=True):
-        if value is not None:
-            macros[f"{name}_{key}".upper()] = literal(value)
+    values = {
+        "count": tensor.size,
+        "shape": list(tensor.shape) or [1],
+        "scale": port.scale,
+        "zero_point": port.zero_point,
+        "mean": port.mean,
+        "std": port.std,
+        "classes": port.classes,
+        "class_count": len(port.classes) if port.classes else None,
+    }
+    macros = {f"{name}_{key}".upper(): literal(value) for key, value in values.items() if value is not None}
     summary = f"{literal(port.name)}: {tensor.dtype}, {words.shape(tensor.shape)}"
     if port.layout or tensor.dim_order:
         summary += ", channels last"
-    return Pointer(name, tensor, element, c.pointer(element, tensor), summary, macros)
+    return Pointer(
+        name, tensor, element, c.pointer(element, tensor), summary, macros, values["class_count"] == tensor.size
+    )

@@ -1,16 +1,19 @@
 """The folder that `--firmware` writes: the program as plain C99, and what it takes to build it."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from armc.c import syntax
+from armc.c.code import CACHE_LINE
 from armc.core.errors import ArmcError, UsageError
-from armc.firmware import marks, syntax
+from armc.firmware import marks
 from armc.firmware.interface import interface_of
-from armc.firmware.layout import CACHE_LINE
 from armc.firmware.sections import driver_settings, sections_of
 from armc.firmware.self_test import Case, self_test
 from armc.firmware.translation import translate
+from armc.pte import reader
 from armc.report import words
 from armc.report.model import Report
 
@@ -73,7 +76,12 @@ def files_of(
         "entries": interface.entries,
         "reset": interface.reset,
         "self_test": interface.self_test,
-        "test": self_test(translation.code, interface.entries, make_cases() if callable(make_cases) else []),
+        "use_arena": interface.use_arena,
+        "is_busy": interface.is_busy,
+        "state_is_apart": any("(state" in line for line in translation.reset),
+        "sha256": hashlib.sha256(reader.unbundled(data)).hexdigest(),
+        "estimate": _estimate(report),
+        "test": self_test(translation.code, interface.entries, make_cases()),
     }
     files = {}
     for template, path in paths_in(folder, name).items():
@@ -86,6 +94,16 @@ def files_of(
         else:
             files[path] = marks.sealed(_render(template, mark=marks.mark_to_seal(name), **values)).encode()
     return files
+
+
+def _estimate(report: Report) -> str:
+    """Of the first method, for the example to print beside what it measures."""
+    method, parts = report.main, []
+    if method.npu_cycles and report.system:
+        parts.append(f"{method.npu_cycles} cycles of the NPU at {report.system.clock_hz / 1e6:g} MHz")
+    if method.cpu_instructions:
+        parts.append(f"{method.cpu_instructions} instructions")
+    return " and ".join(parts) or "unknown"
 
 
 def _render(template: str, **values: Any) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from armc.firmware.code import Code
+from armc.c.code import Code
 from armc.firmware.interface import Entry, Pointer
 
 

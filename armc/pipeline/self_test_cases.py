@@ -18,10 +18,10 @@ from armc.core.errors import ArmcError
 from armc.firmware import project
 from armc.firmware.self_test import Case
 from armc.pte import reader
-from armc.pte.program import Method, Tensor
 from armc.report.model import MethodReport, Port, Report
 from armc.runtime.delegates import runner_for
 from armc.runtime.machine import load_methods
+from armc.schedule import Schedule, Tensor
 
 _PERIOD = 251  # elements of a pattern. A prime, so that it lines up with no row and no channel
 _SPREADS = (1, 1 / 2, 1 / 4, 1 / 16)  # as shares of the input's range
@@ -35,7 +35,7 @@ _MOST_FAILURES = 4  # each may be a loop that ran to its limit
 
 @dataclass(frozen=True)
 class _Call:
-    method: Method
+    method: Schedule
     patterns: list[np.ndarray]
 
 
@@ -66,7 +66,7 @@ def self_test_cases(data: bytes, report: Report, note: Callable[[str], None]) ->
     return [trial.case for trial in kept]
 
 
-def _calls(methods: Sequence[Method], facts: Sequence[MethodReport]) -> list[_Call]:
+def _calls(methods: Sequence[Schedule], facts: Sequence[MethodReport]) -> list[_Call]:
     """Methods take turns. Each is called twice in a row, since only a second call shows that the state was kept."""
     cycles = sum((each.npu_cycles or 0) + (each.cpu_instructions or 0) // _INSTRUCTIONS_PER_CYCLE for each in facts)
     count = min(max(_CYCLES_OF_TRIALS // max(cycles, 1), _KEPT_CALLS), _MOST_TRIALS)
@@ -103,7 +103,7 @@ def _range_of(port: Port, dtype: np.dtype) -> tuple[float, float]:
     return (-1, 1) if dtype.kind == "f" else (0, 1)  # a whole number may be an index
 
 
-def _run(methods: Sequence[Method], calls: list[_Call]) -> list[_Trial]:
+def _run(methods: Sequence[Schedule], calls: list[_Call]) -> list[_Trial]:
     """A call that fails is left out. It may have spoilt the state, so those before it are then run again."""
     runner_of = functools.cache(lambda delegate: runner_for(delegate, lambda _: b""))
     for _ in range(_MOST_FAILURES):
@@ -133,7 +133,7 @@ def _as_stored(tensor: Tensor, values: torch.Tensor) -> np.ndarray:
     return values.numpy().transpose(tensor.dim_order or range(len(tensor.shape))).ravel()
 
 
-def _of(method: Method, trials: Sequence[_Trial]) -> list[_Trial]:
+def _of(method: Schedule, trials: Sequence[_Trial]) -> list[_Trial]:
     return [trial for trial in trials if trial.case.method == method.name]
 
 
@@ -166,7 +166,7 @@ def _most_telling(trials: list[_Trial]) -> list[_Trial]:
     return kept
 
 
-def _note_gaps(method: Method, kept: Sequence[_Trial], note: Callable[[str], None]) -> None:
+def _note_gaps(method: Schedule, kept: Sequence[_Trial], note: Callable[[str], None]) -> None:
     results = {b"".join(values.tobytes() for values in trial.case.outputs) for trial in kept}
     missed = len(method.arms) - len(_branches(kept))
     if not kept:

@@ -7,6 +7,7 @@
 static struct ethosu_driver driver;
 static int (*run_job)(const void *payload, int bytes, const uint64_t *bases, const size_t *sizes, int count);
 static bool succeeded;
+int holds_interrupt; /* so that a job seems to run until the test ends it */
 void (*on_cache)(const char *operation, const void *start, size_t bytes);
 
 int attach_npu(void *job, void *cache, void *fast_memory, size_t fast_bytes)
@@ -16,11 +17,14 @@ int attach_npu(void *job, void *cache, void *fast_memory, size_t fast_bytes)
     return ethosu_init(&driver, NULL, fast_memory, fast_bytes, 1, 1);
 }
 
+void interrupt(void) { ethosu_irq_handler(&driver); }
+
 void ethosu_dev_run_command_stream(struct ethosu_device *dev, const uint8_t *commands, uint32_t bytes,
     const uint64_t *bases, int count)
 {
     succeeded = run_job(driver.job.custom_data_ptr, driver.job.custom_data_size, bases, driver.job.base_addr_size, count);
-    ethosu_irq_handler(&driver);
+    if (!holds_interrupt)
+        interrupt();
 }
 
 bool ethosu_dev_handle_interrupt(struct ethosu_device *dev) { return succeeded; }

@@ -52,7 +52,7 @@ def test_floats_are_converted_in_place_and_integers_live_in_the_scratch(tmp_path
     assert floats.report.firmware.sram_bytes <= max(4 * 1200, floats.report.main.delegates[0].scratch_bytes) + 32
     source = written(integers, tmp_path)
     sizes = sections(compiled(source, "cortex-m55", "-Os"))
-    ram = sum(size for name, size in sizes.items() if name.startswith((".bss", ".data")))
+    ram = sum(size for name, size in sizes.items() if name.startswith((".bss", ".data")) and "apart" not in name)
     assert ram == integers.report.firmware.sram_bytes < integers.report.main.delegates[0].scratch_bytes + 32
     assert 0 <= integers.report.firmware.flash_bytes - sizes[".text"] - sizes[".rodata.model_constants"] < 512
     assert "memcpy" not in source.read_text() and "memmove" not in source.read_text()
