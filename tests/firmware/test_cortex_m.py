@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import armc
+from armc.c.code import KERNELS
 from armc.firmware import cmsis_nn
-from armc.firmware.code import KERNELS
 from tests.firmware.toolchains import MACHINES, Host, compiled, compiler, damage, on_board, sections, vendor, written
 from tests.support import Function, executor_of
 

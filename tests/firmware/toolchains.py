@@ -19,6 +19,7 @@ from armc.runtime.ethos_u import Interpreter
 BOARD = Path(__file__).parents[2] / "examples/qemu"
 STRICT = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror", "-Wshadow", "-Wdouble-promotion", "-O2"]
 MACHINES = {"cortex-m0plus": "mps2-an385", "cortex-m4": "mps2-an386", "cortex-m55": "mps3-an547"}
+INSTRUCTIONS_PER_TICK = {"cortex-m0plus": 40, "cortex-m4": 40, "cortex-m55": 31.25}  # of SysTick
 TOOLCHAINS, LEVELS = ("gcc", "clang"), ("-O0", "-Os", "-O2", "-O3")
 _WITHOUT_FPU = ("cortex-m0", "cortex-m0plus", "cortex-m3", "cortex-m23")
 _SIZE = ctypes.c_size_t
@@ -136,7 +137,7 @@ class Host:
         objects = [compiled(source, None, "-include", hooks, *cache, *flags)]
         objects += [cmsis_nn(None)] if "arm_nnfunctions.h" in source.read_text() else []
         library = tempfile.mkstemp(".so", dir=_workshop())[1]  # a name that was loaded before would not be again
-        run(*compiler(), "-shared", "-Wl,-z,defs", *objects, *(_driver() if blobs else ()), "-o", library)
+        run(*compiler(), "-shared", "-Wl,-z,defs", *objects, *(_driver() if blobs else ()), "-lm", "-o", library)
         self.library = ctypes.CDLL(library)
         if blobs:
             pointer, integer = ctypes.c_void_p, ctypes.c_int
@@ -204,21 +205,15 @@ def on_board(source, core, samples, *flags, toolchain="gcc"):
     main = _MAIN.format(name=source.stem, calls=len(samples), function=function, reads=reads, writes=writes)
     (folder / "main.c").write_text(main)
     (folder / "in.bin").write_bytes(b"".join(np.asarray(x).tobytes() for sample in samples for x in sample))
-    link = ["--specs=rdimon.specs", "-nostartfiles", f"-T{BOARD}/board.ld", "-Wl,--gc-sections", "-o", "image.elf"]
     objects = [compiled(source, core, *flags, toolchain=toolchain)]
     if "arm_nnfunctions.h" in source.read_text():
         objects.append(cmsis_nn(core))
-    run(*compiler(core), BOARD / "start.c", "main.c", *objects, *link, cwd=folder)
-    qemu = [
-        "qemu-system-arm",
-        "-M",
-        MACHINES[core],
-        "-nographic",
-        "-nic",
-        "none",
-        "-semihosting",
-        "-kernel",
-        "image.elf",
-    ]
-    done = subprocess.run(qemu, cwd=folder, input="", capture_output=True, timeout=300)
-    return done.returncode, (folder / "out.bin").read_bytes()
+    return emulate(core, folder, "main.c", *objects), (folder / "out.bin").read_bytes()
+
+
+def emulate(core, folder, *parts):
+    """Links an image and gives its exit status. The board's clock counts instructions."""
+    link = ["--specs=rdimon.specs", "-nostartfiles", f"-T{BOARD}/board.ld", "-Wl,--gc-sections", "-o", "image.elf"]
+    run(*compiler(core), BOARD / "start.c", *parts, "-lm", *link, cwd=folder)
+    qemu = f"qemu-system-arm -M {MACHINES[core]} -nographic -nic none -semihosting -icount shift=0 -kernel image.elf"
+    return subprocess.run(qemu.split(), cwd=folder, input="", capture_output=True, timeout=300).returncode

@@ -1,0 +1,162 @@
+"""Pools and sums."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from armc.codegen import rescaling
+from armc.codegen.assembly import Assembly, Cursor, Family
+from armc.codegen.families import Dsp, Helium, Thumb
+from armc.codegen.layers import AveragePool, MaxPool, Pair, Sum
+from armc.codegen.routines import CODES_IN, CODES_OUT, Kernel, Loops, Routine, Scratch, c_routine
+from armc.codegen.windows import Windows
+
+_MOST_UNROLLED_TAPS = 16
+
+
+def _over_taps(asm: Assembly, source: Cursor, taps: Pair, pitches: Pair, counters: Sequence[str]) -> Iterator[None]:
+    """Moves `source` over a window, and back to its start."""
+    for _ in asm.unrolled(taps[0], _MOST_UNROLLED_TAPS // taps[1], source, counter=counters[0]):
+        for _ in asm.unrolled(taps[1], _MOST_UNROLLED_TAPS, source, counter=counters[1]):
+            yield
+            source.skip(pitches[1])
+        source.skip(pitches[0] - taps[1] * pitches[1])
+    source.skip(-taps[0] * pitches[0])
+
+
+def max_pool(layer: MaxPool, family: Family) -> Kernel:
+    channels = layer.input_shape[3]
+    windows = Windows(family, layer.input_shape, layer.output_shape, layer.window, 1)
+    c, scratch = Loops(), Scratch()
+    if windows.has_band:
+        c.line("const int32_t padding = -128;")
+    for count in windows.walk(c, scratch):
+        pitches = windows.row_pitch, windows.tap_pitch
+        c.call(_largest(family, count, windows.pixel_pitch, channels, layer.window.taps, pitches), "window", "out")
+        c.line(f"out += {count * channels};")
+    parameters = [CODES_IN, CODES_OUT, "int8_t *scratch"] if scratch.size else [CODES_IN, CODES_OUT]
+    return Kernel(c.routine("max_pool", "Max pooling.", parameters), (), scratch.size, windows.lead_while_reading(1))
+
+
+@functools.lru_cache(maxsize=1024)
+def _largest(family: Family, pixels: int, pixel_pitch: int, channels: int, taps: Pair, pitches: Pair) -> Routine:
+    comment = f"The largest of {taps[0]} x {taps[1]} codes, for {pixels} x {channels} results."
+    twin = f"""
+        for (int32_t pixel = 0; pixel < {pixels}; pixel++, x += {pixel_pitch})
+            for (int32_t channel = 0; channel < {channels}; channel++) {{
+                int32_t largest = -128;
+                for (int32_t row = 0; row < {taps[0]}; row++)
+                    for (int32_t tap = 0; tap < {taps[1]}; tap++) {{
+                        int32_t code = x[row * {pitches[0]} + tap * {pitches[1]} + channel];
+                        largest = code > largest ? code : largest;
+                    }}
+                *out++ = (int8_t)largest;
+            }}"""
+    if family is Thumb or (family is Dsp and channels % 4):
+        instructions = pixels * channels * (6 * math.prod(taps) + 5)
+        return c_routine("largest", comment, [CODES_IN, CODES_OUT], twin, instructions)
+
+    asm = Helium(spare="r3") if family is Helium else Dsp(spare="r3")
+    source, lanes = Cursor(asm, "r0"), 16 if family is Helium else 4
+    with asm.loop(pixels, source, counter="r12"):
+        for count in asm.groups(channels, lanes, source, counter="lr"):
+            asm.emit("vmov.i8 q0, #128" if family is Helium else "mov r2, #0x80808080")
+            for _ in _over_taps(asm, source, taps, pitches, ("r4", "r5")):
+                if family is Helium:
+                    asm.emit(f"vldrb.8 q1, {source.walk_to(0, Helium.BYTE_VECTOR_REACH)}", "vmax.s8 q0, q0, q1")
+                else:
+                    asm.emit(f"ldr r3, {source.at(0, Dsp.REACH)}", "ssub8 r6, r2, r3", "sel r2, r2, r3")
+            if isinstance(asm, Helium):
+                asm.store_lanes(f"vstrb.8 q0, [r1], #{count}", 8, count)
+            else:
+                asm.emit("str r2, [r1], #4")
+            source.skip(count)
+        source.skip(pixel_pitch - channels)
+    return asm.routine("largest", comment, [CODES_IN, CODES_OUT], twin)
+
+
+@functools.lru_cache(maxsize=1024)
+def _totals(family: Family, channels: int, taps: Pair, pitches: Pair) -> Routine:
+    """The sums are padded to a multiple of 4."""
+    comment = f"Sums {taps[0]} x {taps[1]} codes, for {channels} channels."
+    twin = f"""
+        for (int32_t channel = 0; channel < {channels}; channel++) {{
+            int32_t sum = 0;
+            for (int32_t row = 0; row < {taps[0]}; row++)
+                for (int32_t tap = 0; tap < {taps[1]}; tap++)
+                    sum += x[row * {pitches[0]} + tap * {pitches[1]} + channel];
+            sums[channel] = sum;
+        }}"""
+    asm = family(spare="r3")
+    source, lanes = Cursor(asm, "r0"), 4 if family is Helium else 1
+    with asm.loop(-(-channels // lanes), source, counter="r6"):
+        asm.emit("vmov.i32 q0, #0" if family is Helium else "movs r2, #0")
+        for _ in _over_taps(asm, source, taps, pitches, ("r4", "r5")):
+            if family is Helium:
+                asm.emit(f"vldrb.s32 q1, {source.walk_to(0, Helium.BYTE_VECTOR_REACH)}", "vadd.i32 q0, q0, q1")
+            elif family is Dsp:
+                asm.emit(f"ldrsb r3, {source.at(0, Dsp.REACH)}", "adds r2, r2, r3")
+            else:
+                asm.emit(f"ldrb r3, {source.at(0, Thumb.BYTE_REACH)}", "sxtb r3, r3", "adds r2, r2, r3")
+        if family is Helium:
+            asm.emit("vstrw.32 q0, [r1], #16")
+        else:
+            asm.emit("str r2, [r1]", "adds r1, #4")
+        source.skip(lanes)
+    return asm.routine("totals", comment, [CODES_IN, "int32_t *sums"], twin)
+
+
+def channel_sums(layer: Sum, family: Family) -> Kernel:
+    channels = layer.channels
+    bias = np.broadcast_to(np.reshape(layer.bias, -1), channels).astype(np.int64) - layer.count * layer.input_zero_point
+    sums = rescaling.Sums(bias, np.full(channels, 128 * layer.count), layer.rescale)
+    c = Loops()
+    c.line("int32_t *sums = (int32_t *)(void *)scratch;", 0)
+    with c.loop("outer", layer.outer):
+        totals = _totals(family, channels, (1, layer.count), (0, channels))
+        c.call(totals, f"x + outer * {layer.count * channels}", "sums")
+        c.call(rescaling.exact_rescale(family, channels), "sums", f"out + outer * {channels}", "rescale")
+    parameters = [CODES_IN, CODES_OUT, "int8_t *scratch", "const int32_t *rescale"]
+    entry = c.routine("sum", "Sums over the middle of three axes.", parameters)
+    return Kernel(entry, (sums.exact_constant(),), rescaling.sums_bytes(channels), lead=0)
+
+
+def average_pool(layer: AveragePool, family: Family) -> Kernel:
+    """Padded with code 0, which adds nothing to a sum."""
+    (_, height, width, channels), (_, rows, columns, _), window = layer.input_shape, layer.output_shape, layer.window
+    windows = Windows(family, layer.input_shape, layer.output_shape, window, 1)
+    c, scratch = Loops(), Scratch()
+    c.line(f"int32_t *sums = (int32_t *)(void *)({scratch.take(rescaling.sums_bytes(channels))});")
+    if windows.has_band:
+        c.line("int32_t padding = 0, column = 0;")
+    for count in windows.walk(c, scratch):
+        with c.loop("pixel", count):
+            c.call(_totals(family, channels, window.taps, (windows.row_pitch, windows.tap_pitch)), "window", "sums")
+            inside = str(math.prod(window.taps))
+            if windows.has_band:
+                inside = "high * wide"
+                for axis, (name, position, size) in enumerate([("high", "row", height), ("wide", "column", width)]):
+                    first, taps = f"first_{position}", window.taps[axis]
+                    c.line(f"int32_t {first} = {position} * {window.stride[axis]} - {window.padding[axis]};")
+                    end = f"({first} + {taps} < {size} ? {first} + {taps} : {size})"
+                    c.line(f"int32_t {name} = {end} - ({first} > 0 ? {first} : 0);", 5)
+                c.line(f"column = column + 1 < {columns} ? column + 1 : 0;", 3)
+            c.call(_means(family, channels), "sums", "out", inside)
+            c.line(f"window += {windows.pixel_pitch};")
+            c.line(f"out += {channels};")
+    entry = c.routine(
+        "average_pool", f"Average pooling to {rows} x {columns}.", [CODES_IN, CODES_OUT, "int8_t *scratch"]
+    )
+    return Kernel(entry, (), scratch.size, windows.lead_after_staging(1))
+
+
+@functools.lru_cache(maxsize=1024)
+def _means(family: Family, channels: int) -> Routine:
+    body = f"""
+        for (int32_t channel = 0; channel < {channels}; channel++)
+            out[channel] = (int8_t)((sums[channel] + (sums[channel] > 0 ? count / 2 : -(count / 2))) / count);"""
+    instructions = channels * (65 if family is Thumb else 9)  # an M0+ divides in a library
+    parameters = ["const int32_t *sums", CODES_OUT, "int32_t count"]
+    return c_routine("means", "Divides, and rounds ties away from zero.", parameters, body, instructions)
