@@ -15,7 +15,7 @@ from armc.core.dag import Graph
 from armc.core.errors import ArmcError, Refusal, first_line
 from armc.core.qparams import INT8
 from armc.pte import ethos_u
-from armc.pte.program import Delegate
+from armc.schedule import Delegate
 from armc.targets import Target
 from armc.targets.cost import Cost
 from armc.targets.vela import Vela, VelaResult

@@ -166,18 +166,6 @@ class Op(WeightTraits, RangeTraits, ExactnessTraits):
         """Why it runs on the CPU's portable kernels whatever the plan."""
         return None
 
-    def commutes_with_channel_scales(self, node: Node) -> bool:
-        return False
-
-    def keeps_channels_apart(self, node: Node) -> bool:
-        return False
-
-    def with_channels(self, kept: Tensor) -> Self:
-        return self
-
-    def on_rows(self, node: Node, rows: range) -> tuple[Op, range] | None:
-        return (self, rows) if self.pointwise else None
-
     def on(self, *inputs: Node) -> Node:
         example = self.evaluate(*(x.example for x in inputs))
         if all(x.is_constant for x in inputs) or not example.numel():

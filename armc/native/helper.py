@@ -1,6 +1,7 @@
 """The helper process: takes pickled jobs from armc on standard input, and answers on standard output."""
 
 import array
+import math
 import os
 import pickle
 import signal
@@ -20,7 +21,15 @@ def vela(family: str, tosa: bytes, system: str, options: str) -> dict[str, Any]:
         )
 
     decoding = {row["id"]: row["wd_cycles"] for row in rows("perf_debug_wd")}
-    operations = [{**row, "wd_cycles": decoding.get(row["id"]) or "0"} for row in rows("perf")]
+    sources = {row["id"]: row for row in rows("source")}
+    operations, source = rows("perf"), None
+    for row in reversed(operations):
+        # Where Vela makes several operations of one, only the last may know where it came from.
+        source = sources.get(row["source_id"], source)
+        row["wd_cycles"] = decoding.get(row["id"]) or "0"
+        if source:
+            row["source_id"] = source["id"]
+            row["outputs"] = str(math.prod(int(source[f"ofm_{axis}"]) for axis in "whd"))
     layers = [row for row in operations if row["id"] in decoding]
 
     def ports(tensors: list[Any]) -> list[tuple[int, ...]]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from armc.core.errors import Refusal
 from armc.core.qparams import INT32, QParams
 from armc.ir.graph import Lowering, Node, Op, Scaling, Shape, Traced, are_whole, wide
-from armc.ir.interfaces import ChannelWise
+from armc.ir.interfaces import ChannelWise, Windowed
 from armc.ops.kernels import convolve, rounded
 from armc.ops.registry import converts, declare
 from armc.ops.tables import Table, tabulate
@@ -137,7 +137,7 @@ class Pow(Binary):
 
 
 @dataclass(frozen=True, eq=False)
-class Affine(ChannelWise):
+class Affine(ChannelWise, Windowed):
     """x * scale + offset, for constants of x's rank that vary along one axis at most."""
 
     scale: Tensor
@@ -194,8 +194,12 @@ class Affine(ChannelWise):
         ends = torch.stack([low, high]) * self.scale.flatten() + self.offset.flatten()
         return ends.amin(0), ends.amax(0)
 
+    def on_rows(self, node: Node, rows: range) -> tuple[Op, range] | None:
+        return None if self.axis == 1 else (self, rows)
+
     def mask_gain(self, node: Node, operand: Node) -> float | None:
-        return 2 / min(least, 1) if (least := float(self.scale.min())) > 0 else None
+        least = float(self.scale.min())
+        return 2 / min(least, 1) if least > 0 else None
 
     def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
         if x.qparams.is_float:
@@ -468,9 +472,14 @@ def relu(x: Tensor) -> Tensor:
 
 @converts("_prelu_kernel")
 def prelu(x: Tensor, slope: Tensor) -> Tensor:
-    if isinstance(slope, Traced) or bool((slope > 1).any()):
+    if isinstance(slope, Traced):
         return x.relu() + slope * x.clamp(max=0)
-    return torch.maximum(x, slope * x)
+    if bool((slope <= 1).all()):
+        return torch.maximum(x, slope * x)
+    # A slope over 1 makes it a minimum, which is a maximum between two negations. Those fold into the layers beside it.
+    sign = torch.where(slope > 1, -1.0, 1.0)
+    mirrored = sign * x
+    return sign * torch.maximum(mirrored, slope * mirrored)
 
 
 declare("relu6 clip prelu glu lerp addcmul addcdiv true_divide", __name__)

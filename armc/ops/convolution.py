@@ -338,6 +338,11 @@ def _convolve(x: Tensor, conv: Conv, stride: list[int], pads: list[tuple[int, in
     if len(stride) == 2:
         window = Window(tuple(stride), (*pads[0], *pads[1]), tuple(dilation))
         return replace(conv, weight=weight.contiguous(), window=window)(x)
+    if weight.shape[2:4] == (1, 1) and set(stride[1:]) == {1} and not any(map(any, pads[1:])):
+        # Along the depth alone: each plane is one row of a picture.
+        flat = replace(conv, weight=weight[:, :, 0])
+        planes = _convolve(x.flatten(2, 3), flat, [stride[0], 1], [pads[0], (0, 0)], [dilation[0], 1])
+        return planes.unflatten(2, x.shape[2:4])
     # In three dimensions, the depth taps become channels and the depth becomes the batch.
     x = F.pad(x, (0, 0, 0, 0, 0, 0, *pads[0]))
     span = x.shape[1] - (weight.shape[1] - 1) * dilation[0]

@@ -28,6 +28,7 @@ from armc.tosa.dialect import Value
 aten = torch.ops.aten
 MAX_PRODUCT_WORK = 2**18
 _WORTH_A_TRIAL = 4096  # elements
+_MOST_COMPARISONS = 2**16  # with no SCATTER, each row is compared with each index
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,7 @@ class Scatter(Op):
                 forms["write as a selection"] = functools.partial(_selected, ctx)
             return ctx.choose(forms, values, _within(wrapped, rows), updates)
 
+        at_most("the number of rows times that of computed indices", rows * count, _MOST_COMPARISONS)
         ramps = build.constant(np.stack([np.arange(rows), np.arange(rows) - rows], 1)[..., None], INT32)
         hits = build.requantize(compare(ctx, "EQUAL", ramps, build.reshape(indices, (1, 1, count))), INT8)
         one_hot = build.elementwise("ADD", [build.narrow(hits, 1, side, 1) for side in (0, 1)], INT8)

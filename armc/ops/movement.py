@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,6 +14,7 @@ from torch import Tensor
 from armc.core.errors import Refusal
 from armc.ir.graph import Lowering, Node, Op, Scaling, Shape, node_of, tensor_of
 from armc.ir.interfaces import ChannelWise
+from armc.ops.kernels import ConvParams, convolve
 from armc.ops.registry import converts, declare
 from armc.ops.transposes import inverse, transpose
 from armc.ops.views import blank
@@ -22,6 +24,7 @@ from armc.tosa.dialect import Value
 
 aten = torch.ops.aten
 _FEW_PIECES, _MOST_SLICES, _MANY_PIXELS = 8, 64, 256
+_MANY_ROWS, _MOST_CHANNELS = 16, 512
 
 
 @dataclass(frozen=True)
@@ -90,7 +93,19 @@ class Pad(OnAxis, ChannelWise):
         return low.clamp(max=0), high.clamp(min=0)
 
     def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
-        return build.pad(x, self.axis, self.before, self.after)
+        outer, size, inner = build.around(x.shape, self.axis)
+
+        def by_convolution(x: Value) -> Value:
+            weight = np.eye(self.before + size + self.after, size, -self.before)[:, None, None]
+            padded = convolve(build.as_rows(x, size), ConvParams.exact(weight, 1.0, x.qparams))
+            return build.reshape(padded, node.shape)
+
+        forms: dict[str, Form] = {"pad": lambda x: build.pad(x, self.axis, self.before, self.after)}
+        # Vela copies the zeros from flash, a few for each pixel, which takes longer than a layer does.
+        has_many_short_rows = inner == 1 and outer >= _MANY_ROWS and node.shape[self.axis] <= _MOST_CHANNELS
+        if ctx.target.npu and x.qparams.is_narrow and has_many_short_rows:
+            forms["channels padded by a convolution"] = by_convolution
+        return ctx.choose(forms, x)
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from armc.core.errors import Refusal
-from armc.ir.graph import Lowering, Node, Op, Scaling, Shape
+from armc.ir.graph import Lowering, Node, Op, Scaling, Shape, node_of, wide
 from armc.ir.interfaces import ChannelWise, Windowed
 from armc.ops.convolution import Conv, along
 from armc.ops.kernels import Window
 from armc.ops.movement import slice_, take
 from armc.ops.portable import kernel_for, portable
 from armc.ops.registry import converts, declare
-from armc.ops.tracing import on_cpu
+from armc.ops.tracing import active, on_cpu
+from armc.ops.views import Reshape
 from armc.tosa import build
 from armc.tosa.autotuner import Form
 from armc.tosa.build import largest_factor
@@ -26,7 +27,10 @@ from armc.tosa.dialect import Value
 from armc.tosa.limits import MAX_PADDED_AVERAGE, MAX_STRIDE
 
 aten = torch.ops.aten
-_NO_INDICES = Refusal("TOSA's pools give no indices", "set return_indices=False")
+_NO_INDICES = Refusal(
+    "TOSA's pools give no indices", "use them only to unpool, with a stride equal to the kernel and no padding"
+)
+_MOST_UNPOOLED_TAPS = 64  # each is a few operations
 
 
 @dataclass(frozen=True)
@@ -259,10 +263,64 @@ def _indices(x: Tensor, windows: Sequence[Sequence[Sequence[int]]]) -> Tensor:
         return found.reshape(*x.shape[:-rank], *map(len, windows))
 
 
-def _max_pool_indices(
+def _max_pool_axes(
     rank: int, x: Tensor, taps: Shape, stride: Shape = (), pad: Any = 0, dilation: Any = 1, ceil_mode: bool = False
-) -> Tensor:
-    return _indices(x, [axis.windows for axis in _axes(x, rank, ceil_mode, taps, stride, pad, dilation)])
+) -> list[Axis]:
+    return _axes(x, rank, ceil_mode, taps, stride, pad, dilation)
+
+
+@converts("max_unpool2d max_unpool3d", "on the NPU with the indices of a max pool whose windows lie side by side")
+def max_unpool(values: Tensor, indices: Tensor, size: Sequence[int], *_: Any) -> Any:
+    """Each value goes where its window's maximum was. Finding that again needs neither indices nor a scatter."""
+    source = _before_reshapes(indices)
+    if source not in active().pooled_from:
+        return NotImplemented
+    x, maximum, axes = active().pooled_from[source]
+    lead, planes = x.shape[: -len(axes)], values.shape[: -len(size)]
+    if math.prod(lead) != math.prod(planes):
+        return NotImplemented
+    # In 8 bits, values that are close would tie, and the wrong one would often win.
+    taps = _taps(wide(x), axes)
+    parts, rest = [], values.reshape(maximum.shape)
+    for tap in taps[:-1]:  # of equal values, the first is the maximum
+        is_maximum = tap >= maximum
+        parts.append(torch.where(is_maximum, rest, 0))
+        rest = torch.where(is_maximum, 0, rest)
+    spread = _interleaved([*parts, rest], axes)
+    if tuple(size) == spread.shape[len(lead) :] and spread.shape[len(lead) + 1 :] == x.shape[len(lead) + 1 :]:
+        return spread.reshape(*planes, *size)
+    # An index counts along the flattened plane of the pool's operand, whatever size is asked for here.
+    for dim, axis in enumerate(axes, start=len(lead)):
+        spread = F.pad(spread, (0, 0) * (x.dim() - 1 - dim) + (0, axis.size - spread.shape[dim]))
+    if tuple(size) != spread.shape[len(lead) :]:
+        flat = spread.flatten(len(lead))
+        spread = F.pad(flat, (0, math.prod(size) - flat.shape[-1]))
+    return spread.reshape(*planes, *size)
+
+
+def _before_reshapes(x: Tensor) -> Node:
+    node = node_of(x)
+    while isinstance(node.op, Reshape):
+        (node,) = node.inputs
+    return node
+
+
+def _taps(x: Tensor, axes: Sequence[Axis]) -> list[Tensor]:
+    """For each place in a window, in the order of rows, the elements that lie there."""
+    taps = [x]
+    for dim, axis in enumerate(axes, start=-len(axes)):
+        end = axis.count * axis.taps
+        taps = [slice_(tap, dim, start, end, axis.taps) for tap in taps for start in range(axis.taps)]
+    return taps
+
+
+def _interleaved(taps: list[Tensor], axes: Sequence[Axis]) -> Tensor:
+    """The opposite of `_taps`."""
+    for behind, axis in enumerate(reversed(axes)):
+        dim = taps[0].dim() - 1 - behind
+        groups = [taps[first : first + axis.taps] for first in range(0, len(taps), axis.taps)]
+        taps = [torch.stack(group, dim + 1).flatten(dim, dim + 1) for group in groups]
+    return taps[0]
 
 
 def _register_pools(rank: int) -> None:
@@ -289,11 +347,17 @@ def _register_pools(rank: int) -> None:
 
     @converts(f"max_pool{rank}d_with_indices", "the indices on the CPU")
     def max_pool_with_indices(*args: Any) -> Any:
-        if (values := _max_pool(rank, *args)) is NotImplemented:
+        values = _max_pool(rank, *args)
+        if values is NotImplemented:
             return values
-        if kernel_for(func := getattr(aten, f"max_pool{rank}d_with_indices").default):
-            return values, portable(func, args, {}, _NO_INDICES)[1]
-        return values, _max_pool_indices(rank, *args)
+        func, x, axes = getattr(aten, f"max_pool{rank}d_with_indices").default, args[0], _max_pool_axes(rank, *args)
+        if kernel_for(func):
+            indices = portable(func, args, {}, _NO_INDICES)[1]
+        else:
+            indices = _indices(x, [axis.windows for axis in axes])
+        if all(axis.tiles for axis in axes) and math.prod(axis.taps for axis in axes) <= _MOST_UNPOOLED_TAPS:
+            active().pooled_from[_before_reshapes(indices)] = x, values, axes
+        return values, indices
 
 
 for _rank in (1, 2, 3):

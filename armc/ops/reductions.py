@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from armc.core.errors import Refusal
-from armc.core.qparams import INT32, QParams
-from armc.ir.graph import Lowering, Node, Scaling, Shape, wide
-from armc.ir.interfaces import ChannelWise
+from armc.core.qparams import INT8, INT16, INT32, QParams
+from armc.ir.graph import Lowering, Node, Op, Scaling, Shape, wide
+from armc.ir.interfaces import ChannelWise, Windowed
 from armc.ops.casts import as_bits
 from armc.ops.convolution import along, multiplicand
 from armc.ops.kernels import ConvParams, convolve
@@ -28,10 +28,11 @@ from armc.tosa.limits import U55_KERNEL
 
 Dims = int | Sequence[int] | None
 MAX_HEIGHT, MAX_AREA = U55_KERNEL
+_KEY_FACTOR = 127  # the largest weight
 
 
 @dataclass(frozen=True)
-class Reduction(ChannelWise):
+class Reduction(ChannelWise, Windowed):
     axes: Shape
 
     def permuted(self, perm: Shape) -> Self:
@@ -45,6 +46,9 @@ class Reduction(ChannelWise):
 
     def commutes_with_channel_scales(self, node: Node) -> bool:
         return node.rank - 1 not in self.axes
+
+    def on_rows(self, node: Node, rows: range) -> tuple[Op, range] | None:
+        return None if 1 in self.axes else (self, rows)
 
     def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
         order, count, inner = self.gathering(x.shape)
@@ -204,7 +208,7 @@ class ReduceMinMax(Reduction):
 
 
 @dataclass(frozen=True)
-class ArgMax(OnAxis):
+class ArgMax(OnAxis, Windowed):
     needs_extremes = ignores_lowest = True
 
     def evaluate(self, x: Tensor) -> Tensor:
@@ -214,30 +218,46 @@ class ArgMax(OnAxis):
         if x.dtype == "int32":
             raise Refusal("TOSA's ARGMAX does not take int32", "convert its operand to float")
         outer, count, inner = build.around(x.shape, self.axis)
-        rows = transpose(
-            ctx, build.reshape(multiplicand(x, node.inputs[0], ctx.target.has_int16), (outer, count, inner)), (0, 2, 1)
-        )
-
-        def direct(x: Value) -> Value:
-            return Value("ARGMAX", [x], INT32, axis=3)
-
-        def by_ranks(x: Value) -> Value:
-            # Mark the maxima, weigh each mark by its distance from the end, and take the largest.
-            largest = ReduceMinMax((1,), largest=True)
-            top = largest.reduce(ctx, build.reshape(x, (-1, count, 1)), x.qparams)
-            gap = build.elementwise(
-                "SUB", [build.reshape(x, (-1, count)), build.reshape(top, (-1, 1))], QParams("int8", x.qparams.scale)
-            )
-            marks = build.lookup(gap, np.arange(-128, 128) == 0, QParams("int8"))
-            weights = build.constant(np.arange(count, 0, -1)[None], QParams("int16"))
-            ranks = build.elementwise("MUL", [marks, weights], QParams("int16"))
-            first = build.requantize(largest.reduce(ctx, build.reshape(ranks, (-1, count, 1)), ranks.qparams), INT32)
-            return Value("SUB", [build.scalar(count, first), first], INT32)
-
-        forms: dict[str, Form] = {"argmax": direct}
-        if count < 2**15 and ctx.target.npu:
-            forms["argmax from the maximum"] = by_ranks
+        x = multiplicand(x, node.inputs[0], ctx.target.has_int16)
+        rows = transpose(ctx, build.reshape(x, (outer, count, inner)), (0, 2, 1))
+        forms: dict[str, Form] = {"argmax": lambda x: Value("ARGMAX", [x], INT32, axis=3)}
+        if ctx.target.npu and count < 2**15:
+            forms["argmax from the maximum"] = functools.partial(_argmax_by_ranks, ctx)
+        if ctx.target.npu and count <= _KEY_FACTOR and x.dtype == "int8":
+            forms["argmax from the largest key"] = functools.partial(_argmax_by_keys, ctx)
         return build.reshape(ctx.choose(forms, build.reshape(rows, (1, 1, outer * inner, count))), node.shape)
+
+    def on_rows(self, node: Node, rows: range) -> tuple[Op, range] | None:
+        return None if self.axis == 1 else (self, rows)
+
+
+def _largest(ctx: Lowering, x: Value) -> Value:
+    return ReduceMinMax((1,), largest=True).reduce(ctx, x, x.qparams)
+
+
+def _argmax_by_ranks(ctx: Lowering, x: Value) -> Value:
+    """Mark the maxima, weigh each mark by its distance from the end, and take the largest."""
+    count = x.shape[-1]
+    top = _largest(ctx, build.reshape(x, (-1, count, 1)))
+    operands = [build.reshape(x, (-1, count)), build.reshape(top, (-1, 1))]
+    gap = build.elementwise("SUB", operands, QParams("int8", x.qparams.scale))
+    marks = build.lookup(gap, np.arange(-128, 128) == 0, INT8)
+    ranks = build.elementwise("MUL", [marks, build.constant(np.arange(count, 0, -1)[None], INT16)], INT16)
+    first = build.requantize(_largest(ctx, build.reshape(ranks, (-1, count, 1))), INT32)
+    return Value("SUB", [build.scalar(count, first), first], INT32)
+
+
+def _argmax_by_keys(ctx: Lowering, x: Value) -> Value:
+    """A key of 16 bits holds a value in its high part, and its place in its low one."""
+    count, middle = x.shape[-1], _KEY_FACTOR // 2
+    places = middle - np.arange(count)  # the first of equal values gets the largest key
+    codes = build.relabel(x, QParams("int8", 1, x.qparams.zero_point))
+    kernel = ConvParams(np.full((count, 1, 1, 1), _KEY_FACTOR), np.ones(count), places, INT16, groups=count)
+    key = _largest(ctx, build.reshape(convolve(build.as_rows(codes, count), kernel), (-1, count, 1)))
+    value = build.times_one(key, 1 / _KEY_FACTOR, INT16)
+    high_part = build.elementwise("MUL", [value, build.scalar(_KEY_FACTOR, value)], INT16)
+    low_part = build.elementwise("SUB", [key, high_part], INT16)
+    return build.elementwise("SUB", [build.scalar(middle, low_part), low_part], INT32)
 
 
 def _axes(x: Tensor, dims: Dims) -> Shape:

@@ -1,9 +1,9 @@
 """Upsampling and interpolation. The primitives are channels-last."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,8 +12,8 @@ from torch import Tensor
 
 from armc.core.errors import at_most
 from armc.core.qparams import QParams
-from armc.ir.graph import Lowering, Node, Scaling, Shape
-from armc.ir.interfaces import ChannelWise
+from armc.ir.graph import Lowering, Node, Op, Scaling, Shape
+from armc.ir.interfaces import ChannelWise, Windowed
 from armc.ops.convolution import along, dense
 from armc.ops.kernels import ACCUMULATORS, ConvParams, convolve, rounded
 from armc.ops.movement import broadcast
@@ -27,20 +27,29 @@ aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
-class Nearest(ChannelWise):
+class Nearest(ChannelWise, Windowed):
     factor: int
+    kept_rows: range | None = None  # in a tile
     scaling, moves_data = Scaling.PICK, True
 
     def evaluate(self, x: Tensor) -> Tensor:
         batch, height, width, channels = x.shape
         blocks = x.reshape(batch * height, 1, width, 1, channels).expand(-1, self.factor, -1, self.factor, -1)
-        return blocks.reshape(batch, height * self.factor, width * self.factor, channels)
+        result = blocks.reshape(batch, height * self.factor, width * self.factor, channels)
+        return result[:, self.kept_rows.start : self.kept_rows.stop] if self.kept_rows else result
 
     def commutes_with_channel_scales(self, node: Node) -> bool:
         return True
 
+    def on_rows(self, node: Node, rows: range) -> tuple[Op, range] | None:
+        if self.kept_rows:
+            return None
+        first, skipped = divmod(rows.start, self.factor)
+        return replace(self, kept_rows=range(skipped, skipped + len(rows))), range(first, rows[-1] // self.factor + 1)
+
     def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
-        return _enlarged(ctx, x, self.factor)
+        result = _enlarged(ctx, x, self.factor)
+        return build.narrow(result, 1, self.kept_rows.start, len(self.kept_rows)) if self.kept_rows else result
 
 
 def _enlarged(ctx: Lowering, x: Value, factor: int) -> Value:
@@ -59,54 +68,87 @@ def _enlarged(ctx: Lowering, x: Value, factor: int) -> Value:
     return build.reshape(result, (batch, height * factor, width * factor, channels))
 
 
+class _Extent(NamedTuple):
+    """Along one axis: the sizes of the whole operand and result, and the parts of them that are read and computed."""
+
+    old: int
+    new: int
+    read: range
+    computed: range
+
+
 @dataclass(frozen=True)
-class Bilinear(ChannelWise):
+class Bilinear(ChannelWise, Windowed):
     size: Shape
     align_corners: bool
+    tile: _Extent | None = None  # of the rows, if it computes only some
     scaling = Scaling.BLEND
 
     def evaluate(self, x: Tensor) -> Tensor:
+        if self.tile:
+            whole = F.pad(x, (0, 0, 0, 0, self.tile.read.start, self.tile.old - self.tile.read.stop))
+            return replace(self, tile=None).evaluate(whole)[:, self.tile.computed.start : self.tile.computed.stop]
         result: Tensor = aten.upsample_bilinear2d.vec(x.permute(0, 3, 1, 2), self.size, self.align_corners, None)
         return result.permute(0, 2, 3, 1)
 
     def commutes_with_channel_scales(self, node: Node) -> bool:
         return True
 
+    def on_rows(self, node: Node, rows: range) -> tuple[Op, range] | None:
+        if self.tile:
+            return None
+        old, new = node.inputs[0].shape[1], self.size[0]
+        used = np.flatnonzero(self._matrix(old, new)[rows].any(0))
+        read = range(used[0], used[-1] + 1)
+        return replace(self, tile=_Extent(old, new, read, rows)), read
+
     def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
         factor = self.size[0] // x.shape[1]
+        is_even = factor in (2, 4, 8) and self.size == (factor * x.shape[1], factor * x.shape[2])
         forms: dict[str, Form] = {}
-        if ctx.target.has_bool and min(*self.size, *x.shape[1:3]) > 1:
+        if ctx.target.has_bool and min(*node.shape[1:3], *x.shape[1:3]) > 1:
             forms["resize"] = self._resize
-        if factor in (2, 4, 8) and self.size == (factor * x.shape[1], factor * x.shape[2]) and not self.align_corners:
+        if is_even and not self.align_corners and not self.tile:
             forms["bilinear as nearest and a filter"] = lambda x: _smoothed(ctx, x, factor)
         forms["bilinear as two matrices"] = lambda x: self._by_matrices(ctx, x)
         return ctx.choose(forms, x)
 
+    def _extents(self, x: Value) -> list[_Extent]:
+        sizes = zip(x.shape[1:3], self.size, strict=True)
+        rows, columns = (_Extent(old, new, range(old), range(new)) for old, new in sizes)
+        return [self.tile or rows, columns]
+
+    def _matrix(self, old: int, new: int) -> np.ndarray:
+        return F.interpolate(torch.eye(old)[None], new, mode="linear", align_corners=self.align_corners)[0].T.numpy()
+
     def _resize(self, x: Value) -> Value:
         scale, offset, border = [], [], []
-        for old, new in zip(x.shape[1:3], self.size, strict=True):
-            ratio = Fraction(new - 1, old - 1) if self.align_corners else Fraction(new, old)
-            up, down = (n * (1 if self.align_corners else 2) for n in ratio.as_integer_ratio())
+        for old, new, read, computed in self._extents(x):
+            if self.align_corners:
+                up, down = Fraction(new - 1, old - 1).as_integer_ratio()
+                start = 0
+            else:  # in half pixels
+                up, down = (2 * n for n in Fraction(new, old).as_integer_ratio())
+                start = (down - up) // 2
             at_most("the resize ratio's numerator", up, 2048)
             at_most("the factor of shrinking", down // up, 15)
+            start += computed.start * down - read.start * up
             scale += [up, down]
-            offset.append(0 if self.align_corners else (down - up) // 2)
-            border.append((new - 1) * down - (old - 1) * up + offset[-1])
-        sums = (
-            x.qparams if x.qparams.is_float else QParams(ACCUMULATORS[x.dtype], x.qparams.scale / (scale[0] * scale[2]))
-        )
-        result = Value(
-            "RESIZE", [x], sums, mode="BILINEAR", scale=tuple(scale), offset=tuple(offset), border=tuple(border)
-        )
+            offset.append(start)
+            border.append((len(computed) - 1) * down - (len(read) - 1) * up + start)
+        sums = x.qparams
+        if not x.qparams.is_float:
+            sums = QParams(ACCUMULATORS[x.dtype], x.qparams.scale / (scale[0] * scale[2]))
+        geometry = {"scale": tuple(scale), "offset": tuple(offset), "border": tuple(border)}
+        result = Value("RESIZE", [x], sums, mode="BILINEAR", **geometry)
         # The weights add up to one, so the zero point comes through with the codes.
         return build.relabel(build.requantize(result, QParams(x.dtype, x.qparams.scale)), x.qparams)
 
     def _by_matrices(self, ctx: Lowering, x: Value) -> Value:
-        for new in self.size:
+        for old, new, read, computed in self._extents(x):
             x = transpose(ctx, x, (0, 2, 3, 1))
-            basis = torch.eye(x.shape[3])[None]
-            matrix = F.interpolate(basis, new, mode="linear", align_corners=self.align_corners)[0].T.numpy()
-            x = dense(ctx, x, rounded(matrix[:, None, None], np.zeros(new), x.qparams, x.qparams))
+            matrix = self._matrix(old, new)[computed][:, read]
+            x = dense(ctx, x, rounded(matrix[:, None, None], np.zeros(len(matrix)), x.qparams, x.qparams))
         return transpose(ctx, x, (0, 2, 3, 1))
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from armc.core.dag import ordered
 from armc.core.errors import Refusal, Untraceable
 from armc.core.torch_private import OpOverload, decompositions, is_composite, pytree, schema
-from armc.ir.graph import TRACER, Traced, node_of
+from armc.ir.graph import TRACER, Node, Traced, node_of
 from armc.ops.portable import Portable, kernel_for, portable
 from armc.ops.registry import CONVERSIONS, ON_PAIRS
 from armc.ops.tables import as_table
@@ -45,6 +45,7 @@ class Tracer:
     def __init__(self, target: Target, *, quantized: bool, refusal: Refusal | None = None) -> None:
         self.target, self.quantized, self.refusal = target, quantized, refusal
         self.weight_scales: dict[int, tuple[Tensor, Tensor]] = {}  # of a model that arrives quantized, by storage
+        self.pooled_from: dict[Node, Any] = {}  # for a max pool's indices, what an unpool needs to do without them
         self._open: list[tuple[OpOverload, str]] = []
 
     @contextlib.contextmanager
@@ -83,6 +84,8 @@ class Tracer:
         name, refusal = func.overloadpacket.__name__, self.refusal
         if any(x.is_complex() if isinstance(x, Tensor) else isinstance(x, complex) for x in pytree.tree_leaves(args)):
             return self._on_pairs(func, args, kwargs)
+        if name == "nms":  # torchvision's, or another library's
+            raise Untraceable(_NMS_REMEDY)
         conversion = CONVERSIONS.get(name) if func.namespace in ("aten", "quantized_decomposed") else None
         if conversion and conversion.function and (not refusal or conversion.is_direct):
             try:
@@ -141,6 +144,10 @@ class Tracer:
 
 
 _ADVICE = "rewrite it with operators from `armc ops`, or move it to the firmware"
+_NMS_REMEDY = (
+    "its result has no fixed size. Suppress in the firmware, or zero the score of each box that a better one overlaps: "
+    "scores * ~((torchvision.ops.box_iou(boxes, boxes) > threshold) & (scores[None] > scores[:, None])).any(1)"
+)
 
 
 def _has_fixed_shape(name: str, args: tuple[Any, ...]) -> bool:

@@ -27,9 +27,17 @@ def bound_of(operation: Mapping[str, str], vela: Vela) -> str:
     if not has_weights and operation["operator"] != "MatMul":
         return "elementwise"
     if max(cycles, decoding) <= _WAITING * computing:
-        return "MACs"
+        return _computing(operation, vela)
     waits_for_weights = vela.weight_memory != "sram" and int(operation.get("Sram_ac") or 0) < cycles
     return "weight fetch" if has_weights and (decoding > cycles or waits_for_weights) else "memory"
+
+
+def _computing(operation: Mapping[str, str], vela: Vela) -> str:
+    """Each output takes its time whatever the MACs do, so a layer with few products for each leaves most idle."""
+    needed = vela.npu.cycles_for(int(operation["mac_count"]))
+    is_mostly_idle = 2 * needed < int(operation["npu_cycles"])
+    is_shallow = 2 * needed < int(operation.get("outputs", 0))
+    return "outputs" if is_mostly_idle and is_shallow else "MACs"
 
 
 def cycles_by_use(result: VelaResult) -> dict[str, int]:
@@ -37,9 +45,11 @@ def cycles_by_use(result: VelaResult) -> dict[str, int]:
     uses = Counter({"weight fetch": result.decoder_waits})
     for operation in result.tables.get("perf", []):
         bound, cycles = bound_of(operation, result.settings), int(operation["op_cycles"])
-        computing = min(int(operation["npu_cycles"]), cycles) * (bound in _WAITS)
-        uses.update({"MACs": computing})
-        uses[bound] += cycles - computing
+        if bound in _WAITS:
+            computing = min(int(operation["npu_cycles"]), cycles)
+            uses[_computing(operation, result.settings)] += computing
+            cycles -= computing
+        uses[bound] += cycles
     return dict((+uses).most_common())
 
 

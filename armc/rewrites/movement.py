@@ -133,10 +133,23 @@ def merge_concatenations(node: Node) -> Node | None:
     return node.op.on(*(part for group in parts for part in group)) if any(len(group) > 1 for group in parts) else None
 
 
+def whole_for_its_slices(node: Node) -> Node | None:
+    """cat(x[:a], x[a:])   becomes   x"""
+    if not isinstance(node.op, Concat) or not all(isinstance(part.op, Slice) for part in node.inputs):
+        return None
+    whole, start = node.inputs[0].inputs[0], 0
+    for part in node.inputs:
+        if part.inputs[0] is not whole or part.op != Slice(node.op.axis, start, part.op.count):
+            return None
+        start += part.op.count
+    return whole if whole.shape == node.shape else None
+
+
 RULES = (
     merge_reshapes,
     merge_transposes,
     merge_slices,
+    whole_for_its_slices,
     merge_concatenations,
     skip_broadcast_copy,
     activation_before_reshape,

@@ -14,6 +14,8 @@ import numpy.typing as npt
 from armc.core.qparams import QParams
 from armc.tosa.dialect import Shape, Value, with_size
 
+_BRICK = 16  # between two operations, the NPU stores each pixel's channels in multiples of this
+
 
 def placeholder(shape: Sequence[int], qparams: QParams) -> Value:
     return Value("INPUT", (), qparams, shape=tuple(shape) or (1,))
@@ -230,6 +232,17 @@ def transpose(x: Value, perm: Sequence[int]) -> Value:
     return reshape(x, result)
 
 
+def _is_thin(shape: Shape) -> bool:
+    """Whether bricks would store it with mostly filler, and enough of that to matter."""
+    return shape[-1] <= _BRICK // 4 and math.prod(shape[:-1]) >= 16 * _BRICK
+
+
+def _deepened(shape: Shape) -> Shape:
+    """With its last axes merged until they fill a brick."""
+    first = max(axis for axis in range(len(shape)) if math.prod(shape[axis:]) >= _BRICK)
+    return four_axes((*shape[:first], math.prod(shape[first:])))
+
+
 def elementwise(op: str, operands: Sequence[Value], qparams: QParams, **attrs: object) -> Value:
     """The real-valued operation, on operands of any scale. `insert_rescales` makes it legal."""
     shape = np.broadcast_shapes(*(x.shape for x in operands))
@@ -249,6 +262,10 @@ def elementwise(op: str, operands: Sequence[Value], qparams: QParams, **attrs: o
         own = [math.prod(choice[: axis + 1]) for axis in range(len(choice))]
         if set(ends) <= set(own):
             break
+    would_be_copied = any(x.read_as or x.op == "SLICE" for x in whole)
+    if _is_thin(choice) and sizes[-1] >= _BRICK and not would_be_copied:
+        choice = _deepened(choice)
+        own = [math.prod(choice[: axis + 1]) for axis in range(len(choice))]
     groups = [next((at for at, last in enumerate(ends) if end <= last), None) for end in own]
     shapes = [
         [n if at is not None and patterns[at][k] else 1 for n, at in zip(choice, groups, strict=True)]

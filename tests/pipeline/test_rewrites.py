@@ -61,6 +61,7 @@ RULES = {
         "Permute Conv Permute",
     ),
     "merge_slices": (lambda: Function(lambda x: torch.cat([x, -x], 1)[:, 1:7][:, ::2]), "Slice"),
+    "whole_for_its_slices": (lambda: Function(lambda x: torch.cat(x.tanh().split(3, 2), 2)), "Table"),
     "merge_concatenations": (
         lambda: Function(lambda x: torch.cat([x, torch.cat([x.tanh(), x], 1)], 1)),
         "Table Concat",

@@ -43,3 +43,15 @@ def test_the_waits_for_the_weight_decoder_stand_beside_the_total_of_vela():
     assert method.corrected_npu_cycles == method.npu_cycles + method.delegates[0].decoder_wait_cycles
     assert method.corrected_npu_cycles > 1.1 * method.npu_cycles
     assert f"leaves out: {method.corrected_npu_cycles:,} cycles" in terminal.render(report, "m.pte", Console(width=120))
+
+
+def test_a_shallow_layer_is_bound_by_its_outputs():
+    report = compiled(nn.Sequential(nn.Conv2d(16, 96, 1), nn.SiLU()), (1, 16, 32, 32), nhwc_io=True)
+    (layer,) = [each for each in report.main.layers if each.floor_cycles]
+    assert layer.bound == "outputs" and layer.npu_cycles > 4 * layer.floor_cycles
+
+
+def test_the_operations_that_vela_adds_count_for_their_operator():
+    report = compiled(Function(lambda x: (x.argmax(-1), x.tanh())), (2, 100))
+    costliest = max(report.main.layers, key=lambda layer: layer.npu_cycles or 0)
+    assert costliest.operator == "argmax"
