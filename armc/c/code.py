@@ -35,7 +35,7 @@ class Layout:
     def place(self, tensor: Tensor) -> tuple[str, int] | None:
         """The array and the offset. None for a constant."""
         if tensor.storage in self.state_offsets:
-            return "arena", self.working_bytes + self.state_offsets[tensor.storage]
+            return "state", self.state_offsets[tensor.storage]
         if tensor.storage in self.offsets:
             return "arena", self.offsets[tensor.storage]
         return None
@@ -51,11 +51,21 @@ class Code:
         self.helpers: dict[str, None] = {}  # their definitions, in order
         self.estimated_bytes = 0
         self.uses_cmsis_nn = False
+        self.uses_math = False  # the C library's
+        self.library_functions: set[str] = set()
+        self._has_declarations = False
         self.is_exact = True  # the core gives the very bytes that the host does
 
     def take_lines(self) -> list[str]:
-        lines, self.lines = self.lines, []
+        """In braces, if they declare anything."""
+        lines = ["{", *(f"    {line}" for line in self.lines), "}"] if self._has_declarations else self.lines
+        self.lines, self._has_declarations = [], False
         return lines
+
+    def declare(self, line: str) -> None:
+        """A variable that lasts until the lines are taken."""
+        self.lines.append(line)
+        self._has_declarations = True
 
     def add(self, *lines: str) -> None:
         self.lines += lines
@@ -79,7 +89,9 @@ class Code:
 
     def struct(self, kind: str, name: str, **fields: object) -> str:
         """Declares a constant structure, and gives its address."""
-        self.lines += _wrapped(f"static const {kind} {name} = {{", _designated(fields), "};")
+        self._has_declarations = True
+        qualifiers = "const" if "arena" in str(fields) else "static const"  # the arena's address may be a variable
+        self.lines += _wrapped(f"{qualifiers} {kind} {name} = {{", _designated(fields), "};")
         self.estimated_bytes += _FIELD_BYTES * sum(len(x) if isinstance(x, Mapping) else 1 for x in fields.values())
         return f"&{name}"
 

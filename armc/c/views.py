@@ -64,7 +64,7 @@ class View:
         pairs = list(zip(own, shape, strict=True))
         if any(length not in (1, wanted) for (length, _), wanted in pairs):
             raise ValueError(f"{self.shape} does not broadcast to {tuple(shape)}")
-        return replace(self, axes=tuple((wanted, stride * (length > 1)) for (length, stride), wanted in pairs))
+        return replace(self, axes=tuple((wanted, stride if length > 1 else 0) for (length, stride), wanted in pairs))
 
 
 def constant_view(values: npt.ArrayLike, dtype: str) -> View:
@@ -82,15 +82,21 @@ class Lookup:
 
 
 def assign(
-    c: Code, target: View, source: View, *, gathers: Sequence[Lookup] = (), scatters: Sequence[Lookup] = ()
+    c: Code,
+    target: View,
+    source: View,
+    *,
+    gathers: Sequence[Lookup] = (),
+    scatters: Sequence[Lookup] = (),
+    adds: bool = False,
 ) -> None:
-    """target = source, element by element, with a cast if their types differ."""
+    """target = source, or target += source, element by element, with a cast if their types differ."""
     if 0 in target.shape:
         return
     lookups, dtypes = [*gathers, *scatters], (target.tensor.dtype, source.tensor.dtype)
     views = [each.broadcast(target.shape) for each in (target, source, *(lookup.indices for lookup in lookups))]
     loops, run = _loops(views), SCALAR_TYPES[dtypes[0]][1]
-    if dtypes[0] == dtypes[1] and loops and loops[-1][1] == [run, run, *[0] * len(lookups)]:
+    if dtypes[0] == dtypes[1] and not adds and loops and loops[-1][1] == [run, run, *[0] * len(lookups)]:
         run *= loops.pop()[0]
     places, body = _places(c, views, loops), []
     for n, lookup in enumerate(lookups):
@@ -101,19 +107,22 @@ def assign(
         if lookup.wraps:
             body.append(f"at{n} += at{n} < 0 ? {lookup.length} : 0;")
         body += [f"if (at{n} < 0 || at{n} >= {lookup.length})", f"    return {c.error('INDEX')};"]
-        places[n < len(gathers)] += _term(f"(int32_t)at{n}", lookup.stride)
-    if dtypes[0] != dtypes[1]:
+        places[1 if n < len(gathers) else 0] += _term(f"(int32_t)at{n}", lookup.stride)
+    if adds:
+        total = f"{c.load(dtypes[0], places[0])} {'|' if dtypes[0] == 'bool' else '+'} {c.load(dtypes[1], places[1])}"
+        body.append(c.store(dtypes[0], places[0], f"({c_type(dtypes[0])})({total})"))
+    elif dtypes[0] != dtypes[1]:
         body.append(_cast(c, places[:2], dtypes))
     elif loops or lookups or places[0] != places[1]:
         body.append(f"{_mover(c, target, source)}({places[0]}, {places[1]}, {run});")
     _nest(c, loops, body, declares=bool(lookups))
 
 
-def for_each(c: Code, views: Sequence[View], statement: Callable[[list[str]], str]) -> None:
-    """`statement` takes the address of an element in each view. They all have one shape."""
+def for_each(c: Code, views: Sequence[View], statements: Callable[[list[str]], list[str]]) -> None:
+    """`statements` takes the address of an element in each view. They all have one shape."""
     if 0 not in views[0].shape:
         loops = _loops(views)
-        _nest(c, loops, [statement(_places(c, views, loops))])
+        _nest(c, loops, statements(_places(c, views, loops)), declares=True)
 
 
 def _places(c: Code, views: Sequence[View], loops: Loops) -> list[str]:
@@ -125,7 +134,9 @@ def _places(c: Code, views: Sequence[View], loops: Loops) -> list[str]:
 
 def _nest(c: Code, loops: Loops, body: list[str], *, declares: bool = False) -> None:
     heads = [f"for (int32_t i{n} = 0; i{n} < {length}; i{n}++) {{" for n, (length, _) in enumerate(loops)]
-    for head in reversed(heads or ["{"] * declares):
+    if declares and not heads:
+        heads = ["{"]
+    for head in reversed(heads):
         c.add()
         body = [head, *(f"    {line}" for line in body), "}"]
     c.add(*body)

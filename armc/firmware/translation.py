@@ -14,7 +14,7 @@ from armc.pte import reader
 from armc.pte.flat import Damaged
 from armc.report.model import Memory, MemoryUse, MethodReport, Report
 from armc.report.reading import memory_of
-from armc.schedule import DelegateCall, Jump, Schedule, Step, Tensor, aligned
+from armc.schedule import MAX_TRIPS, DelegateCall, Jump, Schedule, Step, Tensor, aligned
 
 _INSTEAD = "Use --header, and link ExecuTorch's runtime."
 # Of code that every program has, and that a call to the NPU adds.
@@ -71,9 +71,9 @@ def _translate(schedules: Sequence[Schedule], report: Report, prefix: str) -> Tr
     ]
     for offset, initial in c.layout.state.items():
         if len(set(initial)) == 1:
-            c.call("memset", f"arena + {c.layout.working_bytes + offset}", initial[0], len(initial))
+            c.call("memset", f"state + {offset}", initial[0], len(initial))
         elif initial:
-            c.call("memcpy", f"arena + {c.layout.working_bytes + offset}", c.constant(initial, "initial"), len(initial))
+            c.call("memcpy", f"state + {offset}", c.constant(initial, "initial"), len(initial))
     if c.uses_cmsis_nn and not report.core_family:
         raise _stripped("which family of cores its kernels are for")
     fast = [use.bytes for facts in report.methods for use in facts.memory.uses if use.name == "fast_scratch"]
@@ -115,24 +115,31 @@ def _check(method: Schedule) -> None:
 
 def _statements(c: Code, method: Schedule) -> list[list[str]]:
     lines_by_step = []
-    for step in method.steps:
+    for at, step in enumerate(method.steps):
         with _explained(step):
             if isinstance(step, DelegateCall):
                 npu_jobs.write_call(c, step)
             elif isinstance(step, Jump):
+                if step.destination <= at:
+                    _count_iteration(c)
                 _write_jump(c, step)
             elif isinstance(step, Call):
                 step.write_c(c)
             else:
                 raise Inexpressible("C has no such step")
-        lines = c.take_lines()
-        if any(line.startswith("static") for line in lines):
-            lines = ["{", *(f"    {line}" for line in lines), "}"]
-        lines_by_step.append(lines)
+        lines_by_step.append(c.take_lines())
     lines_by_step.append([])
     for destination in {step.destination for step in method.steps if isinstance(step, Jump)}:
         lines_by_step[destination].insert(0, f"step_{destination}:")
+    if any(isinstance(step, Jump) and step.destination <= at for at, step in enumerate(method.steps)):
+        lines_by_step[0].insert(0, "iterations = 0;")
     return lines_by_step
+
+
+def _count_iteration(c: Code) -> None:
+    """Rounding can keep a loop's condition true for ever. The limit is the host's."""
+    c.helper("static int32_t iterations; /* of all the loops of this call */")
+    c.add(f"if (++iterations > {MAX_TRIPS})", f"    return {c.error('LOOP')};")
 
 
 def _write_jump(c: Code, jump: Jump) -> None:

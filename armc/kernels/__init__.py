@@ -9,10 +9,14 @@ from armc.kernels import (  # noqa: F401
     conversions,
     convolutions,
     elementwise,
+    float_layers,
     indexing,
     movement,
+    normalization,
     products,
     reductions,
+    resampling,
+    statistics,
 )
 from armc.kernels.call import KERNELS, Call, Kernel
 from armc.kernels.portable import Portable

@@ -3,8 +3,10 @@
 import dataclasses
 import importlib
 import typing
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
 
 from armc.c.code import Code
 from armc.kernels.loops import Loops, instructions_in
@@ -56,6 +58,10 @@ class Call(Step):
         """An estimate for ExecuTorch's kernel, if it has one."""
         loops = self.loops(family)
         return instructions_in(loops, family) if loops else None
+
+    def reference(self, read: Callable[[Tensor], np.ndarray]) -> list[np.ndarray] | None:
+        """Its results on the host, without the scratch. None leaves that to the PyTorch operator of its name."""
+        return None
 
     def overlaps(self) -> list[Overlap]:
         return []

@@ -1,13 +1,15 @@
 """The portable kernels that move data to or from places that indices pick."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from armc.c.code import Code, Inexpressible
-from armc.c.views import Lookup, View, assign, constant_view
+from armc.c.arrays import operand
+from armc.c.code import Code
+from armc.c.views import Lookup, View, assign, constant_view, for_each
 from armc.kernels.portable import portable
 from armc.schedule import Tensor
 
@@ -42,11 +44,9 @@ def _index(c: Code, x: Tensor, indices: list[Tensor | None], out: Tensor) -> Non
 
 @portable("aten::index_put.out")
 def _index_put(c: Code, x: Tensor, indices: list[Tensor | None], values: Tensor, adds: bool, out: Tensor) -> None:
-    if adds:
-        raise Inexpressible("it accumulates")
     assign(c, View.of(out), View.of(x))
     target, lookups = _indexed(out, indices, wraps=True)
-    assign(c, target, View.of(values), scatters=lookups)
+    assign(c, target, View.of(values), scatters=lookups, adds=adds)
 
 
 def _along(x: Tensor, axis: int, indices: Tensor) -> tuple[View, list[Lookup]]:
@@ -69,10 +69,30 @@ def _gather(c: Code, x: Tensor, axis: int, indices: Tensor, _: bool, out: Tensor
 
 
 @portable("aten::scatter.src_out")
-def _scatter(c: Code, x: Tensor, axis: int, indices: Tensor, values: Tensor, out: Tensor) -> None:
+def _scatter(c: Code, x: Tensor, axis: int, indices: Tensor, values: Tensor, out: Tensor, adds: bool = False) -> None:
     assign(c, View.of(out), View.of(x))
     target, lookups = _along(out, axis, indices)
-    assign(c, target, _corner(values, indices.shape), scatters=lookups)
+    assign(c, target, _corner(values, indices.shape), scatters=lookups, adds=adds)
+
+
+portable("aten::scatter_add.out")(functools.partial(_scatter, adds=True))
+
+
+@portable("aten::masked_scatter.out")
+def _masked_scatter(c: Code, x: Tensor, mask: Tensor, values: Tensor, out: Tensor) -> None:
+    assign(c, View.of(out), View.of(x))
+    supply = operand(c, "values", values, [values.size])
+    c.declare("int32_t taken = 0;")
+
+    def statements(addresses: list[str]) -> list[str]:
+        return [
+            f"if (*({addresses[1]}) && taken == {values.size})",
+            f"    return {c.error('INDEX')};",
+            f"if (*({addresses[1]}))",
+            f"    {c.store(out.dtype, addresses[0], supply['taken++'])}",
+        ]
+
+    for_each(c, [View.of(out), View.of(mask).broadcast(out.shape)], statements)
 
 
 @portable("aten::scatter.value_out")
@@ -113,7 +133,7 @@ def _replication_pad(c: Code, x: Tensor, amounts: list[int], out: Tensor) -> Non
 @portable("aten::roll.out")
 def _roll(c: Code, x: Tensor, shifts: list[int], axes: list[int], out: Tensor) -> None:
     if not axes:
-        raise Inexpressible("it rolls a flattened tensor")
+        x, out, axes = x.view((x.size,)), out.view((out.size,)), [0]
     sources: dict[int, np.ndarray] = {}
     for axis, shift in zip((axis % len(x.shape) for axis in axes), shifts, strict=True):
         sources[axis] = np.roll(sources.get(axis, np.arange(x.shape[axis])), shift)

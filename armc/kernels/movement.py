@@ -68,6 +68,17 @@ def _copy_in_place(c: Code, target: Tensor, source: Tensor, _: bool) -> None:
     assign(c, View.of(target), View.of(source))
 
 
+@portable("aten::copy.out")
+def _copy_over(c: Code, _: Tensor, source: Tensor, _is_blocking: bool, out: Tensor) -> None:
+    assign(c, View.of(out), View.of(source))
+
+
+@portable("aten::fill.Scalar_out", "aten::fill.Tensor_out", "aten::full.out", "aten::full_like.out")
+def _fill(c: Code, _: Any, value: Tensor | float, *rest: Any) -> None:
+    out = rest[-1]
+    assign(c, View.of(out), View.of(value) if isinstance(value, Tensor) else constant_view(value, out.dtype))
+
+
 def _expand_loops(x: Tensor, *rest: Any) -> Loops:
     row, rank = x.nbytes // size(x, 0, -1), len(x.shape)
     copies = nest([rest[-1].nbytes // row], [rank, *memcpy_loop(row)])

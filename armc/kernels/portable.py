@@ -1,8 +1,10 @@
-"""ExecuTorch's portable kernels. PyTorch runs them on the host, so each needs only its C."""
+"""ExecuTorch's portable kernels. PyTorch runs them on the host, so most need only their C."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
+
+import numpy as np
 
 from armc.c.code import Code, Inexpressible
 from armc.kernels.call import Call, Overlap
@@ -11,23 +13,31 @@ from armc.schedule import Tensor
 from armc.schedule.tensors import tensors_in
 
 F = TypeVar("F", bound=Callable[..., None])
+_MODES = ("none", "tanh", "floor", "trunc")
 _CONVERSIONS = ("quantize_per_tensor", "et_view", "copy_", "_to_dim_order_copy", "_clone_dim_order")
 _MOVERS = ("_copy", "::cat", "::flip", "::index_select", "::gather", "::index_put", "::clone")
 
 
 @dataclass(frozen=True)
 class Form:
-    write: Callable[..., None]  # takes the code, and then the kernel's arguments with its results last
-    loops: Callable[..., Loops] | None  # takes the same arguments
-    is_elementwise: bool  # and runs from the last element to the first, so its result may overwrite an operand
+    """Each function takes the kernel's arguments, with its results last."""
+
+    write: Callable[..., None]  # after the code
+    loops: Callable[..., Loops] | None = None
+    reference: Callable[..., list[np.ndarray]] | None = None  # where PyTorch's results would differ from the C's
+    # Its first result may overwrite an operand of that shape...
+    is_elementwise: bool = False  # from the last element to the first
+    is_in_place: bool = False  # from the first to the last
 
 
 FORMS: dict[str, Form] = {}
 
 
-def portable(*names: str, loops: Callable[..., Loops] | None = None, is_elementwise: bool = False) -> Callable[[F], F]:
+def portable(*names: str, **traits: Any) -> Callable[[F], F]:
+    """Registers the function that writes these kernels' C. `traits` are the other fields of a `Form`."""
+
     def register(write: F) -> F:
-        FORMS.update(dict.fromkeys(names, Form(write, loops, is_elementwise)))
+        FORMS.update(dict.fromkeys(names, Form(write, **traits)))
         return write
 
     return register
@@ -74,17 +84,29 @@ class Portable(Call):
         has_work = any(result.size for result in self.writes)
         return form.loops(*self.arguments[:-1]) if form and form.loops and has_work else None
 
+    def reference(self, read: Callable[[Tensor], np.ndarray]) -> list[np.ndarray] | None:
+        form = FORMS.get(self.name)
+        if not form or not form.reference:
+            return None
+        return form.reference(*(read(each) if isinstance(each, Tensor) else each for each in self.arguments[:-1]))
+
     def overlaps(self) -> list[Overlap]:
         form = FORMS.get(self.name)
-        if not form or not form.is_elementwise:
+        if not form or not (form.is_elementwise or form.is_in_place):
             return []
-        (out,) = self.writes
+        out = self.writes[0]
+        if form.is_in_place:
+            return [Overlap(out, self.reads[0])]
         alike = [x for x in self.reads if (x.shape, x.dim_order) == (out.shape, out.dim_order)]
         return [Overlap(x, out) for x in alike if x.nbytes <= out.nbytes]
 
     def write_c(self, c: Code) -> None:
         if self.name not in FORMS:
             raise Inexpressible("armc has no C for that kernel")
-        if any(isinstance(each, str) for each in self.arguments):
-            raise Inexpressible("it takes text")
-        FORMS[self.name].write(c, *self.arguments[:-1])
+        # A file may hold text where a number belongs, and numbers go into the C as they are.
+        for argument in self.arguments:
+            for each in argument if isinstance(argument, list) else [argument]:
+                if isinstance(each, str) and each not in _MODES:
+                    raise Inexpressible("it takes text")
+        if any(result.size for result in self.writes):
+            FORMS[self.name].write(c, *self.arguments[:-1])

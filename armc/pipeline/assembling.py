@@ -12,6 +12,7 @@ from armc.pipeline import repeats
 from armc.pipeline.describe import describe
 from armc.pipeline.preparing import Prepared
 from armc.pte import reader, writer
+from armc.pte.roles import methods_for_roles
 from armc.report import record
 from armc.report.model import Report
 from armc.report.reading import report_on, system_of
@@ -65,9 +66,10 @@ def price(built: Build, prepared: Prepared, options: Options) -> Report:
 
 
 def _with_record(assembled: Assembled, options: Options) -> list[Schedule]:
-    if options.strip:
-        return list(assembled.methods)
-    return [*assembled.methods, Schedule.constant(record.METHOD, record.encode(assembled.record))]
+    methods = [*assembled.methods, *methods_for_roles(assembled.methods)]
+    if not options.strip:
+        methods.append(Schedule.constant(record.METHOD, record.encode(assembled.record)))
+    return methods
 
 
 def _report(methods: Sequence[Schedule], size: int, known: record.Record) -> Report:

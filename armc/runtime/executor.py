@@ -97,7 +97,13 @@ class Executor:
 
     def _call_kernel(self, call: Call) -> None:
         try:
-            _run_kernel(call.kernel, self._value(call.args))
+            with np.errstate(all="ignore"):
+                results = call.reference(lambda tensor: self.tensors[tensor].numpy())
+            if results is None:
+                _run_kernel(call.kernel, self._value(call.args))
+                return
+            for tensor, result in zip(call.writes[-len(results) :], results, strict=True):
+                self.tensors[tensor].copy_(torch.from_numpy(np.ascontiguousarray(result)).reshape(tensor.shape))
         except (RuntimeError, AttributeError, IndexError, TypeError, ValueError) as error:
             raise ArmcError(f"{call.kernel} failed on the host: {first_line(error)}") from error
 

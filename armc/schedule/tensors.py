@@ -65,6 +65,12 @@ class Tensor:
             raise ValueError("a tensor that has to be a row-major constant is not")
         return np.frombuffer(self.storage.data or b"", self.dtype, self.size).reshape(self.shape)
 
+    def around(self, axis: int) -> tuple[int, int, int]:
+        """The number of elements before an axis, along it and behind it."""
+        shape = self.shape or (1,)
+        axis %= len(shape)
+        return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+
     def view(self, shape: tuple[int, ...]) -> "Tensor":
         return self if shape == self.shape else Tensor(self.dtype, shape, self.storage)
 

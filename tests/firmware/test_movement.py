@@ -1,23 +1,15 @@
-"""Each portable kernel that has a form in C, there and in PyTorch."""
+"""Each portable kernel that moves data, in C and in PyTorch."""
 
 import numpy as np
 import torch
 
-from armc.backends.emitter import Emitter, constant, dtype_name
-from armc.firmware.project import files_of
-from armc.kernels.portable import FORMS
-from armc.pte import arenas, writer
-from armc.report.reading import report_of
-from armc.schedule import Tensor
-from tests.firmware.toolchains import Host
+from tests.firmware.portable_calls import in_c
 
 aten = torch.ops.aten
 X = torch.arange(120.0).reshape(2, 4, 3, 5) * 3.3 - 150
 CODES, ROW, CUBE = X.to(torch.int8), X[0, 0].short(), X[None].long()
 PICKS, SIGNED = torch.tensor([2, 0, 2]), torch.tensor([[-1], [1]])
 GRID = torch.tensor([[[[1, 0], [2, 1]]], [[[0, 2], [1, 0]]]])
-PAIRS = [(torch.tensor([x]), torch.tensor(y)) for x, y in ((0.3, 0.3), (2**40 + 6, -3), (-2, 1.5))]
-YES, LOGIC = torch.tensor(True), (aten.bitwise_and.Tensor, aten.bitwise_or.Tensor, aten.bitwise_xor.Tensor)
 
 CALLS = [
     (aten.clone.default, X),
@@ -72,42 +64,9 @@ CALLS = [
     (aten.gather.default, CODES, 2, GRID),
     (aten.scatter.src, X, -1, GRID, -X),
     (aten.scatter.value, X, 3, GRID, 0.5),
-    *((func, x, y) for func in (aten.gt.Tensor, aten.ge.Tensor, aten.eq.Tensor) for x, y in PAIRS),
-    *((func, x, y) for func in (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor) for x, y in PAIRS),
-    *((func, YES, y) for func in LOGIC for y in (YES, ~YES)),
-    *((func, *PAIRS[1]) for func in LOGIC),
-    *((aten.bitwise_not.default, x) for x in (YES, ~YES, PAIRS[1][0])),
 ]
 
 
 def test_every_one_gives_pytorchs_bytes(tmp_path):
-    emitter, inputs, expected = Emitter(), [], []
-
-    def operand(x):
-        if isinstance(x, list):
-            return list(map(operand, x))
-        if not isinstance(x, torch.Tensor):
-            return x
-        if len(inputs) % 7 == len(expected) % 7 == 0:
-            return constant(x.contiguous())
-        inputs.append(x)
-        emitter.method.inputs.append(Tensor(dtype_name(x.dtype), tuple(x.shape)))
-        return emitter.method.inputs[-1]
-
-    for func, *args in CALLS:
-        kwargs = args.pop() if isinstance(args[-1], dict) else {}
-        results = func(*args, **kwargs)
-        results = [results] if isinstance(results, torch.Tensor) else results
-        outputs = [Tensor(dtype_name(x.dtype), tuple(x.shape)) for x in results]
-        emitter.portable(func, operand(args), kwargs, outputs)
-        emitter.method.outputs += outputs
-        expected += [(func, x.numpy()) for x in results]
-    called = {each.kernel for each in emitter.method.steps}
-    assert {name for name in FORMS if name.startswith("aten::")} - called == {"aten::copy_"}
-    arenas.plan(emitter.method)
-    data = writer.write([emitter.method])
-    for path, text in files_of(data, report_of(data), tmp_path).items():
-        path.parent.mkdir(exist_ok=True)
-        path.write_bytes(text)
-    for (func, wanted), actual in zip(expected, Host(tmp_path / "model.c", data)(inputs), strict=True):
-        np.testing.assert_array_equal(actual, wanted, str(func), strict=True)
+    for call, in_torch, actual, _ in in_c(CALLS, tmp_path).results:
+        np.testing.assert_array_equal(actual, in_torch, str(call), strict=True)

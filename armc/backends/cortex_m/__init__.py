@@ -4,14 +4,17 @@ from collections.abc import Sequence
 
 from armc.backends.cortex_m import arithmetic, layers, reductions  # noqa: F401  (they fill the table)
 from armc.backends.cortex_m.kernels import SUBSTITUTIONS, Kernels, Quantized
-from armc.backends.cortex_m.tables import requantize
+from armc.backends.cortex_m.tables import converted_bytes, requantize
 from armc.core.errors import Refusal
 from armc.ir.graph import Node
+from armc.ops.prequantized import Dequantize, Quantize
 from armc.schedule import Tensor
 
 
 def substitute(k: Kernels, node: Node, operands: Sequence[Tensor]) -> Tensor:
     """The driver. Raises Refusal if no kernel fits."""
+    if isinstance(node.op, (Quantize, Dequantize)) and node.op.qparams.dtype == "uint8":
+        return converted_bytes(k, node, *operands)
     if type(node.op) not in SUBSTITUTIONS:
         raise Refusal("CMSIS-NN has no kernel for it")
     if not all(each.is_float and each.qparams.dtype == "int8" for each in (node, *node.inputs)):

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from armc.backends.cortex_m.kernels import Kernels, Quantized, result, substitutes
+from armc.core.errors import Refusal
 from armc.core.qparams import QParams
 from armc.ir.graph import Node
 from armc.kernels import elementwise
@@ -30,6 +31,20 @@ def requantize(k: Kernels, x: Quantized, out: QParams) -> Quantized:
 def negated(k: Kernels, x: Quantized) -> Quantized:
     """On the mirror image of its range, so nothing is rounded."""
     return lookup(k, x, torch.neg, replace(x.qparams, zero_point=-1 - x.qparams.zero_point))
+
+
+def converted_bytes(k: Kernels, node: Node, x: Tensor) -> Tensor:
+    """Quantizes to uint8 or dequantizes from it. The kernel reads and writes those bytes as if they were int8."""
+    (source,), codes = node.inputs, np.arange(-128, 128, dtype=np.int8)
+    if (node if node.is_float else source).qparams.dtype != "int8":
+        raise Refusal("CMSIS-NN's kernels take int8 tensors, not booleans, integers or int16")
+    if node.is_float:
+        table = node.qparams.encode(node.op.evaluate(torch.from_numpy(codes.view(np.uint8))).numpy())
+    else:
+        table = node.op.evaluate(torch.from_numpy(source.qparams.decode(codes))).numpy().view(np.int8)
+    kernel = elementwise.Table(Tensor("int8", x.shape, x.storage), Tensor.constant(table), result(x.shape))
+    out = k.call(kernel, node.qparams).tensor
+    return out if node.is_float else Tensor("uint8", out.shape, out.storage)
 
 
 @substitutes(Table, Clamp, Requantize, kernel="quantized_activation", serves="any function of one tensor")
