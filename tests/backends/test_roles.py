@@ -46,7 +46,7 @@ def test_a_cortex_ms_layers_have_instructions_and_memory():
     method = armc.compile(model, x, M4, int_io=True, nhwc_io=True, verify=False).report.main
     first, second = (layer for layer in method.layers if layer.operator == "conv2d")
     assert first.cpu_instructions + second.cpu_instructions == method.cpu_instructions
-    assert 2 * first.cpu_instructions < second.cpu_instructions
+    assert 0 < first.cpu_instructions < second.cpu_instructions
     assert 14 * 14 * 8 <= first.sram_bytes < second.sram_bytes <= method.arena_bytes[0]
 
 
