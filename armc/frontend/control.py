@@ -13,7 +13,7 @@ from armc.ir.flow import Arm, Enter, Fork, Loop, Merge, Trip, Variable
 from armc.ir.graph import Node, Op, Traced, node_of, tensor_of
 from armc.ops.prequantized import Requantize
 from armc.ops.views import reshaped
-from armc.pte.program import MAX_TRIPS
+from armc.schedule import MAX_TRIPS
 
 
 class Control:

@@ -20,6 +20,7 @@ from armc.frontend.paths import own_path
 from armc.ir.graph import Input, Node, Traced, node_of
 from armc.ir.module import Method, Module, Port, State
 from armc.ops.tracing import Tracer, functional_form
+from armc.ops.whole_recurrent import RecurrenceKeepingTracer
 from armc.options import MAX_TENSOR_ELEMENTS, Options
 
 
@@ -39,12 +40,17 @@ def decompose(exported: Exported, options: Options, *, quantized: bool, warn: Ca
         for spec in program.graph_signature.output_specs
         if spec.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
     }
-    tracer = Tracer(options.resolved_target, quantized=quantized)
+    tracer = tracer_for(options, quantized=quantized)
     interpreter = _Interpreter(tracer, exported, options.cpu_layer, warn)
     methods = [_method(name, exported, interpreter, mutated, warn) for name in exported.programs]
     module = Module(methods)
     check_layer_flags(options, module, interpreter.origins)
     return module
+
+
+def tracer_for(options: Options, *, quantized: bool) -> Tracer:
+    kind = RecurrenceKeepingTracer if options.stream else Tracer
+    return kind(options.resolved_target, quantized=quantized)
 
 
 def check_layer_flags(options: Options, module: Module, origins: Sequence[Origin]) -> None:

@@ -1,5 +1,6 @@
 """The program's inputs, outputs and state, in the form that the firmware exchanges."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -28,7 +29,7 @@ def _place(name: str | int, ports: Sequence[Port]) -> int | None:
     return 0 if str(name) in ("output", "input") and len(ports) == 1 else None
 
 
-def _find(flag: str, name: str | int, ports: Sequence[Port]) -> int:
+def find_port(flag: str, name: str | int, ports: Sequence[Port]) -> int:
     if (place := _place(name, ports)) is None:
         raise _unknown(flag, name, [port.name for port in ports])
     return place
@@ -62,7 +63,9 @@ def _by_method(flag: str, given: Mapping[str, V], ports: Mapping[str, Sequence[P
     for name, value in sorted(given.items(), key=lambda item: "." in str(item[0])):
         own = {method: str(name).removeprefix(f"{method}.") for method in ports}
         if not (owners := [method for method in ports if _place(own[method], ports[method]) is not None]):
-            names = [f"{method}." * (len(ports) > 1) + port.name for method in ports for port in ports[method]]
+            names = [
+                f"{method}.{port.name}" if len(ports) > 1 else port.name for method in ports for port in ports[method]
+            ]
             raise _unknown(flag, name, names)
         for method in owners:
             found[method][own[method]] = value
@@ -84,7 +87,7 @@ def _check_shared_states(module: Module) -> None:
 def _shape_method(method: Method, options: Options, quantized: bool) -> list[Slot]:
     graph = method.graph
     for name, output in options.state.items():
-        index = _find("--state", name, method.inputs)
+        index = find_port("--state", name, method.inputs)
         method.loops[_looped_output(method, index, output)] = index
     if len(set(method.loops.values())) < len(options.state):
         raise UsageError("--state names one input or output twice")
@@ -125,7 +128,7 @@ def _looped_output(method: Method, index: int, name: str | int) -> int:
     alike = [at for at, node in enumerate(outputs) if (node.shape, node.dtype) == (read.shape, read.dtype)]
     if name == method.inputs[index].name and name not in (port.name for port in method.outputs) and len(alike) == 1:
         return alike[0]
-    if (output := _find("--state", name, method.outputs)) not in alike:
+    if (output := find_port("--state", name, method.outputs)) not in alike:
         found, wanted = (describe(node.shape, node.dtype) for node in (outputs[output], read))
         raise UsageError(
             f"--state: the output {name} is {found}, and the input {method.inputs[index].name} is {wanted}"
@@ -136,7 +139,7 @@ def _looped_output(method: Method, index: int, name: str | int) -> int:
 def _assign_formats(
     flag: str, specs: Mapping[str, str], ports: list[Port], nodes: list[Node], options: Options, quantized: bool
 ) -> None:
-    given = {_find(flag, name, ports): Format.parse(spec) for name, spec in specs.items()}
+    given = {find_port(flag, name, ports): Format.parse(spec) for name, spec in specs.items()}
     for index, (port, node) in enumerate(zip(ports, nodes, strict=False)):
         format = _over_own(flag, given.get(index, Format()), port)
         if options.int_io and node.is_float and not format.dtype:
@@ -214,7 +217,14 @@ def _pixel_range(format: Format, tensors: Iterable[torch.Tensor]) -> tuple[float
         return 0, 1
     if format.dtype != "uint8":
         return None
-    extremes = [(float(x.min()), float(x.max()), bool((x == x.round()).all())) for x in tensors]
-    lows, highs, whole = zip(*extremes, strict=True)
-    is_pixels = min(lows) >= 0 and (max(highs) <= 1 or (max(highs) <= 255 and all(whole)))
-    return (0, 1 if max(highs) <= 1 else 255) if is_pixels else None
+    low, high, are_bytes, are_centred_bytes = math.inf, -math.inf, True, True
+    for x in tensors:
+        low, high = min(low, float(x.min())), max(high, float(x.max()))
+        codes = (x + 1) * 127.5
+        are_bytes &= torch.equal(x, x.round())
+        are_centred_bytes &= bool(((codes - codes.round()).abs() <= 0.01).all())
+    if low >= 0 and high <= 1:
+        return 0, 1
+    if low >= 0 and high <= 255 and are_bytes:
+        return 0, 255
+    return (-1, 1) if low >= -1 and high <= 1 and are_centred_bytes else None

@@ -12,7 +12,7 @@ from armc.core.errors import Refusal
 from armc.core.qparams import QParams
 from armc.data.samples import Sample, Slot, method_of
 from armc.ir.flow import Arm, Merge, Trip, structure
-from armc.ir.graph import Node, Visitor
+from armc.ir.graph import Node, Shape, Visitor
 from armc.ir.walk import evaluate
 from armc.options import Format
 from armc.report.streams import Stream
@@ -48,6 +48,15 @@ class State:
     name: str
     initial: Tensor
     qparams: QParams | None = None  # set where it is stored quantized
+    axes: Shape | None = None  # set where it is stored as the model's own tensor.permute(axes)
+
+    @property
+    def layout(self) -> str | None:
+        return "axes " + ",".join(map(str, self.axes)) if self.axes else None
+
+    @property
+    def initial_in_model_layout(self) -> Tensor:
+        return self.initial.movedim(tuple(range(len(self.axes))), self.axes) if self.axes else self.initial
 
 
 @dataclass

@@ -9,7 +9,7 @@ from armc.core.dag import Graph
 from armc.core.errors import ArmcError
 from armc.ir.flow import Arm, Block, Flow, structure
 from armc.ir.graph import Node, Step, Visitor
-from armc.pte.program import MAX_TRIPS
+from armc.schedule import MAX_TRIPS
 
 Values = dict[Node, Tensor]
 

@@ -128,6 +128,9 @@ def _calls(exported: Exported, module: Module, samples: Samples, gain: float = 1
     for sample in samples:
         method, supply = module.method_for(sample), (x * gain if x.is_floating_point() else x for x in sample)
         examples = enumerate(exported.model.examples[method.name].tensors)
+        if method.stream:  # its samples are a few frames each, and the model takes clips
+            yield method.name, [x * gain if x.is_floating_point() else x for _, x in examples]
+            continue
         yield method.name, [x if index in method.loops.values() else next(supply) for index, x in examples]
 
 

@@ -19,6 +19,7 @@ class StreamedOutput:
     step: int | None  # new frames in a call
     delay: int  # frames by which it lags: frame `delay` of the stream is the model's first
     warm_up_calls: int  # the calls after a reset whose results are not yet all the model's
+    starts_on_zeros: bool = False  # zeros stand in for padding of another kind before the recording's start
 
 
 @dataclass
@@ -38,6 +39,7 @@ class RecomputedLayer:
 class Stream:
     inputs: list[StreamedInput]
     outputs: list[StreamedOutput]
+    longest_verified_calls: int | None = None  # in a sequence, where the float model takes only one length of input
     recomputed: list[RecomputedLayer] = field(default_factory=list)
 
     @property

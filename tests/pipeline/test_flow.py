@@ -14,6 +14,7 @@ from armc.quantization.planning import plan
 from armc.quantization.simulator import Batches, Simulator
 from armc.quantization.simulator import snr_db as simulated_snr_db
 from armc.report.page import html_page
+from armc.schedule import Jump
 from tests.backends.runtime import run_in_runtime, vulkan_environment
 from tests.pipeline.test_plans import calibrated
 from tests.support import M55, TOSA_FP, U55, U85, Function, build, snr_db
@@ -110,7 +111,7 @@ def test_a_python_counter_picks_rows_in_float_with_no_calibration():
 
     program, x = armc.compile(Function(total), torch.randn(4, 5), TOSA_FP), torch.randn(4, 5)
     assert snr_db(4 * x[0] + 2 * x[1] + x[2], armc.load(program).run("forward", x)[0]) > 100
-    assert sum(each.destination is not None for each in reader.read(program.data)[0].instructions) == 2
+    assert sum(isinstance(step, Jump) for step in reader.read(program.data)[0].steps) == 2
 
 
 def test_a_layer_in_a_branch_can_stay_on_the_cpu():

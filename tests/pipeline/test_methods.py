@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 import armc
 from armc.cli import status_of
+from armc.kernels import Call
 from armc.pte import reader
 from armc.report.page import html_page
 from tests.backends.runtime import run_in_runtime, vulkan_environment
@@ -82,7 +83,7 @@ def test_a_state_has_one_scale_and_one_place_and_counts_once():
         ("last", 2, 64),
     }
     assert len({(method.state[0].scale, method.state[0].zero_point) for method in report.methods}) == 1
-    assert not any(each.kernel == "aten::copy_" for each in methods[2].instructions)
+    assert not any(isinstance(step, Call) and step.kernel == "aten::copy_" for step in methods[2].steps)
     uses = {use.name: use.bytes for use in report.memory.uses}
     assert (uses["state"], uses["arena"]) == (80, max(method.arenas[1] for method in methods))
     assert uses["scratch"] == max(each.scratch_bytes for method in report.methods for each in method.delegates)

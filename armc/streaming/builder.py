@@ -1,0 +1,295 @@
+"""Builds the graph of one call. A pass from the outputs finds the frames that each node is asked for, and a pass from
+the inputs computes those that are new and takes the others from state."""
+
+import itertools
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from armc.core.dag import Graph, ordered
+from armc.ir.graph import Input, Node, constant, node_of, tensor_of
+from armc.ops.tracing import Tracer
+from armc.ops.transposes import Permute
+from armc.ops.views import Reshape
+from armc.ops.whole_recurrent import Recurrent
+from armc.streaming.frames import Piece, gathered, joined, resized, sliced
+from armc.streaming.rules import FrameByFrame, Recurring, Rule, Want
+from armc.streaming.timelines import PADDING, Timelines
+
+# A layer that would compute more of the frames than this computes them all, and keeps none.
+_WORTH_KEEPING = 0.75
+
+
+@dataclass
+class StreamState:
+    """What the calls hand on."""
+
+    names: set[str]  # that are taken
+    reads: list[Node] = field(default_factory=list)
+    writes: dict[Node, Node] = field(default_factory=dict)
+
+    def new(self, stem: str, initial: Tensor) -> Node:
+        numbered = (f"{stem}_{number}" for number in itertools.count(2))
+        name = next(name for name in itertools.chain([stem], numbered) if name not in self.names)
+        self.names.add(name)
+        self.reads.append(Node(Input(name), (), initial.contiguous().clone()))
+        return self.reads[-1]
+
+
+@dataclass(frozen=True)
+class _Work:
+    computed: list[range]
+    kept: range = range(0)  # the frames that come from state
+
+
+def _span(frames: Collection[int]) -> range:
+    return range(min(frames), max(frames) + 1) if frames else range(0)
+
+
+def _is_thin_view(node: Node, rule: Rule) -> bool:
+    """A tensor of one channel is slow to copy on an NPU, so its frames are kept as they were before this view."""
+    return isinstance(rule, FrameByFrame) and isinstance(node.op, (Permute, Reshape)) and node.shape[-1] == 1
+
+
+def _runs_in_window(frames: Collection[int]) -> list[range]:
+    """Those before the widest gap, and those after it."""
+    whole, in_order = _span(frames), sorted(frames)
+    if len(whole) == len(frames):
+        return [whole]
+    last, next_ = max(itertools.pairwise(in_order), key=lambda pair: pair[1] - pair[0])
+    return [range(whole.start, last + 1), range(next_, whole.stop)]
+
+
+def _work_in_window(asked: set[int], steady: range, step: int) -> _Work:
+    """Two runs at the most: the frames near the window's start, and the newest with those near its end."""
+    repeated = _span([frame for frame in asked if frame in steady])
+    kept = repeated[:-step]
+    early = _span([frame for frame in asked if frame < steady.start])
+    late = _span([*repeated[-step:], *(frame for frame in asked if frame >= steady.stop)])
+    if not steady or len(early) + len(late) > _WORTH_KEEPING * len(_span(asked)):
+        return _Work([_span(asked)])
+    return _Work([run for run in (early, late) if run], kept)
+
+
+class Builder:
+    """For one reading of the graph: within a window, or on a recording."""
+
+    def __init__(
+        self, graph: Graph[Node], timelines: Timelines, new_frames: dict[Node, Node], state: StreamState, tracer: Tracer
+    ) -> None:
+        """`new_frames` gives the call's input for each streamed input of the graph."""
+        self.graph, self.timelines, self.new_frames = graph, timelines, new_frames
+        self.state, self.tracer = state, tracer
+        self.recomputed: dict[Node, tuple[str, float]] = {}  # why, and which share of its frames
+        self._asked: dict[Node, set[int]] = {}
+        self._work: dict[Node, _Work] = {}
+        self._padded: set[Node] = set()  # on a recording: their frames before the start are read, as zeros
+        self._pieces: dict[Node, list[Piece]] = {}  # what is computed, then any state, then what was gathered
+        self._started: dict[int, list[Piece]] = {}
+        self._placed: set[Node] = set(graph.nodes())
+
+    def build(self, results: Sequence[Want]) -> list[Node]:
+        for want in results:
+            self._ask(want)
+        for node in reversed(self.graph.nodes()):
+            if node in self._asked:
+                self._work[node] = self._divide_work(node)
+                for want in self._wants(node):
+                    self._ask(want)
+        for node in (node for node in self.graph.nodes() if node in self._work):
+            self._compute(node)
+        outputs = [self._attributed(self._fetch(want), want.node) for want in results]
+        for node, work in self._work.items():
+            if work.kept:
+                self._write_history(node, work.kept)
+        return outputs
+
+    def _step(self, node: Node) -> int:
+        return int(self.timelines.of[node].step)
+
+    def _ask(self, want: Want) -> None:
+        if not self.timelines.is_reached(want.node):
+            return
+        asked, timeline = self._asked.setdefault(want.node, set()), self.timelines.of.get(want.node)
+        if timeline:
+            asked.update(want.frames if want.axis == timeline.axis else range(want.node.shape[timeline.axis]))
+
+    def _divide_work(self, node: Node) -> _Work:
+        timeline = self.timelines.of.get(node)
+        if not timeline:
+            return _Work([range(1)])
+        asked, step = _span(self._asked[node]), self._step(node)
+        if node in self.new_frames:
+            new = timeline.steady[-step:]
+            return _Work([new], range(asked.start, new.start))
+        if _is_thin_view(node, self.timelines.rules[node]):
+            return _Work(_runs_in_window(self._asked[node]) if self.timelines.has_ends else [asked])
+        if not self.timelines.has_ends:
+            new = range(asked.stop - step, asked.stop)
+            if len(asked) < step and not isinstance(self.timelines.rules[node], Recurring):
+                return _Work([asked])
+            return _Work([new], range(asked.start, new.start))
+        return _work_in_window(self._asked[node], timeline.steady, step)
+
+    def _wants(self, node: Node) -> list[Want]:
+        rule = self.timelines.rules.get(node)
+        if not rule:
+            return [Want(x) for x in node.inputs]
+        if not self.timelines.has_ends and rule.reach.of(range(1)).start < 0:
+            self._padded.update(rule.along)
+        wants = rule.wants(self._work[node].computed, has_ends=self.timelines.has_ends)
+        if isinstance(rule, FrameByFrame):
+            reached = self.timelines.is_reached
+            wants = [x if reached(x.node) else x._replace(frames=rule.repeated(x.frames)) for x in wants]
+        return wants
+
+    def _compute(self, node: Node) -> None:
+        work, rule = self._work[node], self.timelines.rules.get(node)
+        if node in self.new_frames:
+            piece = Piece(self.new_frames[node], self.timelines.of[node].axis, work.computed[0])
+        elif isinstance(rule, Recurring):
+            piece = self._recur(node, rule, work.computed[0])
+        elif rule:
+            piece = self._beside_junk(node) or rule.compute(
+                work.computed, list(map(self._fetch, self._wants(node))), has_ends=self.timelines.has_ends
+            )
+        else:
+            whole = Node(node.op, list(map(self._fetch, self._wants(node))), node.example)
+            piece = Piece(whole, 0, range(node.shape[0] if node.rank else 0))
+        piece.tensor.succeed(node)
+        if node in self._padded and work.computed[0].start < 0:
+            piece = Piece(self._zero_before_start(piece, self._step(node)), piece.axis, piece.frames)
+        self._attributed(piece.tensor, node)
+        self._pieces[node] = [piece]
+        if work.kept:
+            past = self.state.new(f"{self._name_for(node)}.past", self._first_history(node, piece.axis, work.kept))
+            self._pieces[node].append(Piece(past, piece.axis, work.kept))
+        if node in self.timelines.reasons:
+            self.recomputed[node] = self.timelines.reasons[node], 1.0
+        elif self.timelines.has_ends and sum(map(len, work.computed)) > self._step(node):
+            self.recomputed[node] = PADDING, sum(map(len, work.computed)) / node.shape[piece.axis]
+
+    def _beside_junk(self, node: Node) -> Piece | None:
+        """An activation runs on a layer's junk too, or else a slice would part the two.
+
+        On an NPU so does the next layer, for which a few more frames cost less than a copy without them.
+        """
+        rule = self.timelines.rules[node]
+        if not isinstance(rule, FrameByFrame) or rule.own_constants or len(rule.along) > 1:
+            return None
+        if node.op.products(node) and not self.tracer.target.npu:
+            return None
+        (source,) = rule.along
+        piece = self._pieces[source][0]
+        if None not in piece.frames or self._work[source].computed != self._work[node].computed:
+            return None
+        operands = [piece.tensor if x is source else x for x in node.inputs]
+        return Piece(rule.op_for(piece.frames).on(*operands), rule.axis, piece.frames)
+
+    def _fetch(self, want: Want) -> Node:
+        node, timeline = want.node, self.timelines.of.get(want.node)
+        if timeline and want.axis == timeline.axis:
+            return self._gather(node, want.frames)
+        if timeline:
+            whole = self._gather(node, range(node.shape[timeline.axis]))
+        else:
+            whole = self._pieces[node][0].tensor if node in self._pieces else node
+        if want.axis is None:
+            return whole
+        if whole.is_constant:
+            return constant(whole.example.index_select(want.axis, torch.tensor(want.frames)))
+        return gathered([Piece(whole, want.axis, range(node.shape[want.axis]))], want.frames)
+
+    def _gather(self, node: Node, frames: Sequence[int]) -> Node:
+        pieces = self._pieces[node]
+        for piece in pieces:
+            if list(piece.frames) == list(frames):
+                return piece.tensor
+        tensor = gathered(pieces, frames)
+        if len(set(frames)) == len(frames):
+            pieces.append(Piece(tensor, pieces[0].axis, frames))
+        return tensor
+
+    def _write_history(self, node: Node, kept: range) -> None:
+        step = self._step(node)
+        write = self._gather(node, range(kept.start + step, kept.stop + step))
+        self.state.writes[self._pieces[node][1].tensor] = self._attributed(write, self._reader_of(node))
+
+    def _first_history(self, node: Node, axis: int, kept: range) -> Tensor:
+        """Zeros, except on a recording for the first frames, if they come from padding alone and so are constants."""
+        history = torch.zeros(resized(node.shape, axis, len(kept)), dtype=node.dtype)
+        constants = range(max(kept.start, 0), min(kept.stop, node.shape[axis]))
+        if constants and not self.timelines.has_ends and not self.timelines.of[node].starts_on_zeros:
+            values = node.example.narrow(axis, constants.start, len(constants))
+            history.narrow(axis, constants.start - kept.start, len(constants)).copy_(values)
+        return history
+
+    def _recur(self, node: Node, rule: Recurring, frames: range) -> Piece:
+        """While the frames lie before the recording's start, the state is put back to its first value."""
+        assert isinstance(node.op, Recurrent)
+        layer, firsts = node.op.layer, node.inputs[1:]
+        sequence = self._fetch(self._wants(node)[0])
+        names = ("hidden", "cell")[: len(firsts)]
+        reads = [
+            self.state.new(f"{self._name_for(node)}.{name}", x.example) for name, x in zip(names, firsts, strict=True)
+        ]
+        early = -frames.start % len(frames) or len(frames)  # in some call, so many frames come just before the start
+        state, outputs = reads, []
+        for places in (range(early), range(early, len(frames))) if frames.start < 0 else (range(len(frames)),):
+            if not places:
+                continue
+            operands = [sliced(sequence, rule.axis, places), *state]
+            output, *state = (Recurrent(layer, result).on(*operands) for result in range(len(operands)))
+            outputs.append(output)
+            if frames.start < 0 and places.start == 0:
+                started = self._has_started([frames[places[-1]]], len(frames))
+                state = [self._unless_started(started, first, new) for first, new in zip(firsts, state, strict=True)]
+        for read, write in zip(reads, state, strict=True):
+            self.state.writes[read] = self._attributed(write, node)
+        return Piece(joined(outputs, rule.axis), rule.axis, frames)
+
+    def _unless_started(self, started: Node, first: Node, new: Node) -> Node:
+        with self.tracer.tracing():
+            gate = tensor_of(started)
+            kept = tensor_of(new) * gate
+            return node_of(kept + first.example * (1 - gate) if first.example.any() else kept)
+
+    def _zero_before_start(self, piece: Piece, step: int) -> Node:
+        started = self._has_started([frame for frame in piece.frames if frame is not None], step)
+        shape = [-1 if axis == piece.axis else 1 for axis in range(piece.tensor.rank)]
+        with self.tracer.tracing():
+            return node_of(tensor_of(piece.tensor) * tensor_of(started).reshape(shape).to(piece.tensor.dtype))
+
+    def _has_started(self, frames: Sequence[int], step: int) -> Node:
+        """1 for each of these frames that lies in the recording, and 0 for those before it.
+
+        It is read from the history of a stream of ones, which all the tensors with this step share.
+        """
+        if step not in self._started:
+            alike = (node for node in self._work if node in self.timelines.of and self._step(node) == step)
+            kept = range(min(self._work[node].computed[0].start for node in alike), 0)
+            past = self.state.new("started", torch.zeros(len(kept)))
+            pieces = [Piece(past, 0, kept), Piece(constant(torch.ones(step)), 0, range(step))]
+            self.state.writes[past] = gathered(pieces, range(kept.start + step, step))
+            self._started[step] = pieces
+        return gathered(self._started[step], frames)
+
+    def _reader_of(self, node: Node) -> Node:
+        """The first layer that reads it."""
+        return next((reader for reader in node.readers if reader.origins), node)
+
+    def _name_for(self, node: Node) -> str:
+        if isinstance(node.op, Input):
+            return node.op.name
+        owner = node if isinstance(node.op, Recurrent) else self._reader_of(node)
+        return next((origin.module or origin.operator for origin in owner.origins), "frames")
+
+    def _attributed(self, made: Node, node: Node) -> Node:
+        """Whatever is new in `made` does the work of `node`."""
+        for each in ordered([made], self._placed):
+            self._placed.add(each)
+            if each.inputs:
+                each.inherit(node.origins)
+        return made

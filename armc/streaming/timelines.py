@@ -1,0 +1,149 @@
+"""Follows the axis of time through a graph, and finds which frames of each tensor an earlier call has computed.
+
+A graph can be read in two ways.
+
+Within a window, frames are numbered as in the model's own tensors. A frame is steady if it depends neither on the
+window's padding nor on its place in the window. Frame `j + step` of this call is then frame `j` of the next.
+
+On a recording, frames are numbered from the first new frame of this call's input. Every frame is steady, and the
+steady ones of a timeline run from the first that is exact to the last that this call's input is enough for.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+
+import torch
+from torch import Tensor
+
+from armc.core.dag import Graph
+from armc.ir.graph import Node
+from armc.ops.movement import Expand
+from armc.report.streams import StreamedInput
+from armc.streaming.rules import FrameByFrame, Picking, Recurring, Rule, rule_for
+
+ACROSS_TIME = "it works across time"
+RESTARTS = "its state starts anew with each window"
+BY_PLACE = "it depends on a frame's place in the window"
+OTHER_INPUT = "it reads an input that is not streamed"
+FOLLOWS = "it follows a layer that is computed again"
+PADDING = "frames near the window's ends depend on its padding"
+
+
+@dataclass(frozen=True)
+class Timeline:
+    axis: int
+    step: Fraction  # new frames in a call
+    steady: range
+    starts_on_zeros: bool = False  # on a recording: zeros stand in for some other padding before its start
+
+
+@dataclass
+class Timelines:
+    has_ends: bool  # within a window
+    of: dict[Node, Timeline] = field(default_factory=dict)
+    rules: dict[Node, Rule] = field(default_factory=dict)
+    reasons: dict[Node, str] = field(default_factory=dict)  # why a node that the stream reaches has no timeline
+
+    def is_reached(self, node: Node) -> bool:
+        return node in self.of or node in self.reasons
+
+
+def follow_time(graph: Graph[Node], inputs: Mapping[Node, StreamedInput], *, has_ends: bool) -> Timelines:
+    """The axes of `inputs` are the graph's."""
+    found = Timelines(has_ends)
+    for node, streamed in inputs.items():
+        steady = range(streamed.window if has_ends else streamed.step)
+        found.of[node] = Timeline(streamed.axis, Fraction(streamed.step), steady)
+    for node in graph.nodes():
+        if any(map(found.is_reached, node.inputs)):
+            reason = _follow(node, found)
+            if reason:
+                found.reasons[node] = reason
+    return found
+
+
+def _follow(node: Node, found: Timelines) -> str | None:
+    """Gives the node its rule and its timeline, or else the reason why it has none."""
+    axes = {x: found.of[x].axis for x in node.inputs if x in found.of}
+    rule = rule_for(node, axes) if axes else None
+    # The short parts that pad a long one need no timeline.
+    needed = rule.along if rule and not isinstance(rule, FrameByFrame) else node.inputs
+    if any(x in found.reasons for x in needed):
+        return FOLLOWS
+    if not rule:
+        return ACROSS_TIME
+    if node.shape[rule.axis] == 1:
+        if isinstance(rule, Picking):  # such as the last frame, for which the others need not be computed
+            found.rules[node] = rule
+        return ACROSS_TIME
+    if isinstance(rule, Recurring) and found.has_ends:
+        return RESTARTS
+    operands = [found.of[x] for x in rule.along if x in found.of]
+    if len({each.step for each in operands}) > 1:
+        return ACROSS_TIME
+    reads_other_input = any(not x.is_constant and not found.is_reached(x) for x in node.inputs)
+    if reads_other_input and found.has_ends:
+        return OTHER_INPUT
+    step = operands[0].step * rule.reach.up / rule.reach.down
+    steady = range(max(each.steady.start for each in operands), min(each.steady.stop for each in operands))
+    timeline = Timeline(rule.axis, step, steady, any(each.starts_on_zeros for each in operands))
+    timeline = _in_window(rule, timeline) if found.has_ends else _on_recording(rule, timeline, reads_other_input)
+    repeating = _repeating_frames(rule, found, step) if isinstance(rule, FrameByFrame) else None
+    if repeating is not None:
+        if 2 * len(repeating) <= node.shape[rule.axis]:
+            return BY_PLACE
+        start, stop = max(timeline.steady.start, repeating.start), timeline.steady.stop
+        if found.has_ends:
+            stop = min(stop, repeating.stop)
+        else:
+            rule = replace(rule, repeats=repeating[: max(int(step), 1)])  # type: ignore[call-arg]
+        starts_on_zeros = timeline.starts_on_zeros or repeating.start > 0
+        timeline = replace(timeline, steady=range(start, stop), starts_on_zeros=starts_on_zeros)
+    found.of[node], found.rules[node] = timeline, rule
+    return None
+
+
+def _in_window(rule: Rule, operands: Timeline) -> Timeline:
+    start, stop = rule.reach.first_from(operands.steady.start), rule.reach.stop_before(operands.steady.stop)
+    return replace(operands, steady=range(max(start, 0), min(stop, rule.node.shape[rule.axis])))
+
+
+def _on_recording(rule: Rule, operands: Timeline, reads_other_input: bool) -> Timeline:
+    is_padded = rule.reach.of(range(1)).start < 0
+    is_stand_in = is_padded and not rule.pads_with_zeros
+    start = max(rule.reach.first_from(operands.steady.start), 0) if operands.steady.start or is_stand_in else 0
+    stop = rule.reach.stop_before(operands.steady.stop)
+    if isinstance(rule, Recurring) or reads_other_input:
+        # Frames that come from padding alone could be known before the first call, but these need to be computed.
+        stop = min(stop, int(operands.step))
+    return replace(operands, steady=range(start, stop), starts_on_zeros=operands.starts_on_zeros or is_stand_in)
+
+
+def _repeating_frames(rule: FrameByFrame, found: Timelines, step: Fraction) -> range | None:
+    """If it has constants that vary along time: the frames in which they repeat with each step, as an envelope does."""
+    tensors = [(tensor, rule.axis) for tensor in rule.own_constants]
+    for operand, axis in rule.along.items():
+        if operand in found.of:
+            continue
+        is_uniform = isinstance(operand.op, Expand) and operand.inputs[0].shape[axis] == 1
+        if not operand.is_constant and not is_uniform:
+            return range(0)
+        tensors.append((operand.example, axis))
+    if not tensors:
+        return None
+    rows = torch.cat([tensor.movedim(axis, 0).reshape(tensor.shape[axis], -1).double() for tensor, axis in tensors], 1)
+    return _periodic_part(rows, max(int(step), 1))
+
+
+def _periodic_part(rows: Tensor, period: int) -> range:
+    """Around the middle row, and at least two periods long."""
+    if bool((rows == rows[:1]).all()):
+        return range(len(rows))
+    repeats = torch.isclose(rows[period:], rows[:-period], rtol=1e-5, atol=0).all(1).tolist()
+    start = stop = len(repeats) // 2
+    while stop < len(repeats) and repeats[stop]:
+        stop += 1
+    while start > 0 and repeats[start - 1]:
+        start -= 1
+    return range(start, stop + period) if stop - start >= period else range(0)
