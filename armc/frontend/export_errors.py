@@ -9,8 +9,11 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
+from torch.nn.utils.rnn import PackedSequence
+
 from armc.core.errors import ArmcError, first_line
 from armc.core.sources import frames_of, user_frame, user_line
+from armc.ops.recurrent import PACKED_SEQUENCE, PACKED_SEQUENCE_REMEDY
 
 _FROM_DATA = r"Could not guard on data-dependent|Data-dependent branching|Could not extract specialized integer"
 _FLOW = "the model's control flow depends on a tensor's data."
@@ -79,11 +82,22 @@ def explained(subject: str, folder: Path | None) -> Iterator[None]:
     sys.stderr.write(printed.getvalue())
 
 
+def _is_about_packed_sequence(error: BaseException) -> bool:
+    """torch fails wherever the packed tensor is first used, and does not name it."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        holds_one = any(isinstance(value, PackedSequence) for value in frame.f_locals.values())
+        if holds_one or frame.f_code.co_name == "pack_padded_sequence":
+            return True
+    return False
+
+
 def _message(error: BaseException, subject: str, folder: Path | None) -> str:
     # Where torch interprets the user's code and does not run it, the frames are in its message.
     frames = [(each.filename, each.lineno or 0) for each in traceback.extract_tb(error.__traceback__)]
     frames += frames_of(str(error))
     place, line = user_line(frames, folder), linecache.getline(*user_frame(frames, folder) or ("", 0))
+    if _is_about_packed_sequence(error):
+        return f"{place}: {PACKED_SEQUENCE}\n{PACKED_SEQUENCE_REMEDY}".removeprefix(": ")
     cause, remedy = next(
         (known[2:] for known in _KNOWN if re.search(known[0], str(error)) and re.search(known[1], line)),
         (f"torch.export could not trace {subject}: {type(error).__name__}: {first_line(error)}", _OTHERWISE),

@@ -22,6 +22,7 @@ from armc.streaming.outputs import Growth, growth_by_shape, output_growth
 from armc.streaming.request import streamed_inputs, with_time_axes
 from armc.streaming.rules import Want
 from armc.streaming.timelines import Timeline, Timelines, follow_time
+from armc.targets import Target
 
 _CHANNELS_LAST = (0, 2, 3, 1)
 
@@ -41,7 +42,7 @@ def _stream_method(method: Method, inputs: Sequence[StreamedInput], source: Sour
         for port, node in zip(method.inputs, graph.inputs, strict=True)
         if port.name in by_name
     }
-    _reduce_each_frame_first(graph, follow_time(graph, streamed, has_ends=True))
+    _reduce_each_frame_first(graph, follow_time(graph, streamed, has_ends=True), tracer.target)
     in_window, on_recording = follow_time(graph, streamed, has_ends=True), follow_time(graph, streamed, has_ends=False)
     _check_step(inputs[0], [*(x for x in in_window.of.values() if x.steady), *_before(graph.outputs, on_recording)])
 
@@ -95,8 +96,11 @@ def _new_frames(window: Node, streamed: StreamedInput) -> Node:
     return Node(window.op, (), example.contiguous())
 
 
-def _reduce_each_frame_first(graph: Graph[Node], timelines: Timelines) -> None:
-    """A mean over time and frequency then keeps one row for each frame, and not the whole frame."""
+def _reduce_each_frame_first(graph: Graph[Node], timelines: Timelines, target: Target) -> None:
+    """A mean over time and frequency then keeps one row for each frame, and not the whole frame.
+
+    In 8 bits, the rounding of those rows would cost as much again as that of the mean.
+    """
     for node in graph.nodes():
         op, timeline = node.op, timelines.of.get(node.inputs[0]) if node.inputs else None
         if not isinstance(op, Reduction) or not timeline or timeline.axis not in op.axes or is_square(node.inputs[0]):
@@ -106,10 +110,11 @@ def _reduce_each_frame_first(graph: Graph[Node], timelines: Timelines) -> None:
         count = math.prod(x.shape[axis] for axis in others)
         if count == 1 or not node.is_float or len(timeline.steady) <= timeline.step:
             continue
-        first, second = replace(op, axes=others), replace(op, axes=(timeline.axis,))
-        if isinstance(op, Sum):
-            first, second = Sum(others, 1 / count), Sum((timeline.axis,), op.factor * count)
-        graph.replace(node, second.on(first.on(x).hinted(min_bits=node.min_bits)))
+        if not isinstance(op, Sum):
+            graph.replace(node, replace(op, axes=(timeline.axis,)).on(replace(op, axes=others).on(x)))
+        elif target.has_int16:
+            rows = Sum(others, 1 / count).on(x).hinted(min_bits=16)
+            graph.replace(node, Sum((timeline.axis,), op.factor * count).on(rows))
 
 
 def _before(outputs: Iterable[Node], timelines: Timelines) -> list[Timeline]:
