@@ -14,8 +14,9 @@ _LEAST_RATE_OF_SOUND = 4000  # in Hz
 
 
 def add_real_time(report: Report, core_mhz: float | None = None) -> None:
-    """`core_mhz` is the board's, if there is one."""
+    """Also what the layers cost that a stream computes again. `core_mhz` is the board's, if there is one."""
     for method in report.methods:
+        _add_costs_of_recomputing(method)
         load = method.real_time = _load(report, method, core_mhz or _FAST_CORE_MHZ.get(report.target or ""))
         if load and load.share > 1:
             remedy = (
@@ -62,8 +63,7 @@ def _calls_per_second(method: MethodReport) -> float | None:
     return None
 
 
-def add_costs_of_recomputing(method: MethodReport) -> None:
-    """From the method's layers, once they have theirs."""
+def _add_costs_of_recomputing(method: MethodReport) -> None:
     layers = {(layer.operator, layer.module, layer.source): layer for layer in method.layers}
     for each in method.stream.recomputed if method.stream else ():
         layer = layers.get((each.operator, each.module, each.source))

@@ -1,11 +1,12 @@
 """A stream in the terminal, on the page and in the headers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from armc.core.words import plural
 from armc.report import markup, real_time, terminal_parts, words
 from armc.report.markup import Markup
-from armc.report.model import MethodReport
+from armc.report.model import Facts, MethodReport, Port
 from armc.report.streams import RecomputedLayer, Stream, StreamedInput, StreamedOutput
 from armc.report.terminal_parts import Lines, dim
 
@@ -57,10 +58,16 @@ def port_sentence(port: StreamedInput | StreamedOutput) -> str:
     return text
 
 
-def streamed_port(stream: Stream | None, name: str, *, is_input: bool) -> StreamedInput | StreamedOutput | None:
-    if not stream:
+def streamed_port(method: Facts, port: Port) -> StreamedInput | StreamedOutput | None:
+    """What the stream makes of one of the method's own inputs or outputs, with its axis as firmware sees it."""
+    if not method.stream:
         return None
-    return next((each for each in (stream.inputs if is_input else stream.outputs) if each.name == name), None)
+    is_input = any(port is each for each in method.inputs)
+    candidates: Sequence[StreamedInput | StreamedOutput] = method.stream.inputs if is_input else method.stream.outputs
+    found = next((each for each in candidates if each.name == port.name), None)
+    if found and found.axis is not None and port.layout == "nhwc":
+        return replace(found, axis=(0, 2, 3, 1).index(found.axis))
+    return found
 
 
 def port_macros(port: StreamedInput | StreamedOutput | None) -> dict[str, int | None]:
