@@ -55,6 +55,7 @@ LAYERS: dict[str, Callable[[int], Callable[[Tensor], Tensor]]] = {
     "nearest": lambda channels: nn.Upsample(scale_factor=3),
     "bilinear": lambda channels: nn.Upsample(scale_factor=2, mode="bilinear"),
     "pixel shuffle": lambda channels: nn.Sequential(nn.Conv2d(channels, 4 * channels, 1), nn.PixelShuffle(2)),
+    "pixel unshuffle": lambda channels: lambda x: F.pixel_unshuffle(x[..., :16, :16], 2),
     "instance norm": nn.InstanceNorm2d,
 }
 

@@ -49,6 +49,8 @@ def convolution(ctx: Lowering, x: Value, kernel: ConvParams) -> Value:
     elif any(step > MAX_DILATION and taps > 1 for step, taps in zip(window.dilation, kernel.taps, strict=True)):
         if window.stride == (1, 1):
             forms["dilation as interleaved convolutions"] = lambda x: _interleaved(ctx, x, kernel)
+        if max(window.reach(axis, kernel.taps[axis]) for axis in (0, 1)) <= 16 and channels < 8:
+            forms["dilation as zeros in the kernel"] = lambda x: convolution(ctx, x, _undilated(kernel))
     elif kernel.groups == 1 and min(channels, outputs) < 16:
         whole = x.shape[2] + -x.shape[2] % window.stride[1]
         for fold in sorted({fold for fold in (2, 3, 4, 6, 8) if 2 * fold <= whole} | {whole} - {1}):
@@ -65,6 +67,13 @@ def convolution(ctx: Lowering, x: Value, kernel: ConvParams) -> Value:
 def _output_size(x: Value, kernel: ConvParams) -> tuple[int, int]:
     height, width = (kernel.window.output_size(axis, x.shape[1 + axis], kernel.taps[axis]) for axis in (0, 1))
     return height, width
+
+
+def _undilated(kernel: ConvParams) -> ConvParams:
+    window, (outputs, height, width, inputs) = kernel.window, kernel.weight.shape
+    weight = np.zeros((outputs, window.reach(0, height), window.reach(1, width), inputs), kernel.weight.dtype)
+    weight[:, :: window.dilation[0], :: window.dilation[1]] = kernel.weight
+    return replace(kernel, weight=weight, window=replace(window, dilation=(1, 1)))
 
 
 def _fold(x: Value, kernel: ConvParams, axis: int, fold: int) -> tuple[Value, ConvParams]:

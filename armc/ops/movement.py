@@ -14,7 +14,7 @@ from torch import Tensor
 from armc.core.errors import Refusal
 from armc.ir.graph import Lowering, Node, Op, Scaling, Shape, node_of, tensor_of
 from armc.ir.interfaces import ChannelWise
-from armc.ops.kernels import ConvParams, convolve
+from armc.ops.picking import picking_forms
 from armc.ops.registry import converts, declare
 from armc.ops.transposes import inverse, transpose
 from armc.ops.views import blank
@@ -24,7 +24,7 @@ from armc.tosa.dialect import Value
 
 aten = torch.ops.aten
 _FEW_PIECES, _MOST_SLICES, _MANY_PIXELS = 8, 64, 256
-_MANY_ROWS, _MOST_CHANNELS = 16, 512
+_THIN = 4  # elements that lie side by side
 
 
 @dataclass(frozen=True)
@@ -51,16 +51,19 @@ class Slice(OnAxis, ChannelWise):
         return self.axis != node.rank - 1
 
     def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
-        part = build.every_nth(x, self.axis, self.start, self.count, self.step)
+        forms: dict[str, Form] = {"slice": lambda x: build.every_nth(x, self.axis, self.start, self.count, self.step)}
+        _, size, inner = build.around(x.shape, self.axis)
+        if self.step > 1 and inner <= _THIN:
+            period = self.step if size == self.count * self.step else size
+            picks = np.arange(period * inner).reshape(period, inner)[self.start :: self.step][: self.count]
+            forms |= picking_forms(ctx, "strided slice as a convolution", x, period * inner, picks)
+        part = build.reshape(ctx.choose(forms, x), node.shape)
         # The NPU stores 16 channels for each pixel, of this and of all that is computed from it.
-        dense, is_thin = build.four_axes(part.shape), build.viewed(part).shape[-1] == 1 and part.size >= _MANY_PIXELS
+        is_thin = build.viewed(part).shape[-1] == 1 and part.size >= _MANY_PIXELS
         if is_thin and ctx.target.npu and part.qparams.is_narrow and not node.exits:
-            site = Site(node.name, 0)
-            if (
-                ctx.choose.untried(site, ["channel read in place", "channel copied into rows"])
-                != "channel read in place"
-            ):
-                return build.reshape(build.copied_as(part, dense), part.shape)
+            in_place, copied = "channel read in place", "channel copied into rows"
+            if ctx.choose.untried(Site(node.name, 1), [in_place, copied]) == copied:
+                return build.reshape(build.copied_as(part, build.four_axes(part.shape)), part.shape)
         return part
 
 
@@ -93,19 +96,12 @@ class Pad(OnAxis, ChannelWise):
         return low.clamp(max=0), high.clamp(min=0)
 
     def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
-        outer, size, inner = build.around(x.shape, self.axis)
-
-        def by_convolution(x: Value) -> Value:
-            weight = np.eye(self.before + size + self.after, size, -self.before)[:, None, None]
-            padded = convolve(build.as_rows(x, size), ConvParams.exact(weight, 1.0, x.qparams))
-            return build.reshape(padded, node.shape)
-
         forms: dict[str, Form] = {"pad": lambda x: build.pad(x, self.axis, self.before, self.after)}
-        # Vela copies the zeros from flash, a few for each pixel, which takes longer than a layer does.
-        has_many_short_rows = inner == 1 and outer >= _MANY_ROWS and node.shape[self.axis] <= _MOST_CHANNELS
-        if ctx.target.npu and x.qparams.is_narrow and has_many_short_rows:
-            forms["channels padded by a convolution"] = by_convolution
-        return ctx.choose(forms, x)
+        _, size, inner = build.around(x.shape, self.axis)
+        if inner == 1:  # Vela would copy the zeros from flash, a few for each pixel
+            picks = np.arange(-self.before, size + self.after)
+            forms |= picking_forms(ctx, "channels padded by a convolution", x, size, picks)
+        return build.reshape(ctx.choose(forms, x), node.shape)
 
 
 @dataclass(frozen=True)
@@ -149,7 +145,10 @@ def _reversed_rows(ctx: Lowering, x: Value) -> Value:
             forms["reverse between transposes"] = between_transposes
     if size <= _MOST_SLICES:
         forms["reverse by slices"] = by_slices
-    return ctx.choose(forms or {"reverse in blocks": in_blocks}, x)
+    if inner <= _THIN:
+        picks = np.arange(size * inner).reshape(size, inner)[::-1]
+        forms |= picking_forms(ctx, "reverse by a convolution", x, size * inner, picks)
+    return build.reshape(ctx.choose(forms or {"reverse in blocks": in_blocks}, x), x.shape)
 
 
 @dataclass(frozen=True)
@@ -170,12 +169,12 @@ class Expand(Op):
 def broadcast(ctx: Lowering, x: Value, shape: Shape) -> Value:
     for axis in reversed(range(len(shape))):
         if x.shape[axis] != shape[axis]:
-            rows = ctx.choose(_repeat_forms(shape[axis], x), build.reshape(x, build.around(x.shape, axis)))
-            x = build.reshape(rows, (*x.shape[:axis], *shape[axis:]))
+            rows = build.reshape(x, build.around(x.shape, axis))
+            x = build.reshape(ctx.choose(_repeat_forms(ctx, shape[axis], rows), rows), (*x.shape[:axis], *shape[axis:]))
     return x
 
 
-def _repeat_forms(times: int, x: Value) -> dict[str, Form]:
+def _repeat_forms(ctx: Lowering, times: int, x: Value) -> dict[str, Form]:
     def by_addition(x: Value) -> Value:
         zeros = build.constant([[[0]] * times], x.qparams)
         return build.elementwise("ADD", [x, zeros], x.qparams)
@@ -185,6 +184,9 @@ def _repeat_forms(times: int, x: Value) -> dict[str, Form]:
         forms["repeat by concatenation"] = lambda x: build.concat([x] * times, 1)
     if x.dtype != "bool":
         forms["repeat by a broadcast addition"] = by_addition
+    inner = x.shape[2]
+    if inner <= _THIN:
+        forms |= picking_forms(ctx, "repeat by a convolution", x, inner, np.tile(np.arange(inner), times))
     return forms
 
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from armc.core.errors import Refusal
@@ -28,6 +29,7 @@ from armc.tosa.limits import U55_KERNEL
 
 Dims = int | Sequence[int] | None
 MAX_HEIGHT, MAX_AREA = U55_KERNEL
+_LONGEST_CUMSUM = 1024  # that is one product with a triangle of ones
 _KEY_FACTOR = 127  # the largest weight
 
 
@@ -369,10 +371,17 @@ def vector_norm(x: Tensor, order: float = 2, dim: Dims = None, keepdim: bool = F
 def cumsum(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
     x = x.to(dtype or (x.dtype if x.is_floating_point() else torch.int64))
     count = x.shape[dim] if x.dim() else 1
-    if x.is_floating_point() and 1 < count <= 1024:
+    if x.is_floating_point() and count > _LONGEST_CUMSUM:
+        # Sums within blocks, and then for each block the total of those before it.
+        block = math.isqrt(count)
+        blocks = F.pad(x.movedim(dim, -1), (0, -count % block)).unflatten(-1, (-1, block))
+        totals = wide(blocks.sum(-1))
+        earlier = wide(along(totals, -1, torch.ones(totals.shape[-1], totals.shape[-1]).tril(-1)))
+        return (cumsum(blocks, -1) + earlier[..., None]).flatten(-2)[..., :count].movedim(-1, dim)
+    if x.is_floating_point() and count > 1:
         return along(x, dim, torch.ones(count, count).tril())
     for step in (2**power for power in range((count - 1).bit_length())):
-        x = x + torch.nn.functional.pad(x, (0, 0) * (x.dim() - 1 - dim % x.dim()) + (step, -step))
+        x = x + F.pad(x, (0, 0) * (x.dim() - 1 - dim % x.dim()) + (step, -step))
     return x.clone()
 
 

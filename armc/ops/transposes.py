@@ -12,6 +12,7 @@ from torch import Tensor
 
 from armc.ir.graph import Lowering, Node, Op, Scaling, Shape, node_of, tensor_of
 from armc.ops.kernels import ConvParams, convolve
+from armc.ops.picking import LONGEST_ROW, picked
 from armc.ops.registry import converts, declare
 from armc.ops.views import reshaped
 from armc.tosa import build
@@ -69,6 +70,8 @@ def transpose(ctx: Lowering, x: Value, perm: Sequence[int]) -> Value:
             forms["transpose as part of a copy"] = _within_copy
     else:
         forms["transpose in steps"] = lambda x: _in_steps(ctx, x, merged)
+        if ctx.target.npu and x.qparams.is_narrow:
+            forms |= _reordering_forms(ctx, shape, merged)
     result = ctx.choose(forms, build.reshape(x, shape))
     return build.reshape(result, [x.shape[axis] for axis in perm])
 
@@ -92,6 +95,37 @@ def _in_steps(ctx: Lowering, x: Value, perm: Shape) -> Value:
     place = next(at for at, axis in enumerate(perm) if axis != at)
     step = [*range(place), perm[place], *(axis for axis in range(place, x.rank) if axis != perm[place])]
     return transpose(ctx, transpose(ctx, x, step), [step.index(axis) for axis in perm])
+
+
+def _reordering_forms(ctx: Lowering, shape: Shape, perm: Shape) -> dict[str, Form]:
+    """As for a pixel shuffle: a convolution puts the last few axes in order, which leaves a simpler transpose."""
+
+    def before(x: Value, order: Sequence[int]) -> Value:
+        return transpose(ctx, _last_axes_reordered(x, order), [order.index(axis) for axis in perm])
+
+    def after(x: Value, order: Sequence[int]) -> Value:
+        return _last_axes_reordered(transpose(ctx, x, order), [order.index(axis) for axis in perm])
+
+    def is_simpler(shape: Sequence[int], rest: Sequence[int]) -> bool:
+        return len(build.merge_axes(shape, rest)[1]) < len(perm)
+
+    forms: dict[str, Form] = {}
+    for first in range(max(len(perm) - 3, 1), len(perm) - 1):
+        order = [*range(first), *(axis for axis in perm if axis >= first)]
+        rest = [order.index(axis) for axis in perm]
+        if math.prod(shape[first:]) <= LONGEST_ROW and is_simpler([shape[axis] for axis in order], rest):
+            forms[f"channels reordered before a transpose, {first}"] = functools.partial(before, order=order)
+        order = [*perm[:first], *sorted(perm[first:])]
+        if math.prod(shape[axis] for axis in perm[first:]) <= LONGEST_ROW and is_simpler(shape, order):
+            forms[f"channels reordered after a transpose, {first}"] = functools.partial(after, order=order)
+    return forms
+
+
+def _last_axes_reordered(x: Value, perm: Sequence[int]) -> Value:
+    first = next(place for place, axis in enumerate(perm) if axis != place)
+    row = np.arange(math.prod(x.shape[first:])).reshape(x.shape[first:])
+    picks = row.transpose([axis - first for axis in perm[first:]])
+    return build.reshape(picked(x, row.size, picks), [x.shape[axis] for axis in perm])
 
 
 def _swap_forms(outer: int, rows: int, columns: int, inner: int, x: Value) -> dict[str, Form]:

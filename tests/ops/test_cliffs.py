@@ -24,6 +24,36 @@ def test_channels_are_padded_at_the_price_of_a_layer():
     assert not built.actual[0][..., 0].any() and not built.actual[0][..., 25:].any()
 
 
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (lambda x: x[..., 1::2], (1, 16, 16, 8)),
+        (lambda x: x[:, :, 2::3], (1, 16, 17, 3)),
+        (lambda x: x[..., 3:7:2], (1, 16, 16, 8)),
+        (lambda x: x.repeat_interleave(3, -1), (1, 16, 16, 8)),
+        (lambda x: x.flip(-1), (1, 32, 32, 3)),
+    ],
+)
+def test_values_move_within_short_rows_in_few_cycles(function, shape):
+    built = build(function, shape, calibrations=8)
+    moved = torch.Size(shape).numel() + built.expected[0][0].numel()
+    assert built.is_whole and built.snr_db > 33 and built.method.npu_cycles < moved
+
+
+@pytest.mark.parametrize("target", NPUS)
+@pytest.mark.parametrize("shuffle", [nn.PixelShuffle(2), nn.PixelUnshuffle(2), nn.ChannelShuffle(3)])
+def test_a_shuffle_between_layers_takes_few_commands(shuffle, target):
+    channels = shuffle(torch.zeros(1, 12, 2, 2)).shape[1]
+    model = nn.Sequential(nn.Conv2d(4, 12, 1), shuffle, nn.Conv2d(channels, 4, 1))
+    built = build(model, (1, 4, 32, 32), target, calibrations=4, strip=True)
+    assert built.is_whole and built.snr_db > 30 and len(built.program.data) < 10_000
+
+
+def test_a_long_running_sum_is_made_in_blocks():
+    built = build(lambda x: x.cumsum(0), lambda: (torch.rand(1100, 2),))
+    assert built.is_whole and built.snr_db > 35 and built.method.npu_cycles < 40 * 2200
+
+
 def test_what_follows_a_short_last_axis_is_stored_densely():
     built = build(lambda x: torch.view_as_complex(x).abs(), (1, 129, 17, 2), calibrations=8)
     assert built.is_whole and built.snr_db > 40 and scratch(built) < 32 * 129 * 17

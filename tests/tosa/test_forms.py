@@ -19,6 +19,8 @@ ROWS = {
     "stride as space-to-depth": (lambda: nn.Conv2d(4, 8, (5, 7), (4, 5), (2, 1)), (2, 4, 8, 19), 0),
     "stride as subsampling": (lambda: nn.Conv2d(8, 8, 5, (4, 6), 2, groups=8), (1, 8, 15, 22), 0),
     "dilation as interleaved convolutions": (lambda: nn.Conv2d(8, 8, 3, 1, (2, 5), (3, 4)), (1, 8, 17, 14), 0),
+    "dilation as zeros": (lambda: nn.Conv2d(3, 4, (3, 2), 2, (3, 1), (3, 5)), (1, 3, 12, 13), 0),
+    "channels reordered": (lambda: lambda x: x.permute(0, 3, 1, 4, 2), (3, 4, 5, 2, 2), 0),
     "groups as dense convolutions": (lambda: nn.Conv2d(20, 40, 3, groups=10), (1, 20, 6, 6), 0),
     "transposed convolution as depth-to-space": (
         lambda: nn.ConvTranspose2d(8, 4, (5, 3), 2, (3, 1), (1, 0)),
@@ -53,6 +55,7 @@ ROWS = {
         (2, 3, 16),
         1,
     ),
+    "argmax from the largest key": (lambda: lambda x: x.argmax(1), (4, 9), 0),
     "argmax from the maximum": (lambda: lambda x: x.argmax(1), (4, 9), 0),
 }
 
