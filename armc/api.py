@@ -66,7 +66,7 @@ class Program:
 
 
 def compile(
-    module: torch.nn.Module | torch.export.ExportedProgram,
+    module: torch.nn.Module | torch.export.ExportedProgram | FilePath,
     inputs: Any = None,
     target: str | None = None,
     *,
@@ -84,7 +84,7 @@ def compile(
     """Compile a module, which is left unchanged.
 
     Args:
-        module: the model, or a program from `torch.export`.
+        module: the model, a program from `torch.export`, or the path of an ONNX or .tflite file.
         inputs: example inputs: a tensor, a tuple of them, or a dict of keyword inputs.
         target: a name from `armc targets`.
         methods: in place of `inputs`, example inputs for each of several methods. A sample is then a method's name

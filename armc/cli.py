@@ -61,6 +61,7 @@ def compile_command(
     calibration: Sequence[Path],
     test_inputs: Path | None,
     inputs: Sequence[str],
+    weights: Path | None,
     bundle_path: Path | None,
     save_plan: Path | None,
     against: Path | None,
@@ -69,7 +70,8 @@ def compile_command(
 ) -> int:
     """Compile MODEL to an ExecuTorch program, run that on this PC, and report on it.
 
-    MODEL is a .pt2 from torch.export, a .pt with a whole module, or a Python file that defines:
+    MODEL is an .onnx or .tflite file, a .pt2 from torch.export, a .pt with a whole module, a class with --weights,
+    as in "net.py:Net(classes=4)", or a Python file that defines:
 
     \b
       ModelUnderTest = MyNetwork()                # a torch.nn.Module, with its trained weights
@@ -98,6 +100,7 @@ def compile_command(
         [output, bundle_path, save_plan, *outputs.paths],
         [
             source.path,
+            weights,
             *calibration,
             test_inputs,
             Path(given["config"] or STOCK_CONFIG),
@@ -117,7 +120,7 @@ def compile_command(
 
             importlib.import_module("armc.pipeline.driver")
             load_export()
-            loaded = load_model(source.path, source.name, inputs)
+            loaded = load_model(source.path, source.name, inputs, weights)
             loaded.use_sample_files(calibration, test_inputs)
         counter = progress.counter(logged=options.scores_every_sample)
         options = replace(options, progress=progress, counter=counter, trial=progress.trial)

@@ -84,9 +84,11 @@ _SAMPLES = [
     _flag(
         "--inputs",
         "SHAPE",
-        "The shape of each input, such as 1x3x224x224 or 1x16:int64, for a model file that has no example.",
+        "The shape of each input, such as 1x3x224x224 or 1x16:int64, for a model file that has no example. "
+        "ONNX and .tflite also take NAME=SHAPE, and NAME=NUMBER to make a scalar input a constant.",
         multiple=True,
     ),
+    _flag("--weights", "FILE", "Trained weights for a Python model: a state dict, safetensors or Lightning file."),
 ]
 
 _INTERFACE = [
