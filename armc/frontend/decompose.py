@@ -72,6 +72,8 @@ def _method(
             value = next(leaves) if spec.kind == InputKind.USER_INPUT else stored[spec.target or ""]
             if isinstance(value, Tensor):
                 value = value.detach().float() if value.is_floating_point() else value.detach()
+                if spec.kind == InputKind.USER_INPUT and not exported.model.has_real_examples:
+                    value = torch.zeros_like(value)  # --state starts as the example, and this one was made up
                 if spec.kind == InputKind.USER_INPUT or own_path(spec.target) in mutated:
                     name = own_path(spec.target) or spec.arg.name
                     node = (states if spec.target else inputs)[name] = Node(Input(name), (), value.contiguous().clone())

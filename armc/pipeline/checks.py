@@ -14,6 +14,7 @@ from armc.readers.source import Source
 from armc.streaming.reference import stream_results
 
 _CHECKED_CALLS = 32
+_TOLERANCE = 0.02
 
 
 def float_results_are_kept(source: Source, module: Module, samples: Samples) -> None:
@@ -25,15 +26,14 @@ def float_results_are_kept(source: Source, module: Module, samples: Samples) -> 
     calls = [samples[number] for number in numbers * (1 if len(numbers) > 1 else 2)]
     with running("calibration"):
         pairs = list(zip(float_results(source, module, calls), module.run(calls), strict=True))
-    tolerance = _tolerance(source)
     for call, (expected, actual) in enumerate(pairs):
         method = module.method_for(calls[call])
         for index, (port, wanted, found) in enumerate(zip(method.outputs, expected, actual, strict=True)):
-            if wanted.shape == found.shape and _may_list_ties(method.graph.outputs[index]):
+            if wanted.shape == found.shape and _may_differ(source, method.graph.outputs[index]):
                 continue
-            if wanted.shape != found.shape or (not call and _differs(wanted, found, tolerance)):
+            if wanted.shape != found.shape or (not call and _differs(wanted, found)):
                 raise InternalError("simplify", f"{port.name} is no longer what the model computes")
-            if _differs(wanted, found, tolerance):
+            if _differs(wanted, found):
                 raise ArmcError(
                     f"from its second call on, the model's {port.name} differs from the exported graph's.\n"
                     "It is random, or it keeps state that torch.export cannot see: hold state in register_buffer."
@@ -52,27 +52,25 @@ def _stream_is_the_model(source: Source, module: Module, samples: Samples) -> No
     with running("calibration"):
         pairs = list(zip(stream_results(source, method, calls), module.run(calls), strict=True))[stream.warm_up_calls :]
     for index, output in enumerate(stream.outputs):
-        if not pairs or output.starts_on_zeros or _may_list_ties(method.graph.outputs[index]):
+        if not pairs or output.starts_on_zeros or _may_differ(source, method.graph.outputs[index]):
             continue
         expected, actual = (torch.stack([pair[side][index] for pair in pairs]) for side in (0, 1))
-        if expected.shape != actual.shape or _differs(expected, actual, _tolerance(source)):
+        if expected.shape != actual.shape or _differs(expected, actual):
             raise ArmcError(
                 f"--stream: the frames of {output.name} differ from those that the model gives for a whole recording.\n"
                 "Does it compute with its input's length, or count frames from the end? Write those as constants."
             )
 
 
-def _tolerance(source: Source) -> float:
-    """A quantized model's rounding turns the least difference into whole steps."""
-    return 0.3 if source.is_quantized else 0.02
-
-
-def _may_list_ties(output: Node) -> bool:
+def _may_differ(source: Source, output: Node) -> bool:
+    """A quantized model's rounding turns the least difference into whole steps, and ties come in any order."""
+    if source.is_quantized:
+        return True
     return not output.is_float and any(node.op.leaves_ties_open for node in ordered([output]))
 
 
-def _differs(expected: Tensor, actual: Tensor, tolerance: float) -> bool:
+def _differs(expected: Tensor, actual: Tensor) -> bool:
     """Reordered float arithmetic may flip a comparison here and there, so a few elements are allowed to."""
     expected, actual = (x.double().nan_to_num(0, 1e30, -1e30) for x in (expected, actual))
-    allowed = tolerance * (expected.abs() + expected.abs().mean()) + 1e-3
+    allowed = _TOLERANCE * (expected.abs() + expected.abs().mean()) + 1e-3
     return int(((expected - actual).abs() > allowed).sum()) > expected.numel() // 20

@@ -52,6 +52,8 @@ def _accumulating(module: Module) -> Mapping[Node, str]:
     counting, names = counting_nodes(module), {}
     for name, uses in module.state_nodes.items():
         for read, write in uses:
+            if any(user.op.given_qparams for user in read.users):  # its range came with the model
+                continue
             if write.is_float and not _only_shifts(read, write, module):
                 names[write] = name
             if read in counting or not read.is_float:
