@@ -120,14 +120,12 @@ class Assembly(ABC):
         if not self._previous.startswith("le "):  # Helium's loops branch for nothing
             self.count_taken_branches(count - 1)
 
-    def unrolled(
-        self, count: int, most: int, *cursors: "Cursor", counter: str = "", peels_first: bool = False
-    ) -> Iterator[int]:
-        """`count` steps, in a loop of at most `most`. With `peels_first`, step 0 stands before the loop."""
-        if count <= max(most, 1):
+    def unrolled(self, count: int, most: int, *cursors: "Cursor", counter: str = "", peeled: int = 0) -> Iterator[int]:
+        """`count` steps, in a loop of at most `most`. At least the first `peeled` stand before the loop."""
+        if count <= max(most, 1) + peeled:
             yield from range(count)
             return
-        looped = count - int(peels_first)
+        looped = count - peeled
         length = min(range(max(most, 1), most // 2, -1), key=lambda each: looped % each)
         before = count - looped // length * length
         yield from range(before)

@@ -9,13 +9,17 @@ from armc.codegen import rescaling
 from armc.codegen.assembly import Family
 from armc.codegen.copying import copy_routine
 from armc.codegen.dense_tiles import DENSE_TILES, DenseTile, Patch, multiply_routine, stage_routine
-from armc.codegen.depthwise_tiles import DEPTHWISE_TILES, MOST_PRODUCTS, depthwise_routine
+from armc.codegen.depthwise_tiles import DEPTHWISE_TILES, MOST_PRODUCTS, DepthwiseTile, depthwise_routine
 from armc.codegen.families import Thumb
 from armc.codegen.layers import Convolution, Sum, Window
 from armc.codegen.pooling import channel_sums
 from armc.codegen.rescaling import Sums
 from armc.codegen.routines import CODES_IN, CODES_OUT, Constant, Kernel, Loops, Scratch
 from armc.codegen.windows import Windows, even_share, is_padded
+
+# A step of unrolled code takes about 80 bytes, and saves some thousand instructions in so many products.
+_PRODUCTS_PER_UNROLLED_STEP = 80_000
+_PRODUCTS_PER_RESCALE = 20
 
 
 def convolution(layer: Convolution, family: Family) -> Kernel:
@@ -65,9 +69,20 @@ def _sums(layer: Convolution, channels: slice = slice(None), excess: int = 0) ->
     return Sums(bias, 128 * np.abs(weights).sum(1, np.int64), rescale)
 
 
-def _saturated(layer: Convolution) -> float:
-    """A lowest code that stands for zero is a ReLU, which clamps about half of the results."""
-    return 0.5 if layer.rescale.zero_point == -128 else 0.0
+def _is_rectified(layer: Convolution) -> bool:
+    return layer.rescale.zero_point == -128
+
+
+def _table(sums: Sums, tile: DenseTile | DepthwiseTile) -> np.ndarray:
+    if tile.gives_codes:
+        return sums.quick_table(tile.family, tile.block, is_rectified=tile.is_rectified)
+    return sums.exact_table()
+
+
+def _unroll(layer: Convolution) -> int:
+    """Flash is spent where the time goes."""
+    work = math.prod(layer.output_shape) * (layer.weights[0].size + _PRODUCTS_PER_RESCALE)
+    return int(min(max(work // _PRODUCTS_PER_UNROLLED_STEP, 2), 16))
 
 
 def _kernel(
@@ -92,8 +107,7 @@ def _depthwise(layer: Convolution, family: Family) -> Kernel:
     windows = Windows(family, layer.input_shape, layer.output_shape, window, pixels, channels // layer.groups)
     pitches = windows.row_pitch, windows.tap_pitch, windows.pixel_pitch
     gives_codes = _sums(layer).are_quick(family)
-    tile = kind(*window.taps, *pitches, pixels, channels, gives_codes, _saturated(layer))
-    sums = _sums(layer, excess=tile.excess)
+    tile = kind(*window.taps, *pitches, pixels, channels, gives_codes, _is_rectified(layer), _unroll(layer))
 
     c, scratch = Loops(), Scratch()
     if not gives_codes:
@@ -115,7 +129,7 @@ def _depthwise(layer: Convolution, family: Family) -> Kernel:
                 c.line(f"window += {pixels * windows.pixel_pitch};")
         if count % pixels:
             compute(count % pixels)
-    table = sums.quick_table(family, tile.block) if gives_codes else sums.exact_table()
+    table = _table(_sums(layer, excess=tile.excess), tile)
     return _kernel(layer, c, scratch, tile.stored(layer.weights), table, windows.lead_while_reading(pixels))
 
 
@@ -141,18 +155,18 @@ class _Dense:
         pixels = even_share(self.total_pixels, kind.most_pixels)
         self.windows = Windows(family, layer.input_shape, layer.output_shape, layer.window, pixels)
 
-        # Thumb's quick table is the larger one, which a single pixel does not repay.
-        gives_codes = _sums(layer).are_quick(family) and not (family is Thumb and pixels == 1)
+        # With four fields, Thumb's quick table is the larger one, which a single pixel does not repay.
+        saves_flash = family is Thumb and pixels == 1 and not _is_rectified(layer)
+        gives_codes = _sums(layer).are_quick(family) and not saves_flash
         channels, is_tame = self.pitch // layer.groups, kind.are_tame(layer.weights)
         patch = _patch(layer, self.windows)
-        self.tile: DenseTile = kind(patch, pixels, channels, self.pitch, gives_codes, is_tame, _saturated(layer))
+        self.tile = kind(
+            patch, pixels, channels, self.pitch, gives_codes, is_tame, _is_rectified(layer), _unroll(layer)
+        )
 
         groups = [slice(first, first + channels) for first in range(0, self.pitch, channels)]
         self.weights = np.stack([self.tile.stored(layer.weights[group]) for group in groups])
-        self.tables = np.stack([self._table(_sums(layer, group)) for group in groups])
-
-    def _table(self, sums: Sums) -> np.ndarray:
-        return sums.quick_table(self.family, self.tile.block) if self.tile.gives_codes else sums.exact_table()
+        self.tables = np.stack([_table(_sums(layer, group), self.tile) for group in groups])
 
     def kernel(self) -> Kernel:
         c, tile = self.c, self.tile

@@ -41,7 +41,8 @@ class DenseTile(ABC):
     pitch: int  # from one pixel's codes to the next's
     gives_codes: bool  # or else sums, `padded_channels` to a pixel
     has_tame_weights: bool  # see `are_tame`
-    saturated: float  # the share of results that is expected to be clamped
+    is_rectified: bool  # the lowest code stands for zero, as after a ReLU
+    unroll: int  # about how many steps its work repays in a loop's body
 
     family: ClassVar[Family]
     most_pixels: ClassVar[int]
@@ -121,7 +122,7 @@ class DenseTile(ABC):
         patch, (asm, step_counter, row_counter) = self.patch, self._start_staging()
         source, target = Cursor(asm, "r0"), Cursor(asm, "r1")
         whole_steps, codes_left = divmod(patch.run_bytes, self.step)
-        most_steps = 12
+        most_steps = min(self.unroll, 12) * self.step // 4  # a wider step takes less code
         most_runs = most_steps // (whole_steps + int(codes_left > 0))
         most_rows = most_runs // patch.runs
         run_bytes = self.run_depth * self.step_bytes // self.step
@@ -162,7 +163,8 @@ class DenseTile(ABC):
         parameters = ["const int8_t *operands", "const int8_t *weights", "const int32_t *rescale"]
         if self.gives_codes:
             parameters.append("int8_t *out")
-            ending = rescaling.quick_twin(self.family, self.block, f"out[pixel * {self.pitch} + channel]")
+            target = f"out[pixel * {self.pitch} + channel]"
+            ending = rescaling.quick_twin(self.family, self.block, target, is_rectified=self.is_rectified)
         else:
             parameters.append("int32_t *sums")
             ending = [f"sums[pixel * {self.padded_channels} + channel] = sum;"]
@@ -252,6 +254,7 @@ class ThumbTile(DenseTile):
         asm.emit("mov r8, r1", "mov lr, r2")
         asm.set("r9", self._EVEN_BYTES)
         asm.set("r10", -self._HALF_OFFSETS)
+        table = rescaling.ThumbTable(asm, self.gives_codes and self.is_rectified)
         with asm.loop(self.channels, weights):
             if self.gives_codes:
                 asm.emit("mov r0, lr", "ldm r0!, {r4}", "mov lr, r0")
@@ -262,11 +265,11 @@ class ThumbTile(DenseTile):
                 self._sum_one_pixel(asm)
             else:
                 self._sum_pixels(asm, weights, totals)
-            self._store(asm, totals, out)
+            self._store(asm, totals, table, out)
         return asm
 
     def _sum_pixels(self, asm: Thumb, weights: Cursor, totals: list[str]) -> None:
-        for _ in asm.unrolled(self.depth // 4, 8, weights, counter="r11"):
+        for _ in asm.unrolled(self.depth // 4, min(self.unroll, 8), weights, counter="r11"):
             offset = weights.displacement(0, Thumb.WORD_REACH)
             weights.skip(4)
             asm.emit("mov r2, r8", f"ldr r3, [r2, #{offset}]", *self._split("r3", "r1", "r9"), "mov r12, r3")
@@ -286,15 +289,16 @@ class ThumbTile(DenseTile):
             asm.emit(*self._accumulate("r4", "r6", "r2"), *self._accumulate("r4", "r7", "r3"))
         asm.emit("mov r8, r1")
 
-    def _store(self, asm: Thumb, totals: list[str], slot: str) -> None:
+    def _store(self, asm: Thumb, totals: list[str], table: rescaling.ThumbTable, slot: str) -> None:
         out = Cursor(asm, "r0")
-        asm.emit(f"ldr r0, {slot}", f"adds r1, r0, #{1 if self.gives_codes else 4}", f"str r1, {slot}")
         if self.gives_codes:
-            asm.emit("mov r12, r0", "mov r0, lr", "ldm r0!, {r1, r2, r3}", "mov lr, r0", "mov r0, r12")
+            asm.emit("mov r0, lr", *table.load("r0", ["r1", "r2", "r3"]), "mov lr, r0")
+        size = 1 if self.gives_codes else 4
+        asm.emit(f"ldr r0, {slot}", f"adds r0, #{size}", f"str r0, {slot}", f"subs r0, #{size}")
         asm.spare = totals[0]  # which is stored before the cursor has to move
         for pixel, total in enumerate(totals):
             if self.gives_codes:
-                rescaling.thumb_rescale(asm, total, "r1", "r2", "r3", saturated=self.saturated)
+                rescaling.thumb_rescale(asm, total, "r1", "r2", "r3", is_rectified=self.is_rectified)
                 asm.emit(f"strb {total}, {out.at(pixel * self.pitch, Thumb.BYTE_REACH)}")
             else:
                 asm.emit(f"str {total}, {out.at(4 * pixel * self.padded_channels, Thumb.WORD_REACH)}")
@@ -358,8 +362,8 @@ class DspTile(DenseTile):
         for channels in asm.groups(self.channels, self.block):
             asm.emit(f"ldr r0, {operands}")
             # The last block of an odd layer is a second copy of the code, so it is kept short.
-            most = 12 if channels == self.block else 2
-            for step in asm.unrolled(self.depth // 4, most, counter=depth_counter, peels_first=True):
+            most = min(4 * self.unroll // self.pixels, 16) if channels == self.block else 2
+            for step in asm.unrolled(self.depth // 4, most, counter=depth_counter, peeled=1):
                 if self.pixels == 1:
                     asm.load_words(["r2", "r3"], "r0")
                 for half in (0, 1):
@@ -428,7 +432,7 @@ class HeliumTile(DenseTile):
     block = 8
     step = 16
     _OPERANDS = ("r5", "r7", "r9")  # for each pixel. The sums take the even registers
-    _MOST_STEPS = 18  # without a loop
+    _MOST_STEPS = 16  # in a loop
 
     @property
     def run_depth(self) -> int:
@@ -483,7 +487,7 @@ class HeliumTile(DenseTile):
         table = asm.reserve(8)  # and the zero point
         out = Cursor(asm, "r3")
         asm.emit("ldr r4, [r2], #4", f"strd r2, r4, [sp, #{table}]")
-        has_depth_loop = self.depth // 16 > self._MOST_STEPS
+        has_depth_loop = self.depth // 16 > self._MOST_STEPS + 2
         for channels in asm.groups(self.channels, self.block, out, counter="" if has_depth_loop else "r12"):
             asm.emit("mov r11, sp")
             self._sum(asm, operands, "r11", self.block)
@@ -514,18 +518,26 @@ class HeliumTile(DenseTile):
                     asm.emit(f"vldrw.32 {operand(pixel, step)}, {cursor.at(16 * step, Helium.WORD_VECTOR_REACH)}")
         drifts = [cursor.drift for cursor in operands]
         with asm.loop(channels // self._together, counter="lr"):
-            for step in asm.unrolled(steps, self._MOST_STEPS, *operands, counter="r12", peels_first=True):
+            # Loads and products alternate, since each has a pipe of its own. So a step's last product is put off.
+            put_off = ""
+            for step in asm.unrolled(steps, self._MOST_STEPS, *operands, counter="r12", peeled=2):
                 dot = "vmladava.s8" if step else "vmladav.s8"
-                # Loads and products alternate where they can, since each has a pipe of its own.
                 for channel in range(self._together):
                     weights = f"q{channel % 2}"
                     asm.emit(f"vldrw.32 {weights}, [r1], #16")
+                    if channel == 0 and step > 0:
+                        asm.emit(put_off)
                     for pixel, cursor in enumerate(operands):
                         if channel == 0 and not are_kept:
                             asm.emit(f"vldrw.32 {operand(pixel, step)}, {cursor.at(0, Helium.WORD_VECTOR_REACH)}")
-                        asm.emit(f"{dot} {total(pixel, channel)}, {operand(pixel, step)}, {weights}")
+                        product = f"{dot} {total(pixel, channel)}, {operand(pixel, step)}, {weights}"
+                        if (channel, pixel) == (self._together - 1, self.pixels - 1):
+                            put_off = product
+                        else:
+                            asm.emit(product)
                 for cursor in operands:
                     cursor.skip(16)
+            asm.emit(put_off)
             for cursor, drift in zip(operands, drifts, strict=True):
                 cursor.skip(-self.depth)
                 cursor.settle(drift)

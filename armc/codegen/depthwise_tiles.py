@@ -29,7 +29,8 @@ class DepthwiseTile(ABC):
     pixels: int
     channels: int
     gives_codes: bool  # or else sums, `padded_channels` to a pixel
-    saturated: float  # the share of results that is expected to be clamped
+    is_rectified: bool  # the lowest code stands for zero, as after a ReLU
+    unroll: int  # about how many rows its work repays in a loop's body
 
     family: ClassVar[Family]
     most_pixels: ClassVar[int]
@@ -72,7 +73,8 @@ class DepthwiseTile(ABC):
         parameters = [CODES_IN, "const int8_t *weights", "const int32_t *rescale"]
         if self.gives_codes:
             parameters.append("int8_t *out")
-            ending = rescaling.quick_twin(self.family, self.block, f"out[pixel * {self.channels} + channel]")
+            target = f"out[pixel * {self.channels} + channel]"
+            ending = rescaling.quick_twin(self.family, self.block, target, is_rectified=self.is_rectified)
         else:
             parameters.append("int32_t *sums")
             ending = [f"sums[pixel * {self.padded_channels} + channel] = sum;"]
@@ -111,45 +113,45 @@ class ThumbTile(DepthwiseTile):
         asm = Thumb(spare="r3")
         table, out = asm.spill("r2"), asm.spill("r3")
         source, weights = Cursor(asm, "r0"), Cursor(asm, "r1")
-        asm.emit("movs r7, #0")  # LDRSB has no form without a second register
+        totals = self._TOTALS[: self.pixels]
+        fields = rescaling.ThumbTable(asm, self.gives_codes and self.is_rectified)
         with asm.loop(self.channels, source, weights):
-            started = set()
-            for row in range(self.rows):
+            asm.emit("movs r7, #0")  # LDRSB has no form without a second register
+            if self.gives_codes:
+                asm.emit(f"ldr r2, {table}", "ldr r2, [r2]")
+            asm.emit(*(f"mov {total}, {'r2' if self.gives_codes else 'r7'}" for total in totals))
+            for _ in asm.unrolled(self.rows, self.rows if self.unroll >= self.rows else 1, source, weights):
                 for taps in self._tap_groups():
-                    for weight in self._WEIGHTS[: len(taps)]:
-                        asm.emit(f"ldrb {weight}, {weights.at(0, Thumb.BYTE_REACH)}", f"sxtb {weight}, {weight}")
-                        weights.skip(1)
-                    for offset, readers in self._readers(taps):
-                        source.settle(row * self.row_pitch + offset)
-                        asm.emit("ldrsb r2, [r0, r7]")
-                        for pixel, place in readers:
-                            product = "r2" if (pixel, place) == readers[-1] else "r3"
-                            if product == "r3":
-                                asm.emit("movs r3, r2")
-                            add = "add" if pixel in started else "mov"
-                            asm.emit(
-                                f"muls {product}, {self._WEIGHTS[place]}", f"{add} {self._TOTALS[pixel]}, {product}"
-                            )
-                            started.add(pixel)
-            source.skip(1)
-            self._store(asm, table, out)
+                    self._products(asm, source, weights, taps)
+                source.skip(self.row_pitch)
+            source.skip(1 - self.rows * self.row_pitch)
+            if self.gives_codes:
+                asm.emit(f"ldr r2, {table}", *fields.load("r2", ["r4", "r5", "r6", "r7"]), f"str r2, {table}")
+            self._store(asm, out)
         return asm
 
-    def _store(self, asm: Thumb, table: str, slot: str) -> None:
+    def _products(self, asm: Thumb, source: Cursor, weights: Cursor, taps: range) -> None:
+        for weight in self._WEIGHTS[: len(taps)]:
+            asm.emit(f"ldrb {weight}, {weights.at(0, Thumb.BYTE_REACH)}", f"sxtb {weight}, {weight}")
+            weights.skip(1)
+        for offset, readers in self._readers(taps):
+            source.settle(offset)
+            asm.emit("ldrsb r2, [r0, r7]")
+            *others, (last_pixel, last_place) = readers
+            for pixel, place in others:
+                asm.emit("movs r3, r2", f"muls r3, {self._WEIGHTS[place]}", f"add {self._TOTALS[pixel]}, r3")
+            asm.emit(f"muls r2, {self._WEIGHTS[last_place]}", f"add {self._TOTALS[last_pixel]}, r2")
+
+    def _store(self, asm: Thumb, slot: str) -> None:
         out = Cursor(asm, "r2")
-        if self.gives_codes:
-            asm.emit(f"ldr r2, {table}", "ldm r2!, {r4, r5, r6, r7}", f"str r2, {table}")
         asm.emit(f"ldr r2, {slot}", f"adds r3, r2, #{1 if self.gives_codes else 4}", f"str r3, {slot}")
         for pixel, total in enumerate(self._TOTALS[: self.pixels]):
+            asm.emit(f"mov r4, {total}")
             if self.gives_codes:
-                place = out.at(pixel * self.channels, Thumb.BYTE_REACH)
-                asm.emit("movs r3, r4", f"add r3, {total}")
-                rescaling.thumb_rescale(asm, "r3", "r5", "r6", "r7", saturated=self.saturated)
-                asm.emit(f"strb r3, {place}")
+                rescaling.thumb_rescale(asm, "r4", "r5", "r6", "r7", is_rectified=self.is_rectified)
+                asm.emit(f"strb r4, {out.at(pixel * self.channels, Thumb.BYTE_REACH)}")
             else:
-                place = out.at(4 * pixel * self.padded_channels, Thumb.WORD_REACH)
-                asm.emit(f"mov r3, {total}", f"str r3, {place}")
-        asm.emit("movs r7, #0")
+                asm.emit(f"str r4, {out.at(4 * pixel * self.padded_channels, Thumb.WORD_REACH)}")
 
 
 @dataclass(frozen=True)
@@ -263,7 +265,8 @@ class HeliumTile(DepthwiseTile):
         asm.emit("mov r4, r0")
         sources[1].settle(offsets[self._pairs % len(offsets)])
         asm.set("r5", self._OFFSET)
-        asm.emit("mov r6, #65536", "rsb r6, r6, #0")
+        asm.set("r6", -(2**16))
+        asm.set("r8", 1)
         if self.gives_codes:
             asm.emit("ldr r7, [r2], #4")
         for channels in asm.groups(self.channels, self.block, *sources, weights, out, counter="lr"):
@@ -298,9 +301,8 @@ class HeliumTile(DepthwiseTile):
         if len(offsets) == 2:
             asm.emit(f"vldrb.s16 q7, {sources[1].walk_to(offsets[1], Helium.BYTE_VECTOR_REACH)}")
             asm.emit("vmul.i16 q7, q7, q5", f"vadd.i16 {both}, {both}, q7")
-        if pair:
-            asm.emit(f"vadd.i32 {words}, {words}, q6", "vshr.u32 q6, q6, #16")
-            asm.emit(f"vadd.i32 {upper_halves}, {upper_halves}, q6")
+        if pair:  # a product with 1 adds too, in the pipe that is free
+            asm.emit(f"vmla.s32 {words}, q6, r8", "vshr.u32 q7, q6, #16", f"vmla.s32 {upper_halves}, q7, r8")
         else:
             asm.emit(f"vshr.u32 {upper_halves}, {words}, #16")
 

@@ -143,7 +143,7 @@ def _quick_multiply(family: Family, size: int) -> Routine:
             rescaling.dsp_rescale(asm, "r3", "r9", "r7")
         elif isinstance(asm, Thumb):
             asm.emit("add r3, r8", "add r4, r9", "muls r3, r4", "add r3, r10")
-            rescaling.thumb_rescale(asm, "r3", "r5", "r6", "r7", saturated=0)
+            rescaling.thumb_rescale(asm, "r3", "r5", "r6", "r7", is_rectified=False)
     return asm.routine("product", f"Multiplies {size} codes.", _WITH_TERMS, "\n".join(lines))
 
 

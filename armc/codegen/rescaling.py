@@ -12,12 +12,13 @@ import numpy as np
 import numpy.typing as npt
 
 from armc.codegen.assembly import Family
-from armc.codegen.families import FAMILIES, Dsp, Helium, Thumb
+from armc.codegen.families import FAMILIES, Dsp, Helium, Thumb, listed
 from armc.codegen.layers import Add, Rescale
 from armc.codegen.routines import CODES_OUT, Constant, Cost, Routine, c_routine, rounded_up
 
 ADDITION_BITS = 16  # the fraction bits of a quick addition's two factors
 _THUMB_BITS = 24  # Thumb's product has 32 bits, of which the code takes 8
+_AT_RECTIFIED_ZERO = 0x8080_0000  # code -128 and the half that rounds, in such a product
 _MOST_ERROR = 0.25  # in steps, that a shortened multiplier may cause at the far end of the output's range
 _EXACT_BLOCK = 4
 
@@ -73,15 +74,22 @@ class Sums:
             return False
         return family is not Thumb or not np.any(multipliers % 2 ** (31 - _THUMB_BITS))
 
-    def quick_table(self, family: Family, block: int) -> np.ndarray:
+    def quick_table(self, family: Family, block: int, *, is_rectified: bool = False) -> np.ndarray:
         if family is Thumb:
-            return self._thumb_table()
+            return self._thumb_table(is_rectified)
         multipliers = self.multipliers * 2 if family is Dsp else self.multipliers  # SMMLAR does not double
         return np.concatenate([[self.rescale.zero_point], _in_blocks([self.bias, multipliers], block)])
 
-    def _thumb_table(self) -> np.ndarray:
-        """The sum is clamped first, to where it gives a code without saturating. Its product then fits 32 bits."""
+    def _thumb_table(self, is_rectified: bool) -> np.ndarray:
+        """The sum is clamped first, to where it gives a code without saturating. Its product then fits 32 bits.
+
+        A channel has four fields: what makes its lowest such sum 0, the span to its highest, its multiplier, and the
+        scaled result at the lowest. After a ReLU the last is the same for all, and left out.
+        """
         multipliers, one = self.multipliers >> (31 - _THUMB_BITS), 2**_THUMB_BITS
+        if is_rectified:
+            spans = np.minimum((256 * one - 1 - one // 2) // multipliers, 2**31 - 1)
+            return _in_blocks([self.bias, spans, multipliers], 1)
         at_zero = self.bias * multipliers + self.rescale.zero_point * one + one // 2
         least, most = -128 * one, 128 * one - 1
         lowest = np.clip(-((at_zero - least) // multipliers), -self.largest, self.largest)
@@ -98,14 +106,15 @@ class Sums:
         return Constant.of_words("rescale", self.exact_table())
 
 
-def quick_twin(family: Family, block: int, target: str) -> list[str]:
+def quick_twin(family: Family, block: int, target: str, *, is_rectified: bool = False) -> list[str]:
     """The C that stores `sum` of `channel` as a code, by the quick table `rescale`."""
     if family is Thumb:
+        fields, at_lowest = (3, f"{_AT_RECTIFIED_ZERO:#x}u") if is_rectified else (4, "(uint32_t)own[3]")
         return [
-            "const int32_t *own = rescale + 4 * channel;",
+            f"const int32_t *own = rescale + {fields} * channel;",
             "sum += own[0];",
             "sum = sum < 0 ? 0 : sum > own[1] ? own[1] : sum;",
-            f"{target} = (int8_t)((int32_t)((uint32_t)sum * (uint32_t)own[2] + (uint32_t)own[3]) >> {_THUMB_BITS});",
+            f"{target} = (int8_t)((int32_t)((uint32_t)sum * (uint32_t)own[2] + {at_lowest}) >> {_THUMB_BITS});",
         ]
     bits = 32 if family is Dsp else 31
     return [
@@ -115,10 +124,25 @@ def quick_twin(family: Family, block: int, target: str) -> list[str]:
     ]
 
 
-def thumb_rescale(asm: Thumb, total: str, span: str, multiplier: str, at_lowest: str, *, saturated: float) -> None:
-    """`total` counts from the lowest sum. About `saturated` of all totals are outside the span."""
+class ThumbTable:
+    """Reads a channel's fields. The one that a rectified layer's table leaves out is kept on the stack."""
+
+    def __init__(self, asm: Thumb, is_rectified: bool) -> None:
+        self._slot = None
+        if is_rectified:
+            asm.set(asm.spare, _AT_RECTIFIED_ZERO)
+            self._slot = asm.spill(asm.spare)
+
+    def load(self, pointer: str, registers: list[str]) -> list[str]:
+        if self._slot is None:
+            return [f"ldm {pointer}!, {listed(registers)}"]
+        return [f"ldm {pointer}!, {listed(registers[:-1])}", f"ldr {registers[-1]}, {self._slot}"]
+
+
+def thumb_rescale(asm: Thumb, total: str, span: str, multiplier: str, at_lowest: str, *, is_rectified: bool) -> None:
+    """`total` counts from the lowest sum. A ReLU clamps about half of all totals, and other layers hardly any."""
     asm.emit(f"cmp {total}, {span}")
-    with asm.unless("ls", saturated):
+    with asm.unless("ls", share=0.5 if is_rectified else 0):
         asm.emit(f"asrs {total}, {total}, #31", f"mvns {total}, {total}", f"ands {total}, {span}")
     asm.emit(f"muls {total}, {multiplier}", f"add {total}, {at_lowest}", f"asrs {total}, {total}, #{_THUMB_BITS}")
 
@@ -189,11 +213,11 @@ def exact_rescale(family: Family, channels: int) -> Routine:
     comment = f"Rescales {channels} sums."
     parameters = ["const int32_t *sums", CODES_OUT, "const int32_t *rescale"]
     body = f"""
+        const int32_t zero_point = rescale[0], low = rescale[1] - zero_point, high = rescale[2] - zero_point;
         for (int32_t channel = 0; channel < {channels}; channel++) {{
             const int32_t *own = rescale + 3 + (channel >> 2) * 12 + (channel & 3);
             int32_t code = fixed_rescaled(sums[channel] + own[0], own[4], own[8]);
-            int32_t low = rescale[1] - rescale[0], high = rescale[2] - rescale[0];
-            out[channel] = (int8_t)((code < low ? low : code > high ? high : code) + rescale[0]);
+            out[channel] = (int8_t)((code < low ? low : code > high ? high : code) + zero_point);
         }}"""
     arithmetic = fixed_point(family)
     if family is Helium:

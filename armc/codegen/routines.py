@@ -168,7 +168,7 @@ class Loops:
     @contextmanager
     def block(self, head: str, times: float = 1, instructions: int = 0) -> Iterator[None]:
         """`times` is how often the block runs each time that it is reached."""
-        self.line(f"{head} {{".lstrip(), instructions)
+        self.line(f"{head} {{", instructions)
         outer_times = self._times
         self._times *= times
         self._depth += 1
@@ -179,11 +179,18 @@ class Loops:
 
     @contextmanager
     def loop(self, variable: str, count: int) -> Iterator[None]:
+        start = len(self._lines)
         with self.block(f"for (int32_t {variable} = 0; {variable} < {count}; {variable}++)", count, int(count > 1)):
             yield
             if count > 1:
                 self._cost += Cost.of_c(_LOOP_INSTRUCTIONS) * self._times
                 self._instructions += _LOOP_INSTRUCTIONS
+
+        # A single iteration needs no loop, unless its body counts on the variable or on a scope.
+        body = self._lines[start + 1 : -1]
+        declares = any(re.match(rf"{'    ' * (self._depth + 1)}(const )?int\d", line) for line in body)
+        if count == 1 and not declares and not re.search(rf"\b{variable}\b", " ".join(body)):
+            self._lines[start:] = [line.removeprefix("    ") for line in body]
 
     def routine(self, stem: str, comment: str, parameters: Sequence[str]) -> Routine:
         body = "\n".join(self._lines)
