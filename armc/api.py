@@ -22,6 +22,7 @@ from armc.report.comparison import compare
 from armc.report.gates import Gates
 from armc.report.model import Report
 from armc.report.reading import report_of
+from armc.report.real_time import add_real_time
 from armc.targets import find_target
 
 if TYPE_CHECKING:
@@ -188,6 +189,7 @@ def _require_c_form(data: bytes, report: Report) -> None:
 
 
 def _gated(report: Report, gates: Gates, older: Report | None) -> Report:
+    add_real_time(report)
     if older:
         report.comparison = compare(older, report, gates.as_firmware)
     gates.apply(report)

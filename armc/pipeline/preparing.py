@@ -17,6 +17,9 @@ from armc.readers.pytorch import TorchSource
 from armc.readers.source import Source
 from armc.rewrites.lookups import narrow_tables
 from armc.rewrites.simplify import simplify
+from armc.streaming.calls import as_calls
+from armc.streaming.state_layout import lay_out_state
+from armc.streaming.transform import stream_module
 
 
 @dataclass(frozen=True)
@@ -35,13 +38,15 @@ def prepare(model: Model, options: Options, journal: Journal, open_files: contex
         journal.keep_graph("export", source.as_text)
     module, slots = _decomposed(source, options, journal)
     with journal.stage("samples"):
-        samples = read_sample_sets(model, slots, open_files)
+        samples = clips = read_sample_sets(model, slots, open_files)
+        if options.stream:
+            samples = as_calls(clips, module, model.remarks, open_files)
         if isinstance(source, TorchSource):
             refuse_hidden_state(source, module, samples.calibration, verify.affordable_samples(module))
         journal.warnings += diagnose.fixed_axes(model)
         journal.warnings += diagnose.repeated_indices(module, [samples.calibration, samples.tests])
         if options.quantized and not source.is_quantized:
-            journal.warnings += diagnose.sample_warnings(model, module, samples)
+            journal.warnings += diagnose.sample_warnings(model, module, clips)
             journal.warnings += branches.branch_sample_warnings(module, samples.calibration)
     return _simplified(source, module, samples, options, journal)
 
@@ -64,6 +69,8 @@ def _decomposed(source: Source, options: Options, journal: Journal) -> tuple[Mod
     with journal.stage("decompose"):
         module = source.trace(options, quantized=quantized, warn=journal.warnings.append)
         slots = edges.shape_edges(module, options, quantized=quantized)
+        if options.stream:
+            slots = stream_module(module, source, options, quantized=quantized)
         journal.keep_graph("decompose", module.as_text)
     return module, slots
 
@@ -71,6 +78,7 @@ def _decomposed(source: Source, options: Options, journal: Journal) -> tuple[Mod
 def _simplified(source: Source, module: Module, samples: SampleSets, options: Options, journal: Journal) -> Prepared:
     quantized = _is_quantized(source, options)
     with journal.stage("simplify"):
+        lay_out_state(module, options.resolved_target, quantized=quantized)
         for method in module.methods:
             simplify(method, options.resolved_target, quantized=quantized)
             if quantized:

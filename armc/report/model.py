@@ -56,7 +56,7 @@ class Port:
     name: str
     dtype: str
     shape: list[int]
-    layout: str | None = None  # "nhwc" where it differs from the model's
+    layout: str | None = None  # where it differs from the model's: "nhwc", or for a state such as "axes 0,2,1"
     scale: float | None = None
     zero_point: int | None = None
     mean: list[float] | None = None
@@ -185,7 +185,6 @@ class Facts:
     repeated_weights: dict[str, int] = field(default_factory=dict)  # of each layer that an earlier delegate holds too
     best_setting: Setting | None = None
     stream: Stream | None = None
-    calls_per_second: float | None = None  # where the rate of its input is known
 
     @property
     def ports(self) -> list[tuple[str, Port]]:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from armc.report import charts, classes, words
+from armc.report import charts, classes, stream_views, words
 from armc.report.accuracy import Accuracy
 from armc.report.markup import Markup, bar, paragraphs, section, table, tag
 from armc.report.model import Comparison, Layer, Memory, MethodReport, Report
@@ -26,7 +26,8 @@ def html_page(report: Report, name: str, *, as_firmware: bool = False) -> str:
         body.append(_summary(report, method, report.memory_for(as_firmware)))
         if method is report.main:
             body += _verdicts(report)
-        body += [*_placement(method), *_speed(method), *_accuracy(method), _calling(method)]
+        body += [*_placement(method), *_speed(method), *stream_views.on_page(method)]
+        body += [*_accuracy(method), _calling(method)]
     body.append(_memory("Memory", report.memory))
     body += paragraphs(words.repeated_weights(report))
     if report.firmware:

@@ -6,7 +6,7 @@ from dataclasses import astuple, dataclass
 from rich.console import Console, RenderableType
 
 from armc.core.words import plural
-from armc.report import classes, words
+from armc.report import classes, stream_views, words
 from armc.report.accuracy import Accuracy
 from armc.report.model import EXACT_DB, Change, Comparison, MethodReport, Report, Undelegated
 from armc.report.terminal_parts import Bar, Lines, Styled, and_more, bar_chart, dim, heading, line, table, text
@@ -68,6 +68,7 @@ def _whole(view: _View, name: str) -> Lines:
         if not has_several_methods:
             yield from _memory(view)
         yield from _speed(view, method)
+        yield from stream_views.in_terminal(method)
         yield from _accuracy(view, method)
         yield from _layer_errors(view, method)
         yield from _advice(method)
