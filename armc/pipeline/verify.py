@@ -24,6 +24,7 @@ from armc.runtime.executor import Executor
 from armc.runtime.machine import load_methods
 from armc.schedule import Delegate, Schedule
 from armc.search.fitting_set import branch_tags
+from armc.streaming.reference import stream_results
 
 # In multiply-accumulates, of which the reference model does about half a billion in a second.
 WORK = 2_000_000_000
@@ -52,11 +53,14 @@ def affordable_samples(module: Module, npu_operations: int = 0) -> int:
 
 def float_results(source: Source, module: Module, samples: Samples | Sequence[Sample]) -> Iterator[list[Tensor]]:
     """What the user's own module gives for each sample, laid out as the program's outputs."""
+    if module.methods[0].stream and isinstance(samples, Samples):
+        yield from stream_results(source, module.methods[0], samples)
+        return
     starts = {0, *getattr(samples, "starts", ())}
     for index, sample in enumerate(samples):
         if index in starts:
             reference = source.original()
-            carried = {name: state.initial for name, state in module.states.items()}
+            carried = {name: state.initial_in_model_layout for name, state in module.states.items()}
         method, supply = module.method_for(sample), iter(sample)
         looped = dict(zip(method.loops.values(), method.states[len(method.states) - len(method.loops) :], strict=True))
         count = len(sample) + len(looped)
