@@ -11,7 +11,7 @@ from armc import native
 from armc.backends.delegates import find_converter
 from armc.frontend.model import Model
 from armc.options import Options
-from armc.pipeline import advice, limits, verify
+from armc.pipeline import advice, branches, limits, verify
 from armc.pipeline.assembling import Assembled, assemble, finish, price
 from armc.pipeline.choosing import Chosen, GatesOf, choose
 from armc.pipeline.journal import Journal
@@ -128,6 +128,8 @@ def _advise(prepared: Prepared, assembled: Assembled, options: Options, journal:
     if not is_search:
         journal.warnings += advice.poor_outputs(report, options)
     journal.warnings += advice.faulty_parts(report, options)
+    for method in report.methods:
+        journal.warnings += branches.path_warnings(method)
 
 
 def _trial(prepared: Prepared, options: Options) -> Report:
