@@ -56,6 +56,7 @@ class Vela:
     clock_hz: float
     weight_memory: str
     scratch_memory: str
+    weight_port: str  # "axi0", which leads to SRAM, or "axi1"
     # Only the U85 has these two. Its fast decoder reads larger weights; None leaves the choice to `compile`.
     fast_decoder: bool | None = None
     chaining: bool = True  # operations that are chained hand their results on inside the NPU, and run in no stripes
@@ -143,8 +144,11 @@ def configure(
     if arena_cache_size is not None and not 0 <= arena_cache_size <= _address_space(target.npu):
         raise UsageError(f"--arena-cache-size {arena_cache_size:,} is more than {target.name} can address")
 
+    def port_of(area: str) -> str:
+        return mode.get(f"{area}_mem_area", "Axi0").lower()
+
     def memory(area: str) -> str:
-        port = f"{mode.get(f'{area}_mem_area', 'Axi0').lower()}_port"
+        port = f"{port_of(area)}_port"
         if system.get(port) not in _MEMORIES:
             known = ", ".join(_MEMORIES)
             raise ArmcError(f"{name}: {system_config} needs {port} to be one of {known}, not {system.get(port)!r}")
@@ -169,7 +173,7 @@ def configure(
     cache_size = int(number(mode, "arena_cache_size")) if "arena_cache_size" in mode else None
     return Vela(
         target.name, target.npu, name, ini, system_config, memory_mode, optimise, arena_cache_size, cache_size,
-        number(system, "core_clock"), memory("const"), memory("arena"),
+        number(system, "core_clock"), memory("const"), memory("arena"), port_of("const"),
     )  # fmt: skip
 
 
