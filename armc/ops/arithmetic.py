@@ -470,6 +470,11 @@ def relu(x: Tensor) -> Tensor:
     return maximum(x, 0)
 
 
+@converts("relu6")
+def relu6(x: Tensor) -> Tensor:
+    return hardtanh(x, 0, 6)
+
+
 @converts("_prelu_kernel")
 def prelu(x: Tensor, slope: Tensor) -> Tensor:
     if isinstance(slope, Traced):
@@ -482,4 +487,4 @@ def prelu(x: Tensor, slope: Tensor) -> Tensor:
     return sign * torch.maximum(mirrored, slope * mirrored)
 
 
-declare("relu6 clip prelu glu lerp addcmul addcdiv true_divide", __name__)
+declare("clip prelu glu lerp addcmul addcdiv true_divide", __name__)

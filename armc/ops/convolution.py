@@ -36,6 +36,7 @@ class Conv(ChannelWise, Windowed):
     window: Window = Window()
     groups: int = 1
     coarse_steps: Tensor | None = None  # for each channel, where the user has rounded or clustered the weights
+    rounds_twice: bool = False  # as TensorFlow Lite's kernel does, so that a .tflite keeps its results to the bit
 
     def evaluate(self, x: Tensor) -> Tensor:
         top, bottom, left, right = self.window.pad
@@ -54,9 +55,10 @@ class Conv(ChannelWise, Windowed):
 
     def kernel(self, x: QParams, out: QParams) -> ConvParams:
         scales = None if self.scales is None else self.scales.numpy()
+        if scales is not None and x.dtype == "int8":
+            # A dead channel may come with so fine a scale that its bias nearly fills int32. The sum needs room too.
+            scales = np.maximum(scales, np.abs(self.bias.numpy()) / (x.scale * 2**30))
         kernel = rounded(self.weight.numpy(), self.bias.numpy(), x, out, scales)
-        if x.dtype == "int8" and np.abs(kernel.bias / kernel.scales).max() >= x.scale * 2**30:
-            raise Refusal("its bias does not fit int32 at the scales that the model came with")
         return replace(kernel, window=self.window, groups=self.groups)
 
     @property
@@ -79,6 +81,8 @@ class Conv(ChannelWise, Windowed):
             return self._on_power(ctx, x, node.qparams)
         x = multiplicand(x, node.inputs[0], self.reads_int16(ctx.target))
         kernel, unsigned = self.kernel(x.qparams, node.qparams), build.unsigned_source(x)
+        if self.rounds_twice and ctx.target.npu:  # elsewhere it would need an extension of TOSA
+            kernel = replace(kernel, rounds_twice=True)
         if unsigned and ctx.target.npu and build.viewed(x) not in ctx.choose.shared:
             return layer_of_unsigned(ctx, unsigned, x, kernel, functools.partial(self.emit, ctx), self.reads_padding)
         return self.emit(ctx, x, kernel)

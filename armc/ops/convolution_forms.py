@@ -102,7 +102,8 @@ def _fold(x: Value, kernel: ConvParams, axis: int, fold: int) -> tuple[Value, Co
 
     window = Window(changed(window.stride, 1), changed(window.pad, -first, after), changed(window.dilation, 1))
     scales, bias = np.tile(kernel.scales, at_once), np.tile(kernel.bias, at_once)
-    return build.pad(x, 1 + axis, 0, int(blocks * fold - size)), ConvParams(weight, scales, bias, kernel.out, window)
+    folded = replace(kernel, weight=weight, scales=scales, bias=bias, window=window)
+    return build.pad(x, 1 + axis, 0, int(blocks * fold - size)), folded
 
 
 def _width_folded(x: Value, kernel: ConvParams, fold: int) -> Value:

@@ -60,6 +60,7 @@ class ConvParams:
     out: QParams
     window: Window = Window()
     groups: int = 1
+    rounds_twice: bool = False
 
     @staticmethod
     def exact(
@@ -85,7 +86,10 @@ class ConvParams:
     def finish(self, sums: Value, x: Value) -> Value:
         if x.qparams.is_float:
             return sums
-        return build.rescale(sums, self.scales * x.qparams.scale / self.out.scale, self.out)
+        factors = self.scales * x.qparams.scale / self.out.scale
+        if self.rounds_twice and sums.dtype == "int32":  # TOSA has no double rounding from 48 bits
+            return build.rescale(sums, factors, self.out, rounds_twice=True)
+        return build.rescale(sums, factors, self.out)
 
 
 def weight_scales(weight: np.ndarray, bias: np.ndarray, x: QParams) -> np.ndarray:

@@ -106,6 +106,8 @@ def _sum(ctx: Lowering, x: Value, out: QParams) -> Value:
     height, width = _plane(x)
 
     def partial(count: int) -> QParams:
+        if x.dtype == "int8" and count * 255 < 2**15:
+            return QParams("int16", x.qparams.scale)  # which holds each such sum exactly
         return QParams.covering(count * x.qparams.bounds[0], count * x.qparams.bounds[1], "int16")
 
     def in_parts(x: Value) -> Value:

@@ -123,11 +123,11 @@ def scaled(x: Value, factor: float) -> Value:
     return relabel(x, replace(x.qparams, scale=x.qparams.scale * factor))
 
 
-def rescale(x: Value, factors: npt.ArrayLike, qparams: QParams) -> Value:
+def rescale(x: Value, factors: npt.ArrayLike, qparams: QParams, **attrs: bool) -> Value:
     array = np.atleast_1d(np.asarray(factors, np.float64))
     if np.all(array == array[0]):
-        return unary("RESCALE", x, qparams, factors=array[:1])
-    return Value("RESCALE", [x], qparams, factors=array)
+        return unary("RESCALE", x, qparams, factors=array[:1], **attrs)
+    return Value("RESCALE", [x], qparams, factors=array, **attrs)
 
 
 def requantize(x: Value, qparams: QParams) -> Value:

@@ -106,7 +106,7 @@ def _elementwise(*shapes: Shape, **_: Any) -> Shape:
 
 
 @operators(RESCALE=_every_pair("int8 int16 int32 int48", "int8 int16 int32") + " uint8>int8 uint8>int16 int8>uint8")
-def _rescale(x: Shape, *, factors: np.ndarray) -> Shape:
+def _rescale(x: Shape, *, factors: np.ndarray, rounds_twice: bool = False) -> Shape:
     require(len(factors) in (1, x[-1]), f"RESCALE has {len(factors)} factors for {x[-1]} channels")
     require(bool(np.all(np.isfinite(factors) & (factors >= 0))), "RESCALE factors must be finite and not negative")
     if factors.max() >= 2**28:

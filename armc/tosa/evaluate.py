@@ -57,6 +57,8 @@ def _rescale(node: Value, x: Values) -> Values:
     x, half = _centred(node, x), 1 << shifts - 1
     if node.inputs[0].dtype != "int48" and max(-x.min(), x.max() + 1) > half.min():
         _require(np.all((-half <= x) & (x < half)), "RESCALE overflows int32")
+    if node.attrs.get("rounds_twice"):
+        half = half + np.where(x < 0, -(2**30), 2**30) * (shifts > 31)
     x *= multipliers
     x += half
     x >>= shifts

@@ -138,5 +138,6 @@ class _Writer:
         scale32 = x.dtype != "int48"
         multipliers, shifts = fixed_points(node)
         operands = [self.constant(multipliers, "int32" if scale32 else "int16"), self.constant(shifts, "int8")]
-        arguments = (scale32, ts.RoundingMode.SINGLE_ROUND, len(shifts) > 1, x.dtype == "uint8", node.dtype == "uint8")
+        rounding = ts.RoundingMode.DOUBLE_ROUND if node.attrs.get("rounds_twice") else ts.RoundingMode.SINGLE_ROUND
+        arguments = (scale32, rounding, len(shifts) > 1, x.dtype == "uint8", node.dtype == "uint8")
         return [*operands, *self.zero_points(x, node)], arguments

@@ -59,6 +59,11 @@ def test_what_follows_a_short_last_axis_is_stored_densely():
     assert built.is_whole and built.snr_db > 40 and scratch(built) < 32 * 129 * 17
 
 
+def test_relu6_is_a_part_of_the_layer_before_it():
+    built = build(Function(lambda layer, x: F.relu6(layer(x)), nn.Linear(8, 8)), (4, 8))
+    assert built.is_whole and not built.operators["TABLE"] and built.snr_db > 30
+
+
 def test_slopes_over_one_take_one_maximum_too():
     model = nn.Sequential(nn.Conv2d(8, 16, 1), nn.PReLU(16), nn.Conv2d(16, 8, 3, padding=1))
     model[1].weight.data = torch.linspace(-1.5, 1.5, 16)
