@@ -50,16 +50,17 @@ def _layer_box(layer: Layer, x: int, y: int) -> Markup:
     )
 
 
-def memory_over_time(timed_layers: Sequence[tuple[Layer, int]], counted_in: str) -> Markup:
+def memory_over_time(timed_layers: Sequence[tuple[Layer, int]], counted_in: str, as_firmware: bool) -> Markup:
     total = sum(abs(cost) for _, cost in timed_layers)
-    peak = max(1, *(layer.sram_bytes or 0 for layer, _ in timed_layers))
+    peak = max(1, *(layer.sram_bytes_for(as_firmware) or 0 for layer, _ in timed_layers))
     left, bars = 80.0, []
     for layer, cost in timed_layers:
-        width, height = 900 * abs(cost) / total, 160 * (layer.sram_bytes or 0) / peak
+        in_use = layer.sram_bytes_for(as_firmware)
+        width, height = 900 * abs(cost) / total, 160 * (in_use or 0) / peak
         bars.append(
             tag(
                 "rect",
-                tag("title", f"{layer.name}: {words.size(layer.sram_bytes)}"),
+                tag("title", f"{layer.name}: {words.size(in_use)}"),
                 x=f"{left:.1f}",
                 y=f"{170 - height:.1f}",
                 width=f"{max(width - 1, 0.5):.1f}",

@@ -90,7 +90,8 @@ class Gates:
                 what += " as C"
             gate = _at_most(f"--max-{kind}", memory.bytes_in(kind), limit, what)
             if kind == "sram" and not gate.passed and gate.value is not None:
-                gate.message += _what_sets_sram(max(report.methods, key=lambda each: each.memory.sram_bytes or 0))
+                largest = max(report.methods, key=lambda method: method.memory.sram_bytes or 0)
+                gate.message += _what_sets_sram(largest, self.as_firmware)
             yield gate
         program_lies_in = report.memory.uses[0].memory
         if self.max_flash is not None and program_lies_in not in ("flash", None):
@@ -128,14 +129,25 @@ def _delegation(report: Report, method: MethodReport) -> Gate:
 
 
 def _cycle_gates(report: Report, limit: int) -> Iterator[Gate]:
+    has_npu = words.unit(report) != words.INTEGER_KERNELS
+
+    def cycles_of(method: MethodReport) -> int | None:
+        return method.npu_cycles if has_npu else method.cpu_cycles
+
+    what = "NPU cycles" if has_npu else "modelled cycles of the C"
     yield from _for_each(
-        report, report.methods, lambda method: _at_most("--max-cycles", method.npu_cycles, limit, "NPU cycles")
+        report, report.methods, lambda method: _at_most("--max-cycles", cycles_of(method), limit, what)
     )
-    counted = [method for method in report.methods if method.npu_cycles is not None]
-    on_cpu = sum(sum(method.cpu_operators.values()) for method in counted if not method.fully_delegated)
-    if on_cpu:
-        left_out = plural(on_cpu, "CPU operator")
-        report.warnings.append(f"--max-cycles counts the NPU's cycles alone, and leaves out {left_out}")
+    counted = [method for method in report.methods if cycles_of(method) is not None]
+    if has_npu:
+        on_cpu = sum(sum(method.cpu_operators.values()) for method in counted if not method.fully_delegated)
+        if on_cpu:
+            left_out = plural(on_cpu, "CPU operator")
+            report.warnings.append(f"--max-cycles counts the NPU's cycles alone, and leaves out {left_out}")
+    else:
+        unestimated = {kernel: 1 for method in counted for kernel in method.unestimated_kernels}
+        if unestimated:
+            report.warnings.append(f"--max-cycles leaves out {', '.join(unestimated)}, for which there is no estimate")
     for method in counted:
         for branch in method.branches:
             if branch.name == "loop":
@@ -217,12 +229,12 @@ def _at_most(flag: str, value: int | None, limit: int, what: str) -> Gate:
     return Gate(flag, value <= limit, limit, value, f"{value:,} {what}, {side} the limit of {limit:,}")
 
 
-def _what_sets_sram(method: MethodReport) -> str:
+def _what_sets_sram(method: MethodReport, as_firmware: bool) -> str:
     message = ""
     if method.is_least_sram:
         message += ". That is the least of any schedule that armc found"
-    peak = max(method.layers, key=lambda layer: layer.sram_bytes or 0, default=None)
-    if peak and peak.sram_bytes:
-        held = f"{peak.sram_bytes:,} bytes of {words.working_memory(method)}"
+    peak = max(method.layers, key=lambda layer: layer.sram_bytes_for(as_firmware) or 0, default=None)
+    if peak and peak.sram_bytes_for(as_firmware):
+        held = f"{peak.sram_bytes_for(as_firmware):,} bytes of {words.working_memory(method)}"
         message += f". The peak is at {peak.name} ({peak.operator}), with {held}"
     return message

@@ -45,10 +45,15 @@ class Layer:
     bound: str | None = None  # what most of its NPU cycles go to: "MACs", "weight fetch", "memory" or "elementwise"
     floor_cycles: int | None = None  # its multiply-accumulates, over those that the NPU does in a cycle
     steps: list[int] = field(default_factory=list)  # the places of its calls among the method's steps
+    cpu_cycles: int | None = None
+    c_sram_bytes: int | None = None  # of the plain C's arena, that is in use while it runs
 
     @property
     def name(self) -> str:
         return self.module or self.source or self.operator
+
+    def sram_bytes_for(self, as_firmware: bool) -> int | None:
+        return self.c_sram_bytes if as_firmware and self.c_sram_bytes is not None else self.sram_bytes
 
 
 @dataclass
@@ -129,6 +134,8 @@ class Delegate:
     checked_inputs: int | None = None  # on which its command stream gave the very bytes of its TOSA graph
     decoder_wait_cycles: int | None = None  # which Vela's total leaves out
     real_time: RealTime | None = None
+    cpu_cycles: int | None = None  # of the plain C, by Arm's timing tables and with no wait states
+    pte_instructions: int | None = None  # of the .pte, on ExecuTorch's runtime with CMSIS-NN
     floor_cycles: int | None = None
     cycles_by_use: dict[str, int] = field(default_factory=dict)  # under the names of a layer's bounds
 
@@ -207,7 +214,7 @@ class MethodReport(Facts):
     corrected_npu_cycles: int | None  # with the waits for the weight decoder
     floor_cycles: int | None
     npu_milliseconds: float | None
-    cpu_instructions: int | None  # an estimate for a core of the program's family; they are not cycles
+    cpu_instructions: int | None  # an estimate for the plain C, on a core of the program's family
     unestimated_kernels: dict[str, int]  # the calls that cpu_instructions leaves out
 
 

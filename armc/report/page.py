@@ -26,7 +26,7 @@ def html_page(report: Report, name: str, *, as_firmware: bool = False) -> str:
         body.append(_summary(report, method, report.memory_for(as_firmware)))
         if method is report.main:
             body += _verdicts(report)
-        body += [*_placement(method), *_speed(method), *stream_views.on_page(method)]
+        body += [*_placement(method), *_speed(method, as_firmware), *stream_views.on_page(method)]
         body += [*_accuracy(method), _calling(method)]
     body.append(_memory("Memory", report.memory))
     body += paragraphs(words.repeated_weights(report))
@@ -122,7 +122,7 @@ def _placement(method: MethodReport) -> Iterator[Markup]:
         yield section("Graph", legend, tag("div", charts.layer_graph(method.layers), class_="scroll"))
 
 
-def _speed(method: MethodReport) -> Iterator[Markup]:
+def _speed(method: MethodReport, as_firmware: bool) -> Iterator[Markup]:
     if method.branches:
         yield section("Branches", tag("p", words.paths(method)), table(("", "line", "cost"), words.branches(method)))
     counted_in, timed_layers = words.layer_costs(method)
@@ -140,7 +140,7 @@ def _speed(method: MethodReport) -> Iterator[Markup]:
         table(("layer", "operator", counted_in, "", "limited by" if method.delegates else ""), rows),
     )
     caption = tag("p", f"The {words.working_memory(method)} in use while each layer runs.")
-    yield section("Memory over time", caption, charts.memory_over_time(timed_layers, counted_in))
+    yield section("Memory over time", caption, charts.memory_over_time(timed_layers, counted_in, as_firmware))
 
 
 def _distinct_names(layers: Sequence[Layer]) -> list[str]:

@@ -188,6 +188,8 @@ def _estimate(view: _View, method: MethodReport) -> Lines:
     elif method.cpu_instructions is not None and not method.delegates:
         yield from heading("How fast?", words.sentence(words.instructions(method)))
         yield line(dim(words.basis_of_instructions(report, method)))
+        if words.speed_of_pte(method) and not view.as_firmware:
+            yield line(words.speed_of_pte(method))
     else:
         has_no_estimate = words.unit(report) == words.DELEGATE
         why = "there is no estimate for this target" if has_no_estimate else "this file does not hold the estimate"

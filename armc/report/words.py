@@ -136,21 +136,35 @@ def stream_check(method: MethodReport) -> str:
 
 
 def instructions(method: MethodReport) -> str:
-    return f"{'at least' if method.unestimated_kernels else 'about'} {method.cpu_instructions:,} instructions"
+    count = f"{method.cpu_instructions:,} instructions"
+    if method.cpu_cycles is not None:
+        count += f", {method.cpu_cycles:,} cycles"
+    return f"at least {count}" if method.unestimated_kernels else f"about {count}"
 
 
 def basis_of_instructions(report: Report, method: MethodReport) -> str:
     core = FITTED_CORES.get(report.core_family or "", "M")
-    basis = f"An estimate from QEMU's counts on a Cortex-{core}. Instructions are not cycles."
+    if method.cpu_cycles is None:
+        basis = f"An estimate from QEMU's counts on a Cortex-{core}. Instructions are not cycles."
+    else:
+        basis = f"For the C of --firmware. Cycles follow Arm's timings for a Cortex-{core}, with no wait states."
     if method.unestimated_kernels:
         basis += f" It leaves out {counted(method.unestimated_kernels)}."
     return basis
+
+
+def speed_of_pte(method: MethodReport) -> str:
+    if method.pte_instructions is None or method.cpu_cycles is None:
+        return ""
+    return f"The .pte takes about {method.pte_instructions:,} instructions on ExecuTorch's runtime, with CMSIS-NN."
 
 
 def layer_costs(method: MethodReport) -> tuple[str, list[tuple[Layer, int]]]:
     """What the layers' time is counted in, and those that have a count."""
     if method.delegates:
         return "cycles", [(layer, layer.npu_cycles) for layer in method.layers if layer.npu_cycles]
+    if method.cpu_cycles is not None:
+        return "cycles", [(layer, layer.cpu_cycles) for layer in method.layers if layer.cpu_cycles]
     return "instructions", [(layer, layer.cpu_instructions) for layer in method.layers if layer.cpu_instructions]
 
 
