@@ -18,12 +18,15 @@ from armc.firmware.header import c_header
 from armc.firmware.translation import footprint, translate
 from armc.options import Options
 from armc.pte import bundle, reader
+from armc.report import board_fit
 from armc.report.comparison import compare
 from armc.report.gates import Gates
 from armc.report.model import Report
 from armc.report.reading import report_of
 from armc.report.real_time import add_real_time
 from armc.targets import find_target
+from armc.targets.board import Board
+from armc.targets.board_files import find_board
 
 if TYPE_CHECKING:
     import torch
@@ -87,7 +90,7 @@ def compile(
     Args:
         module: the model, a program from `torch.export`, or the path of an ONNX or .tflite file.
         inputs: example inputs: a tensor, a tuple of them, or a dict of keyword inputs.
-        target: a name from `armc targets`.
+        target: a name from `armc targets`. With `board=`, it is that board's by default.
         methods: in place of `inputs`, example inputs for each of several methods. A sample is then a method's name
             and its inputs.
         calibration: samples, as an iterable, a function that returns one, or the path of a file or folder.
@@ -105,9 +108,9 @@ def compile(
         UsageError: the options are wrong.
         ArmcError: the model cannot be compiled. A failed gate raises nothing: see `report.gates`.
     """
-    if target is None:
-        raise UsageError("compile needs a target, such as target='ethos-u55-128'")
-    options.setdefault("int8", options.pop("int", not find_target(target).has_float))
+    if target is None and options.get("board") is None:
+        raise UsageError("compile needs a target or a board, such as target='ethos-u55-128'")
+    options.setdefault("int8", options.pop("int", target is None or not find_target(target).has_float))
     settings, gates = split_options(target=target, **options)
     older = read_older(against, gates)
 
@@ -189,7 +192,7 @@ def _require_c_form(data: bytes, report: Report) -> None:
 
 
 def _gated(report: Report, gates: Gates, older: Report | None) -> Report:
-    add_real_time(report)
+    add_real_time(report, report.board.core_mhz if report.board else None)
     if older:
         report.comparison = compare(older, report, gates.as_firmware)
     gates.apply(report)
@@ -213,4 +216,7 @@ def read_report(path: FilePath, *, against: FilePath | None = None, **gates: Any
     data = reader.load(path)
     report = report_of(data, str(path))
     report.firmware = footprint(data, report)
+    if limits.board:
+        board = limits.board if isinstance(limits.board, Board) else find_board(limits.board)
+        board_fit.move_to(report, board, as_firmware=limits.as_firmware)
     return _gated(report, limits, older)

@@ -32,9 +32,9 @@ from armc.core.words import plural, printable
 from armc.frontend.locate import ModelFile
 from armc.options import Options
 from armc.pte import reader
-from armc.report import words
+from armc.report import board_views, words
 from armc.report.console import print_table, say, working
-from armc.targets import TARGETS, find_target
+from armc.targets import TARGETS, board_files, find_target
 from armc.targets.vela import STOCK_CONFIG
 
 DONE, FAILED, WRONG_USAGE, GATE_FAILED, INTERRUPTED = 0, 1, 2, 3, 130
@@ -106,6 +106,7 @@ def compile_command(
             Path(given["config"] or STOCK_CONFIG),
             against,
             settings,
+            given["board"],
             given["plan"],
         ],
         outputs.folders,
@@ -172,7 +173,7 @@ def _tosa_files(program: api.Program, output: Path, options: Options) -> dict[Pa
 def report_command(program: Path, against: Path | None, settings: Path | None, **given: Any) -> int:
     """Report on PROGRAM, whoever compiled it."""
     outputs = Outputs.take_from(given)
-    files.check_outputs(outputs.paths, [program, against, settings], outputs.folders)
+    files.check_outputs(outputs.paths, [program, against, settings, given["board"]], outputs.folders)
     report = api.read_report(program, against=against, **given)
     outputs.write(report, reader.load(program), program, {})
     return GATE_FAILED if report.failed_gates else DONE
@@ -219,6 +220,19 @@ def targets_command() -> int:
     """List what armc can compile for."""
     rows = [(target.name, target.summary, target.npu.memory_mode if target.npu else "") for target in TARGETS]
     print_table(("target", "what it is", "memory mode"), rows)
+    return DONE
+
+
+@main.command("boards")
+@click.argument("name", required=False)
+def boards_command(name: str | None) -> int:
+    """List the boards that --board takes, or show the one named."""
+    if name is None:
+        rows = [board_views.summary(board_files.find_board(each)) for each in board_files.names()]
+        print_table(("board", "target", "what it is"), rows)
+    else:
+        board = board_files.find_board(name)
+        print_table(("board", printable(board.name)), board_views.details(board))
     return DONE
 
 

@@ -12,6 +12,8 @@ from numbers import Integral
 from armc.core.errors import ArmcError, UsageError, did_you_mean
 from armc.core.formats import Format
 from armc.targets import Core, Target, find_core, find_target
+from armc.targets.board import Board, Setup, set_up
+from armc.targets.board_files import find_board
 from armc.targets.vela import Vela, configure
 
 Path = str | os.PathLike[str]
@@ -70,7 +72,8 @@ def check_size(what: str, elements: int) -> None:
 class Options:
     """The keyword arguments of `armc.compile`. Each is the flag of the same name, which `docs/commands.md` explains."""
 
-    target: str
+    target: str = ""  # by default the board's
+    board: Board | Path | None = None
     int8: bool = False
     int16: bool = False
     fold_quantize: bool = True
@@ -104,6 +107,7 @@ class Options:
     trial: Callable[[str], None] = lambda outcome: None  # of each of a search's trials
 
     def __post_init__(self) -> None:
+        self._take_chips_from_board()
         target = self.resolved_target
         for name in ("int16_layer", "cpu_layer"):
             if isinstance(getattr(self, name), str):
@@ -134,6 +138,22 @@ class Options:
             parse_size(self.max_sram)
         self._check_search()
         _ = self.vela, self.core
+        if self.max_sram is None and self.setup:
+            object.__setattr__(self, "max_sram", self.setup.sram_bytes)
+
+    def _take_chips_from_board(self) -> None:
+        if self.board is None:
+            if not self.target:
+                raise UsageError("name a --board from `armc boards`, or a --target from `armc targets`")
+            return
+        board = self.board if isinstance(self.board, Board) else find_board(self.board)
+        object.__setattr__(self, "board", board)
+        object.__setattr__(self, "target", self.target or board.target)
+        target = self.resolved_target
+        if not (target.npu or target.core):
+            raise UsageError(f"--board is for Ethos-U and Cortex-M targets, and {target.name} is neither")
+        if target.npu:
+            object.__setattr__(self, "cpu", self.cpu or board.core)
 
     def _check_search(self) -> None:
         target, figure = self.resolved_target, self.minimize
@@ -178,10 +198,19 @@ class Options:
         return bool(self.core or (self.resolved_target.npu and not self.cpu))
 
     @functools.cached_property
+    def setup(self) -> Setup | None:
+        """The board, with these flags in place of its own settings."""
+        if not isinstance(self.board, Board):
+            return None
+        return set_up(self.board, self.resolved_target, *self._vela_flags)
+
+    @functools.cached_property
     def vela(self) -> Vela | None:
         if not self.resolved_target.npu:
             return None
+        return self.setup.vela if self.setup else configure(self.resolved_target, *self._vela_flags)
+
+    @property
+    def _vela_flags(self) -> tuple[Path | None, str | None, str | None, str, int | None]:
         cache = None if self.arena_cache_size is None else parse_size(self.arena_cache_size)
-        return configure(
-            self.resolved_target, self.config, self.system_config, self.memory_mode, self.optimise.capitalize(), cache
-        )
+        return self.config, self.system_config, self.memory_mode, self.optimise.capitalize(), cache

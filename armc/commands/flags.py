@@ -65,8 +65,17 @@ VERBOSE = _flag(
     callback=_remember_verbose,
 )
 
+_BOARD = _flag(
+    "--board",
+    "NAME",
+    "A board from `armc boards`, a .toml file of your own, or a .cbuild-mlops.yml. It sets the target, the clocks "
+    "and the memories, and the program has to fit them.",
+    type=PATH,
+)
+
 _TARGET = [
-    _flag("-t --target", "NAME", "The NPU or core, from `armc targets`.", required=True),
+    _BOARD,
+    _flag("-t --target", "NAME", "The NPU or core, from `armc targets`. [default: the board's]"),
     _flag("--int int8", "", "Quantize to 8 bits, and to 16 only where accuracy needs it."),
     _flag("--int16", "", "Quantize every activation to 16 bits. Weights stay in 8."),
     _flag("-o --output", "FILE", "The program to write. [default: MODEL.pte]"),
@@ -201,7 +210,7 @@ COMPILE = {
 
 REPORT = {
     "The report": _REPORT,
-    "Limits. One that is missed gives exit status 3": _GATES,
+    "Limits. One that is missed gives exit status 3": [_BOARD, *_GATES],
     "Files to write": _PROGRAM_FILES,
     "General": _GENERAL,
 }

@@ -15,6 +15,7 @@ from armc.pipeline import advice, branches, limits, verify
 from armc.pipeline.assembling import Assembled, assemble, finish, price
 from armc.pipeline.choosing import Chosen, GatesOf, choose
 from armc.pipeline.journal import Journal
+from armc.pipeline.placing import choose_with_place
 from armc.pipeline.preparing import Prepared, prepare, prepare_again
 from armc.pipeline.sample_facts import name_worst_samples, record_sample_facts
 from armc.pte import reader, writer
@@ -40,7 +41,7 @@ def compile_model(model: Model, options: Options, gates: Gates, gates_of: GatesO
     with native.helpers(), _reproducible_torch(), contextlib.ExitStack() as cleanup:
         cleanup.callback(journal.write_intermediates, model.remarks.note)
         prepared = prepare(model, options, journal, cleanup)
-        chosen = choose(prepared, options, gates, gates_of, journal)
+        chosen, options = choose_with_place(prepared, options, gates, gates_of, journal)
         assembled = _package(prepared, chosen, options, journal)
         test_vectors = TestVectors([], 0)
         if options.verify:

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 
 from armc.core.errors import UsageError
 from armc.core.words import plural
-from armc.options import parse_count, parse_number, parse_percent, parse_size
-from armc.report import words
+from armc.options import Path, parse_count, parse_number, parse_percent, parse_size
+from armc.report import board_fit, words
 from armc.report.accuracy import Accuracy
 from armc.report.model import Comparison, Gate, MethodReport, Report
+from armc.targets.board import Board
 
 _NO_LABELS = "there are no labels that fit. Give TestLabels, or use --min-agreement, which needs none"
 _NO_CLASSES = "no output has classes. Name their axis with --output-format NAME=classes=AXIS"
@@ -47,6 +48,7 @@ class Gates:
     min_agreement: float | None = None
     max_growth: float | None = None
     strict: bool = False
+    board: Board | Path | None = None  # the program has to fit the memories of the report's board
     as_firmware: bool = False  # the memory gates judge the C of --firmware
 
     def __post_init__(self) -> None:
@@ -64,10 +66,14 @@ class Gates:
         """Whether there is a limit on accuracy."""
         return any(limit is not None for limit in (self.min_snr, self.max_drop, self.min_agreement))
 
+    @property
+    def memory_limits(self) -> dict[str, int | None]:
+        return {"sram": self.max_sram, "dram": self.max_dram, "flash": self.max_flash}
+
     def apply(self, report: Report) -> None:
         if self.require_full_delegation:
             report.gates += _for_each(report, report.methods, lambda method: _delegation(report, method))
-        report.gates += self._memory_gates(report)
+        report.gates += [*self._board_gates(report), *self._memory_gates(report)]
         if self.max_cycles is not None:
             report.gates += _cycle_gates(report, self.max_cycles)
         report.gates += self._accuracy_gates(report)
@@ -80,9 +86,17 @@ class Gates:
             count = len(report.warnings)
             report.gates.append(Gate("--strict", not count, 0, count, plural(count, "warning")))
 
+    def _board_gates(self, report: Report) -> Iterator[Gate]:
+        if report.board:
+            report.board = board_fit.judged(report, report.board, self.memory_limits, as_firmware=self.as_firmware)
+        if report.board and self.board:
+            yield from board_fit.memory_gates(
+                report.board, self.memory_limits, _what_sets_sram(report, self.as_firmware)
+            )
+
     def _memory_gates(self, report: Report) -> Iterator[Gate]:
         memory = report.memory_for(self.as_firmware)
-        for kind, limit in (("sram", self.max_sram), ("dram", self.max_dram), ("flash", self.max_flash)):
+        for kind, limit in self.memory_limits.items():
             if limit is None:
                 continue
             what = f"bytes of {words.MEMORIES[kind]}"
@@ -90,8 +104,7 @@ class Gates:
                 what += " as C"
             gate = _at_most(f"--max-{kind}", memory.bytes_in(kind), limit, what)
             if kind == "sram" and not gate.passed and gate.value is not None:
-                largest = max(report.methods, key=lambda method: method.memory.sram_bytes or 0)
-                gate.message += _what_sets_sram(largest, self.as_firmware)
+                gate.message += _what_sets_sram(report, self.as_firmware)
             yield gate
         program_lies_in = report.memory.uses[0].memory
         if self.max_flash is not None and program_lies_in not in ("flash", None):
@@ -229,7 +242,8 @@ def _at_most(flag: str, value: int | None, limit: int, what: str) -> Gate:
     return Gate(flag, value <= limit, limit, value, f"{value:,} {what}, {side} the limit of {limit:,}")
 
 
-def _what_sets_sram(method: MethodReport, as_firmware: bool) -> str:
+def _what_sets_sram(report: Report, as_firmware: bool) -> str:
+    method = max(report.methods, key=lambda each: each.memory.sram_bytes or 0)
     message = ""
     if method.is_least_sram:
         message += ". That is the least of any schedule that armc found"

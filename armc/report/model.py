@@ -10,6 +10,7 @@ from armc.report.accuracy import POOR_DB as POOR_DB
 from armc.report.accuracy import Accuracy
 from armc.report.accuracy import OutputAccuracy as OutputAccuracy
 from armc.report.accuracy import TaskScore as TaskScore
+from armc.report.board import OnBoard
 from armc.report.inputs import FileReading
 from armc.report.streams import RealTime, Stream
 from armc.report.trades import Search, Traded
@@ -120,6 +121,7 @@ class System:
     clock_hz: float
     weight_memory: str
     scratch_memory: str
+    weight_port: str | None = None  # "axi0" or "axi1"
 
 
 @dataclass
@@ -264,6 +266,7 @@ class Report:
     comparison: Comparison | None = None
     firmware: Memory | None = None  # of the whole program as the C of --firmware, if it has that form
     notes: list[str] = field(default_factory=list)  # of what this run did with the samples
+    board: OnBoard | None = None
 
     @property
     def main(self) -> MethodReport:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from armc.report import charts, classes, stream_views, words
+from armc.report import board_views, charts, classes, stream_views, words
 from armc.report.accuracy import Accuracy
 from armc.report.markup import Markup, bar, paragraphs, section, table, tag
 from armc.report.model import Comparison, Layer, Memory, MethodReport, Report
@@ -26,6 +26,8 @@ def html_page(report: Report, name: str, *, as_firmware: bool = False) -> str:
         body.append(_summary(report, method, report.memory_for(as_firmware)))
         if method is report.main:
             body += _verdicts(report)
+            if report.board:
+                body.append(board_views.page_section(report.board, report.methods))
         body += [*_placement(method), *_speed(method, as_firmware), *stream_views.on_page(method)]
         body += [*_accuracy(method), _calling(method)]
     body.append(_memory("Memory", report.memory))

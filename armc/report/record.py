@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from armc.core.errors import ArmcError
 from armc.pte.flat import Damaged
 from armc.report import typed
+from armc.report.board import OnBoard
 from armc.report.model import Facts, System
 from armc.report.trades import Traded
 from armc.schedule import Schedule, Tensor
@@ -29,6 +30,7 @@ class Record:
     methods: list[Facts]
     warnings: list[str]
     traded: Traded | None = None
+    board: OnBoard | None = None
 
 
 def encode(record: Record) -> bytes:

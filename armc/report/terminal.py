@@ -6,7 +6,7 @@ from dataclasses import astuple, dataclass
 from rich.console import Console, RenderableType
 
 from armc.core.words import plural
-from armc.report import classes, stream_views, words
+from armc.report import board_views, classes, stream_views, words
 from armc.report.accuracy import Accuracy
 from armc.report.model import EXACT_DB, Change, Comparison, MethodReport, Report, Undelegated
 from armc.report.terminal_parts import Bar, Lines, Styled, and_more, bar_chart, dim, heading, line, table, text
@@ -86,7 +86,7 @@ def _whole(view: _View, name: str) -> Lines:
 
 
 def _title(report: Report, name: str) -> RenderableType:
-    facts = [report.target, report.precision]
+    facts = [report.board.name if report.board else None, report.target, report.precision]
     if report.core_family:
         facts.append(f"for {report.core_family} cores only")
     return text((name, "bold"), "  ", (", ".join(fact for fact in facts if fact), "cyan"))
@@ -142,11 +142,16 @@ def _memory(view: _View) -> Lines:
     report = view.report
     memory = report.memory_for(view.as_firmware)
     totals = words.totals(memory)
-    yield from heading("Does it fit?", words.sentence(f"{totals}, as plain C" if view.as_firmware else totals))
+    if report.board:
+        yield from board_views.fit(report.board)
+    else:
+        yield from heading("Does it fit?", words.sentence(f"{totals}, as plain C" if view.as_firmware else totals))
     rows = []
     for use in memory.uses:
         size = "unknown" if use.bytes is None else f"{use.bytes:,} B"
         where = words.MEMORIES.get(use.memory or "", "unknown")
+        if report.board:
+            where = report.board.memory_of(use.name).name
         meaning = _MEMORY_USES.get(use.name, "")
         if use.name == "program" and report.record_bytes:
             meaning = f"{words.size(report.record_bytes)} less with --strip"
@@ -160,6 +165,7 @@ def _memory(view: _View) -> Lines:
 
 def _speed(view: _View, method: MethodReport) -> Lines:
     yield from _estimate(view, method)
+    yield from board_views.cpu_time(view.report.board, method)
     if view.verbose and not view.as_firmware:
         yield line(dim(f"ExecuTorch's runtime copies {method.cpu_copy_bytes:,} B on each call."))
     if method.branches:
