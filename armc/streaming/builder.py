@@ -3,39 +3,24 @@ the inputs computes those that are new and takes the others from state."""
 
 import itertools
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from armc.core.dag import Graph, ordered
-from armc.ir.graph import Input, Node, constant, node_of, tensor_of
+from armc.ir.graph import Input, Node, Scaling, constant, node_of, tensor_of
 from armc.ops.tracing import Tracer
 from armc.ops.transposes import Permute
 from armc.ops.views import Reshape
 from armc.ops.whole_recurrent import Recurrent
 from armc.streaming.frames import Piece, gathered, joined, resized, sliced
+from armc.streaming.history import StreamState
 from armc.streaming.rules import FrameByFrame, Recurring, Rule, Want
 from armc.streaming.timelines import PADDING, Timelines
 
 # A layer that would compute more of the frames than this computes them all, and keeps none.
 _WORTH_KEEPING = 0.75
-
-
-@dataclass
-class StreamState:
-    """What the calls hand on."""
-
-    names: set[str]  # that are taken
-    reads: list[Node] = field(default_factory=list)
-    writes: dict[Node, Node] = field(default_factory=dict)
-
-    def new(self, stem: str, initial: Tensor) -> Node:
-        numbered = (f"{stem}_{number}" for number in itertools.count(2))
-        name = next(name for name in itertools.chain([stem], numbered) if name not in self.names)
-        self.names.add(name)
-        self.reads.append(Node(Input(name), (), initial.contiguous().clone()))
-        return self.reads[-1]
 
 
 @dataclass(frozen=True)
@@ -73,6 +58,18 @@ def _work_in_window(asked: set[int], steady: range, step: int) -> _Work:
     return _Work([run for run in (early, late) if run], kept)
 
 
+def _share_scale(tensors: Sequence[Node]) -> None:
+    """Frames are then rounded once, when they are computed, however they are kept and joined."""
+    makers = []
+    for tensor in (tensor for tensor in tensors if tensor.is_float):
+        while tensor.op.scaling in (Scaling.PICK, Scaling.BLEND):
+            tensor = tensor.inputs[0]
+        makers.append(tensor)
+    tie = next((maker.tie for maker in makers if maker.tie), object())
+    for maker in makers:
+        maker.tie = maker.tie or tie
+
+
 class Builder:
     """For one reading of the graph: within a window, or on a recording."""
 
@@ -104,6 +101,7 @@ class Builder:
         for node, work in self._work.items():
             if work.kept:
                 self._write_history(node, work.kept)
+                _share_scale([piece.tensor for piece in self._pieces[node]])
         return outputs
 
     def _step(self, node: Node) -> int:
@@ -164,8 +162,7 @@ class Builder:
         self._attributed(piece.tensor, node)
         self._pieces[node] = [piece]
         if work.kept:
-            past = self.state.new(f"{self._name_for(node)}.past", self._first_history(node, piece.axis, work.kept))
-            self._pieces[node].append(Piece(past, piece.axis, work.kept))
+            self._pieces[node].append(self._read_history(node, piece.axis, work.kept))
         if node in self.timelines.reasons:
             self.recomputed[node] = self.timelines.reasons[node], 1.0
         elif self.timelines.has_ends and sum(map(len, work.computed)) > self._step(node):
@@ -211,6 +208,10 @@ class Builder:
         if len(set(frames)) == len(frames):
             pieces.append(Piece(tensor, pieces[0].axis, frames))
         return tensor
+
+    def _read_history(self, node: Node, axis: int, kept: range) -> Piece:
+        name, initial = self._name_for(node), self._first_history(node, axis, kept)
+        return Piece(self.state.new(f"{name}.past", initial), axis, kept)
 
     def _write_history(self, node: Node, kept: range) -> None:
         step = self._step(node)

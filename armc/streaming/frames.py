@@ -47,8 +47,9 @@ def _run(places: dict[int | None, int], frames: Sequence[int]) -> range:
         return range(0)
     start = places[frames[0]]
     step = 1
-    if len(frames) > 2 and frames[1] - frames[0] == frames[2] - frames[1] > 0:
-        step = frames[1] - frames[0]
+    first = [places[frame] for frame in frames[:3] if frame in places]
+    if len(first) == 3 and first[1] - first[0] == first[2] - first[1] > 0 and frames[1] > frames[0] + 1:
+        step = first[1] - first[0]
     count = 1
     while count < len(frames) and places.get(frames[count]) == start + count * step:
         count += 1

@@ -23,6 +23,10 @@ from armc.ops.transposes import Permute
 from armc.ops.views import Reshape
 from armc.ops.whole_recurrent import Recurrent
 from armc.streaming.frames import Piece, joined, resized, sliced
+from armc.targets import Target
+
+# Each tap is a copy of its own, and below this an NPU is quicker at one copy of all the frames between them.
+_LEAST_DILATION_ON_AN_NPU = 32
 
 
 @dataclass(frozen=True)
@@ -208,6 +212,30 @@ class Sliding(Rule):
 
 
 @dataclass(frozen=True)
+class Dilated(Sliding):
+    """A convolution whose taps lie further apart than the new frames reach. It reads only the frames at its taps."""
+
+    dilation: int = 1
+
+    def _taps(self, runs: Sequence[range], *, has_ends: bool) -> list[int] | None:
+        read = self.reach.of(runs[0])
+        if len(runs) > 1 or len(runs[0]) >= self.dilation or len(self._within(read, has_ends=has_ends)) < len(read):
+            return None
+        return [start + frame for start in read[:: self.dilation] for frame in range(len(runs[0]))]
+
+    def wants(self, runs: Sequence[range], *, has_ends: bool) -> list[Want]:
+        taps = self._taps(runs, has_ends=has_ends)
+        return [Want(*self._source, taps)] if taps else super().wants(runs, has_ends=has_ends)
+
+    def compute(self, runs: Sequence[range], operands: Sequence[Node], *, has_ends: bool) -> Piece:
+        if not self._taps(runs, has_ends=has_ends):
+            return super().compute(runs, operands, has_ends=has_ends)
+        op: Any = _with_padding(self.node.op, self.axis, 0, 0)
+        window = replace(op.window, dilation=resized(op.window.dilation, self.axis - 1, len(runs[0])))
+        return Piece(replace(op, window=window).on(*operands), self.axis, runs[0])
+
+
+@dataclass(frozen=True)
 class Spreading(Rule):
     """It makes several frames of each: a transposed convolution, an upsampling, or frames laid end to end."""
 
@@ -243,7 +271,7 @@ def _with_padding(op: Any, axis: int, before: int, after: int) -> Op:
     return changed
 
 
-def rule_for(node: Node, axes: Mapping[Node, int]) -> Rule | None:
+def rule_for(node: Node, axes: Mapping[Node, int], target: Target) -> Rule | None:
     """`axes` gives the axis of time of the operands that have one. None: the node works across time, or may."""
     op = node.op
     source, axis = next(iter(axes.items()))
@@ -260,7 +288,12 @@ def rule_for(node: Node, axes: Mapping[Node, int]) -> Rule | None:
         return FrameByFrame(node, 1, axes) if is_lookup else None
     if isinstance(op, Recurrent):
         return _recurrent(node, op, axes)
-    return _of_one_operand(node, source, axis)
+    rule = _of_one_operand(node, source, axis)
+    if isinstance(rule, Sliding) and isinstance(op, Conv) and op.window.stride[axis - 1] == 1:
+        dilation = op.window.dilation[axis - 1]
+        if dilation >= (_LEAST_DILATION_ON_AN_NPU if target.npu else 2):
+            return Dilated(node, axis, rule.along, rule.reach, dilation)
+    return rule
 
 
 def _of_one_operand(node: Node, source: Node, axis: int) -> Rule | None:

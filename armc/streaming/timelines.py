@@ -21,6 +21,7 @@ from armc.ir.graph import Node
 from armc.ops.movement import Expand
 from armc.report.streams import StreamedInput
 from armc.streaming.rules import FrameByFrame, Picking, Recurring, Rule, rule_for
+from armc.targets import Target
 
 ACROSS_TIME = "it works across time"
 RESTARTS = "its state starts anew with each window"
@@ -49,7 +50,9 @@ class Timelines:
         return node in self.of or node in self.reasons
 
 
-def follow_time(graph: Graph[Node], inputs: Mapping[Node, StreamedInput], *, has_ends: bool) -> Timelines:
+def follow_time(
+    graph: Graph[Node], inputs: Mapping[Node, StreamedInput], target: Target, *, has_ends: bool
+) -> Timelines:
     """The axes of `inputs` are the graph's."""
     found = Timelines(has_ends)
     for node, streamed in inputs.items():
@@ -57,16 +60,16 @@ def follow_time(graph: Graph[Node], inputs: Mapping[Node, StreamedInput], *, has
         found.of[node] = Timeline(streamed.axis, Fraction(streamed.step), steady)
     for node in graph.nodes():
         if any(map(found.is_reached, node.inputs)):
-            reason = _follow(node, found)
+            reason = _follow(node, found, target)
             if reason:
                 found.reasons[node] = reason
     return found
 
 
-def _follow(node: Node, found: Timelines) -> str | None:
+def _follow(node: Node, found: Timelines, target: Target) -> str | None:
     """Gives the node its rule and its timeline, or else the reason why it has none."""
     axes = {x: found.of[x].axis for x in node.inputs if x in found.of}
-    rule = rule_for(node, axes) if axes else None
+    rule = rule_for(node, axes, target) if axes else None
     # The short parts that pad a long one need no timeline.
     needed = rule.along if rule and not isinstance(rule, FrameByFrame) else node.inputs
     if any(x in found.reasons for x in needed):

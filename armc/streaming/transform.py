@@ -16,8 +16,9 @@ from armc.ops.whole_recurrent import unroll_recurrent_layers
 from armc.options import Options
 from armc.readers.source import Source
 from armc.report.streams import RecomputedLayer, Stream, StreamedInput, StreamedOutput
-from armc.streaming.builder import Builder, StreamState
+from armc.streaming.builder import Builder
 from armc.streaming.frames import sliced
+from armc.streaming.history import StreamState
 from armc.streaming.outputs import Growth, growth_by_shape, output_growth
 from armc.streaming.request import streamed_inputs, with_time_axes
 from armc.streaming.rules import Want
@@ -42,8 +43,11 @@ def _stream_method(method: Method, inputs: Sequence[StreamedInput], source: Sour
         for port, node in zip(method.inputs, graph.inputs, strict=True)
         if port.name in by_name
     }
-    _reduce_each_frame_first(graph, follow_time(graph, streamed, has_ends=True), tracer.target)
-    in_window, on_recording = follow_time(graph, streamed, has_ends=True), follow_time(graph, streamed, has_ends=False)
+    _reduce_each_frame_first(graph, follow_time(graph, streamed, tracer.target, has_ends=True), tracer.target)
+    in_window, on_recording = (
+        follow_time(graph, streamed, tracer.target, has_ends=True),
+        follow_time(graph, streamed, tracer.target, has_ends=False),
+    )
     _check_step(inputs[0], [*(x for x in in_window.of.values() if x.steady), *_before(graph.outputs, on_recording)])
 
     growths = output_growth(source, method, inputs)

@@ -14,9 +14,9 @@ from armc.pipeline.preparing import prepare
 from tests.support import TOSA_FP, Function
 
 
-def float_stream(model, examples, stream, **options):
+def float_stream(model, examples, stream, target=TOSA_FP, **options):
     """The float graph of one call."""
-    options = Options(TOSA_FP, stream=stream, **options)
+    options = Options(target, int8=target != TOSA_FP, stream=stream, **options)
     with contextlib.ExitStack() as files, torch.no_grad():
         return prepare(Model.of(model.eval(), examples), options, Journal(options), files).module
 
@@ -61,7 +61,7 @@ def over_time(recurrent):
 
 
 def mean_over_time():
-    return Function(lambda x: x.flatten(2).mean(2) if x.dim() == 3 else x.mean((2, 3)))
+    return Function(lambda x: x.mean(tuple(range(2, x.dim()))))
 
 
 def unet():
