@@ -34,7 +34,8 @@ def read_settings(
         if key not in known:
             hint = " Flags go at the top of the file, in no section." if isinstance(value, dict) else ""
             raise UsageError(f"{path}: there is no flag {written}.{did_you_mean(key, known)}{hint}")
-        if option := own.get(key):
+        option = own.get(key)
+        if option:
             if option.name in defaults:
                 raise UsageError(f"{path}: {written} sets a flag that is set already")
             try:

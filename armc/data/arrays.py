@@ -36,7 +36,8 @@ class StoredArray:
     def _read(self, offset: int, shape: tuple[int, ...]) -> np.ndarray:
         self.stream.seek(self.start + offset)
         size = math.prod(shape) * self.dtype.itemsize
-        if len(data := self.stream.read(size)) < size:
+        data = self.stream.read(size)
+        if len(data) < size:
             raise ValueError("it is cut short")
         return np.frombuffer(data, self.dtype).reshape(shape)
 

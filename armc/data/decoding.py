@@ -52,7 +52,8 @@ class Decoder:
         if may_be_sound and self._is_pcm(slot):
             found.full_scale = _PCM
         has_pixels = slot.name in self._pixel_ranges or pixels.is_picture(slot.shape)
-        if has_pixels and slot.dtype.is_floating_point and (known := self._pixel_range(slot)):
+        known = self._pixel_range(slot) if has_pixels and slot.dtype.is_floating_point else None
+        if known:
             pixel_range = pixels.UNIT if slot.format.normalises else known[0]  # which the program normalises itself
             found.pixel_mean, found.pixel_std = list(pixel_range.mean or [0.0]), list(pixel_range.std or [1.0])
         return found

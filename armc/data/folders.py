@@ -44,7 +44,8 @@ def sample_files(folder: Path, shown: Path, remarks: Remarks, *, any_kind: bool)
         chosen = [path for path in visible if path.suffix.lower() in TABLES]
     if any_kind and not chosen:
         chosen = [path for path in visible if path.stem.upper() not in ("README", "LICENSE")]
-    if links := [path for path in links if not _is_hidden(path)]:
+    links = [path for path in links if not _is_hidden(path)]
+    if links:
         message = f"passed over {listed(links)} in {shown}: links to folders, and broken links, are not followed"
         if not chosen:
             raise ArmcError(message)
@@ -53,7 +54,8 @@ def sample_files(folder: Path, shown: Path, remarks: Remarks, *, any_kind: bool)
         others = f"holds no arrays, pictures, sound or tables, only {listed(files)}"
         raise ArmcError(f"{shown} {others if files else 'is empty'}")
     strays = sorted(set(files) - set(chosen), key=_natural)
-    if unread := [path for path in strays if not _is_hidden(path) and path.suffix.lower() not in _PAPERWORK]:
+    unread = [path for path in strays if not _is_hidden(path) and path.suffix.lower() not in _PAPERWORK]
+    if unread:
         remarks.warn(f"passed over {listed(unread)} in {shown}: armc does not read such files")
     elif strays:
         remarks.note(f"passed over {listed(strays)} in {shown}: not sample files")
@@ -74,7 +76,8 @@ def with_classes(
         if len(subfolders) > 1:
             break
         root /= subfolders[0]  # such as the one at the top of a zip
-    if strays := sorted(set(files) - set(inside), key=_natural):
+    strays = sorted(set(files) - set(inside), key=_natural)
+    if strays:
         remarks.warn(f"passed over {listed(strays)} in {shown}: in no class's subfolder, and so with no label")
     return subfolders, {file: file.relative_to(root).parts[0] for file in inside}
 

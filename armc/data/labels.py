@@ -60,7 +60,8 @@ def words_in(samples: Samples) -> set[str]:
 def number_words(samples: Samples, classes: Sequence[str]) -> None:
     numbers = {name.casefold(): number for number, name in enumerate(classes)}
     spelled = {word.casefold(): word for word in sorted(words_in(samples))}
-    if unknown := sorted(word for folded, word in spelled.items() if folded not in numbers):
+    unknown = sorted(word for folded, word in spelled.items() if folded not in numbers)
+    if unknown:
         raise ArmcError(f"the label {unknown[0]!r} is none of the classes that label= lists: {', '.join(classes)}")
     samples.labels = [
         torch.tensor([numbers[word.casefold()] for word in np.atleast_1d(label)]) for label in samples.labels

@@ -32,7 +32,8 @@ def range_of_real_picture(slot: Slot) -> Format | None:
     if slot.example is None or len(slot.example.unique()) < 4:
         return None
     for usual in _USUAL:
-        if (guess := replace(slot, format=usual)).channel_axis >= 0:
+        guess = replace(slot, format=usual)
+        if guess.channel_axis >= 0:
             pixels = 255 * (slot.example * guess.per_channel(usual.std, 1) + guess.per_channel(usual.mean, 0))
             if (pixels - pixels.round().clamp(0, 255)).abs().max() < 0.01:
                 return usual
@@ -42,7 +43,8 @@ def range_of_real_picture(slot: Slot) -> Format | None:
 def range_of_example(slot: Slot) -> Format | None:
     if slot.example is None or is_blank(slot):
         return None
-    if usual := range_of_real_picture(slot):
+    usual = range_of_real_picture(slot)
+    if usual:
         return usual
     low, high = map(float, torch.aminmax(slot.example))
     if low >= 0 and high <= 1:
@@ -65,9 +67,11 @@ def known_range(slot: Slot) -> tuple[Format, str] | None:
         return Format(mean=slot.format.mean, std=slot.format.std), ""
     if has_large_range(slot.format):
         return BYTES, " like the format's scale"
-    if found := range_of_real_picture(slot):
+    found = range_of_real_picture(slot)
+    if found:
         return found, " like the example input"
-    if found := range_of_example(slot):
+    found = range_of_example(slot)
+    if found:
         return found, " like the example input, which is no real picture. Was the model trained on that range?"
     return (UNIT, "") if slot.format.dtype == "uint8" else None
 

@@ -176,7 +176,8 @@ class Reader:
             )
 
     def _is_row_of_batch(self, content: Any) -> bool:
-        if len(self.slots) != 1 or len(shape := self.slots[0].shape) < 2 or shape[0] == 1:
+        shape = self.slots[0].shape if len(self.slots) == 1 else ()
+        if len(shape) < 2 or shape[0] == 1:
             return False
         return isinstance(content, ARRAYS) and tuple(content.shape) == shape[1:]
 
@@ -260,7 +261,8 @@ class Reader:
                 order = ", ".join(f"{key} as {slot.name}" for key, slot in zip(arrays, self.slots, strict=False))
                 self.remarks.warn(f"the keys of {where.partition('[')[0]} name no input, so armc took {order}")
             yield from self._cut(self._without_state(_arrays(rest)), label, where)
-        if unused := [key for key in unused if len(arrays[key].shape) > 1]:
+        unused = [key for key in unused if len(arrays[key].shape) > 1]
+        if unused:
             self.remarks.warn(f"passed over the arrays {listed(unused)} in {where.partition('[')[0]}")
 
     def _fits(self, value: Any) -> bool:

@@ -25,7 +25,8 @@ def check_pixel_range(samples: Samples, kind: str) -> Iterator[str]:
     for index, slot in enumerate(samples.slots):
         if not slot.dtype.is_floating_point or not pixels.is_picture(slot.shape):
             continue
-        if not (wanted := pixels.range_of_example(slot)) or slot.example is None:
+        wanted = pixels.range_of_example(slot)
+        if not wanted or slot.example is None:
             continue
         lows, highs = zip(*(map(float, sample[index].aminmax()) for sample in samples), strict=True)
         low, high = min(lows), max(highs)
@@ -61,7 +62,8 @@ def calibration_warnings(samples: Samples) -> Iterator[str]:
         yield f"all {len(samples):,} calibration samples are equal: {cause}"
         return
     for slot, ends in zip(samples.slots, _extremes(samples), strict=True):
-        if slot.dtype.is_floating_point and not slot.is_mask and (wild := _wild_sample(slot, ends)):
+        wild = _wild_sample(slot, ends) if slot.dtype.is_floating_point and not slot.is_mask else None
+        if wild:
             yield wild
 
 

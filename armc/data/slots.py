@@ -114,6 +114,18 @@ def is_transposed(array: Any, slot: Slot) -> bool:
     return all(_step(tuple(array.shape), each.shape) is None for each in _of_each_length(array, slot))
 
 
+def _layouts(slot: Slot, dtype: str) -> list[tuple[tuple[int, ...], bool]]:
+    """The shapes in which an array may hold a sample, the likeliest first, and whether each has its channels last."""
+    own, last = (slot.shape, False), (_channels_last(slot.shape), len(slot.shape) > 2)
+    if slot.format.nhwc and dtype == "uint8" and slot.dtype.is_floating_point:
+        layouts = [last, own]  # a camera's bytes
+    elif slot.format.nhwc or len(slot.shape) == 3 or _without_channel(slot.shape):
+        layouts = [own, last]
+    else:
+        layouts = [own]
+    return layouts + [(shape, False) for shape in _without_channel(slot.shape)]
+
+
 def split(array: Any, slot: Slot, where: str) -> Iterator[tuple[Tensor, slice | None]]:
     """Tensors of the slot's shape and the array's type, each with the rows that it came from, unless from all."""
     array = array if isinstance(array, ARRAYS) else np.asarray(array)
@@ -121,15 +133,11 @@ def split(array: Any, slot: Slot, where: str) -> Iterator[tuple[Tensor, slice | 
     holds = f"{where} holds {describe(found, array.dtype)}, and the model takes {slot}"
     slot = next((each for each in _of_each_length(array, slot) if _fits_as_it_is(found, each)), slot)
     last = _channels_last(slot.shape)
-    layouts = [slot.shape]
-    if slot.format.nhwc and type_name(array.dtype) == "uint8" and slot.dtype.is_floating_point:
-        layouts = [last, slot.shape]  # a camera's bytes
-    elif slot.format.nhwc or len(slot.shape) == 3:
-        layouts.append(last)
-    if bare := _without_channel(slot.shape):
-        layouts += [last, *bare]
-    shape, step = next(((each, n) for each in layouts if (n := _step(found, each)) is not None), (None, 0))
-    if shape is None:
+    for shape, has_channels_last in _layouts(slot, type_name(array.dtype)):  # noqa: B007
+        step = _step(found, shape)
+        if step is not None:
+            break
+    else:
         if _step(found, last) is not None:
             fix = f"Transpose it, or pass --input-format {slot.name}=nhwc" if len(last) == 4 else "Transpose it"
             raise Misfit(f"{holds}.\nIt looks channels-last. {fix}.")
@@ -140,7 +148,7 @@ def split(array: Any, slot: Slot, where: str) -> Iterator[tuple[Tensor, slice | 
         if step and len(tensor) < step:  # a last, short batch is filled up with its own rows
             tensor = tensor[torch.arange(step) % len(tensor)]
         tensor = tensor.reshape(shape)
-        yield (tensor.movedim(-1, 1) if shape is last and len(last) > 2 else tensor).reshape(slot.shape), rows
+        yield (tensor.movedim(-1, 1) if has_channels_last else tensor).reshape(slot.shape), rows
 
 
 def _as_tensor(array: Any, holds: str) -> Tensor:

@@ -88,6 +88,8 @@ class Table:
     def _bad_cell(self, row: Row, column: int) -> ArmcError:
         cell = row.cells[column]
         fault = f"holds {cell[:40]!r}, which is no number" if cell else "is empty"
+        if _NUMBER.fullmatch(re.sub(r"[.,\s']", "", cell)):
+            fault += ": save it with no thousands separator"
         return ArmcError(f"{self.where}, line {row.line}: the column {self.names[column]} {fault}")
 
 
@@ -144,7 +146,7 @@ def _rows(text: str, delimiter: str, where: str, most: int | None = None) -> lis
     has_begun = False
     try:
         for raw in reader:
-            cells = [cell.strip().removesuffix(";") for cell in raw]
+            cells = [cell.strip().removesuffix(";").replace("\N{MINUS SIGN}", "-") for cell in raw]
             while cells and not cells[-1]:
                 cells.pop()
             is_comment = bool(cells) and cells[0].startswith("#")

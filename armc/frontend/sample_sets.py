@@ -72,7 +72,8 @@ def _number_words(sets: SampleSets, classes: Sequence[str]) -> None:
     """In sorted order, unless the classes are given. The tests may lack some of the calibration samples' words."""
     words: dict[str, str] = {}
     for samples in dict.fromkeys([sets.calibration, sets.tests]):
-        if own := labels.words_in(samples):
+        own = labels.words_in(samples)
+        if own:
             words = {word.casefold(): word for word in sorted(own)} | words
             labels.number_words(samples, classes or sorted(words.values()))
 

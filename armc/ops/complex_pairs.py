@@ -146,7 +146,12 @@ def _total(*terms: tuple[int, Any]) -> Any:
     for sign, term in terms:
         if isinstance(term, Tensor) or term:
             is_first = not isinstance(total, Tensor) and not total
-            total = term if is_first and sign > 0 else total + term if sign > 0 else total - term
+            if sign < 0:
+                total = total - term
+            elif is_first:
+                total = term
+            else:
+                total = total + term
     return total
 
 

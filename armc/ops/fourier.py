@@ -127,7 +127,8 @@ def _wide_signal(x: Tensor) -> Tensor:
     """Quiet sound needs 16 bits from the microphone on: through framing, gains, masks and filters of one channel."""
     stack, done = [node_of(x)], set[Node]()
     while stack:
-        if (node := stack.pop()) not in done and node.is_float and not node.is_constant:
+        node = stack.pop()
+        if node not in done and node.is_float and not node.is_constant:
             done.add(node.hinted(min_bits=16))
             is_filter = isinstance(node.op, Conv) and len(node.op.weight) == node.inputs[0].shape[-1] == 1
             is_linear = is_filter or isinstance(node.op, (Add, Sub, Mul, Affine))
@@ -178,10 +179,6 @@ def complex_to_real(_: Any, z: Tensor, dims: Sequence[int], normalization: int, 
     return _to_real(z.movedim(dims[-1], -1), points, _gain(points, normalization)).movedim(-1, dims[-1])
 
 
-def _named(func_args: Sequence[Any], kwargs: dict[str, Any], names: str) -> dict[str, Any]:
-    return dict(zip(names.split(), func_args, strict=False)) | kwargs
-
-
 def _window(window: Tensor | None, length: int | None, points: int) -> Tensor:
     if isinstance(window, Traced):
         raise Untraceable("its window is computed from the model's inputs: keep it in a buffer")
@@ -219,7 +216,8 @@ def stft(
     x: Tensor, points: int, hop: Any = None, length: Any = None, window: Any = None, *rest: Any, **named: Any
 ) -> Tensor:
     is_centring = len(rest) > 1 and isinstance(rest[1], str)  # torch.stft pads by itself, and calls the other overload
-    options = _named(rest, named, "center pad_mode " * is_centring + "normalized onesided return_complex")
+    names = ["normalized", "onesided", "return_complex"]
+    options = dict(zip(["center", "pad_mode", *names] if is_centring else names, rest, strict=False)) | named
     if options.get("center"):
         x = F.pad(x.unsqueeze(-2), (points // 2, points // 2), options.get("pad_mode", "reflect")).squeeze(-2)
     window = _window(window, length, points) * _gain(points, bool(options.get("normalized")))
@@ -256,7 +254,7 @@ def istft(
     return_complex: bool = False,
 ) -> Tensor:
     hop, window = hop or points // 4, _window(window, window_length, points)
-    gain, start = _gain(points, 1 if normalized else 2), points // 2 * center
+    gain, start = _gain(points, 1 if normalized else 2), points // 2 if center else 0
     envelope = _overlapped(window.square().expand(z.shape[-1], -1), hop)
     kept = slice(start, start + length if length else len(envelope) - start)
 

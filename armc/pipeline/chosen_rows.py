@@ -66,7 +66,8 @@ def find_chosen_rows(method: Method) -> list[ChosenRows]:
             args, kwargs = node.op.call.arguments(node.inputs)
             dim = args[2] if len(args) > 2 else kwargs.get("dim", -1)
             chooser[node], axes[node] = node.op.call, dim % max(node.rank, 1)
-        elif source := next((each for each in node.inputs if each in chooser), None):
+        elif any(each in chooser for each in node.inputs):
+            source = next(each for each in node.inputs if each in chooser)
             count = source.shape[axes[source]] if source.rank else 1
             fitting = [axis for axis, size in enumerate(node.shape) if size == count > 1]
             if fitting:

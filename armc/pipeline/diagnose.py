@@ -10,6 +10,7 @@ from torch import Tensor
 from armc.core.dag import EDGE, Origin
 from armc.data import screening
 from armc.data.samples import Samples
+from armc.data.sampling import spread
 from armc.data.scores import Error
 from armc.frontend.model import Model
 from armc.frontend.sample_sets import SampleSets
@@ -44,7 +45,7 @@ def sample_warnings(model: Model, module: Module, samples: SampleSets) -> Iterat
         yield f"calibrated on the example inputs alone{made_up}: give real samples with --calibration"
         return
     for method in module.methods:
-        prefix = f"{method.name}: " * (len(module.methods) > 1)
+        prefix = f"{method.name}: " if len(module.methods) > 1 else ""
         yield from (prefix + each for each in screening.calibration_warnings(samples.calibration.of(method.name)))
 
 
@@ -53,6 +54,7 @@ def range_warnings(plan: Plan, seen: Observations, tests: Samples | None, count:
     yield from itertools.islice(filter(None, (_mixed_ranges(plan, seen, node) for node in nodes)), 3)
     if tests is None:
         return
+    tests = spread(tests, count, has_state=bool(plan.module.states), warm_up=plan.module.warm_up_calls)
     watched = [
         x for x in nodes if not x.is_constant and (not x.inputs or (seen[x].counts is not None and not x.bounds))
     ]
@@ -64,22 +66,22 @@ def range_warnings(plan: Plan, seen: Observations, tests: Samples | None, count:
     def watch(node: Node, result: Tensor, _: list[Tensor]) -> Tensor:
         if node in limits:
             (floor, ceiling), (low, high) = limits[node], map(float, torch.aminmax(result))
-            if (beyond := max(floor - low, high - ceiling) / (ceiling - floor)) > _OVERSHOOT:
+            beyond = max(floor - low, high - ceiling) / (ceiling - floor)
+            if beyond > _OVERSHOOT:
                 worst[node] = max(worst.get(node, (0, 0)), (beyond, low if floor - low > high - ceiling else high))
                 strays.append(calls)
         return result
 
-    for _ in itertools.islice(plan.module.run(tests, watch), count):
+    for _ in plan.module.run(tests, watch):
         calls += 1
     if not worst:
         return
-    if not _clipping_harms(
-        plan.module, tests.select(range(calls) if plan.module.states else sorted(set(strays))), limits
-    ):
+    clipped = tests if plan.module.states else tests.select(sorted(set(strays)))
+    if not _clipping_harms(plan.module, clipped, limits):
         return
     node = next(node for node in nodes if node in worst)
     low, high = seen[node].range
-    others = f", and {plural(len(worst) - 1, 'later tensor')} too" * (len(worst) > 1)
+    others = f", and {plural(len(worst) - 1, 'later tensor')} too" if len(worst) > 1 else ""
     yield (
         f"test samples leave the calibrated range: {where(node, plan.module)} reaches {worst[node][1]:.3g}, where "
         f"calibration saw {low:.3g} to {high:.3g}{others}. Such values are clipped: calibrate on samples like them."
@@ -129,7 +131,10 @@ def _mixed_ranges(plan: Plan, seen: Observations, node: Node) -> str | None:
     ranges = [seen[x].range for x in node.inputs if not x.is_constant]
     qparams = plan.tensors[node].qparams
     spans = [(high - low, low, high) for low, high in ranges if high > low]
-    if len(spans) < 2 or (steps := min(spans)[0] / qparams.scale) >= _FEW_STEPS or max(spans)[0] < 4 * min(spans)[0]:
+    if len(spans) < 2:
+        return None
+    steps = min(spans)[0] / qparams.scale
+    if steps >= _FEW_STEPS or max(spans)[0] < 4 * min(spans)[0]:
         return None
     (_, *small), (_, *large) = min(spans), max(spans)
     return (

@@ -118,15 +118,6 @@ def _tests_to_run(module: Module, tests: Samples, count: int | None, npu_operati
     return sampling.spread(tests, count, has_state=bool(module.states), tags=tags, warm_up=module.warm_up_calls)
 
 
-def _test_cases(module: Module, tests: Samples, chosen: Sequence[int]) -> list[int]:
-    """A board runs them method after method, and cannot reset the state between them."""
-    cases: list[int] = []
-    for method in module.methods:
-        own = sorted(set(tests.numbers_of(method.name)).intersection(chosen))[:KEPT_CASES]
-        cases += [n for n in own if not module.states or not any(own[0] < start <= n for start in tests.starts)]
-    return cases
-
-
 def verify(
     written: Sequence[Schedule],
     tosa: Sequence[bytes],
@@ -144,35 +135,51 @@ def verify(
     operations = sum(len(each.operations) for each in runners.values() if isinstance(each, Interpreter))
     tests = _tests_to_run(float_module, samples.tests, count, operations)
     scored = set(tests.past(module.warm_up_calls))
-    place_of = {number: at for at, number in enumerate(samples.tests.numbers)}
-    numbers = [place_of[number] for number in tests.numbers]
-    cases = _test_cases(module, samples.tests, numbers)
     judges = {method.name: Judge(source.model, float_module, method, samples) for method in float_module.methods}
-    calls, kept = _run(written, runners.__getitem__, module, tests), []
-    branch_counts = []
+    calls = _run(written, runners.__getitem__, module, tests)
+    first_calls, branch_counts = [], []
     for at, (call, expected) in enumerate(zip(calls, float_results(source, module, tests), strict=True)):
         method = module.method_for(tests[at])
         branch_counts.append(call.branch_counts)
-        if at < len(cases):
-            kept.append(call)
+        if at < KEPT_CASES:
+            first_calls.append(call)
         if at in scored:
             actual = [port.decode(x) for port, x in zip(method.outputs, call.outputs, strict=True)]
             judges[method.name].add(expected, actual, tests.numbers[at], tests.labels[at])
             judges[method.name].branches_taken.append([count > 0 for count in call.branch_counts])
         counter(at + 1, len(tests))
-    on_board = samples.tests.select(cases)
-    if cases != numbers[: len(cases)]:
-        on_board.starts = {0}
-        kept = list(_run(written, runners.__getitem__, module, on_board))
-    vectors = TestVectors(
-        [([x.numpy() for x in inputs], [x.numpy() for x in outputs]) for inputs, outputs, _ in kept],
+    astray = samples_astray(float_module, module, tests, branch_counts)
+    accuracies = [judge.accuracy(astray[name]) if judge.numbers else None for name, judge in judges.items()]
+    return accuracies, _test_vectors(written, runners, module, tests, first_calls)
+
+
+def _test_vectors(
+    written: Sequence[Schedule],
+    runners: Mapping[Delegate, Runner],
+    module: Module,
+    tests: Samples,
+    first_calls: Sequence[Call],
+) -> TestVectors:
+    """A board runs them method after method, and cannot reset the state between them."""
+    cases: list[int] = []
+    for method in module.methods:
+        own = tests.numbers_of(method.name)[:KEPT_CASES]
+        cases += [at for at in own if not module.states or not any(own[0] < start <= at for start in tests.starts)]
+    on_board = tests.select(cases)
+    on_board.starts = {0}
+    calls = first_calls[: len(cases)]
+    if cases != list(range(len(calls))):
+        calls = list(_run(written, runners.__getitem__, module, on_board))
+    return TestVectors(
+        [([x.numpy() for x in call.inputs], [x.numpy() for x in call.outputs]) for call in calls],
         TOLERATED_STEPS * max([1e-4, *(step for method in module.methods for step in _output_steps(method))]),
         [module.method_for(sample).name for sample in on_board],
     )
-    astray = samples_astray(float_module, module, tests, branch_counts)
-    return [judge.accuracy(astray[name]) if judge.numbers else None for name, judge in judges.items()], vectors
 
 
 def _output_steps(method: Method) -> Iterator[float]:
     for port, node in zip(method.outputs, method.graph.outputs, strict=False):
-        yield 1 if port.qparams else node.qparams.scale if node.is_float and node.qparams.is_narrow else 0
+        if port.qparams:
+            yield 1
+        elif node.is_float and node.qparams.is_narrow:
+            yield node.qparams.scale

@@ -39,8 +39,10 @@ class _Spectrum:
 
 def level_frames(node: Node, seen: Mapping[str, Observer]) -> Node | None:
     """f(power(x))   becomes   f(power(x * g) / g ** 2), if f is like a logarithm. `seen` is by name."""
-    if not isinstance(node.op, Table) or not (found := _spectrum(power := node.inputs[0])):
+    found = _spectrum(node.inputs[0]) if isinstance(node.op, Table) else None
+    if not found:
         return None
+    power = node.inputs[0]
     loudest, peak = (max(map(abs, seen[x.name].range)) if x.name in seen else 0 for x in (found.signal, power))
     if not (0 < loudest < math.inf and 0 < peak < math.inf):
         return None
@@ -95,7 +97,9 @@ def _laid_out(gain: Node, step: Node) -> Node | None:
         split = next((at for at in range(step.rank) if math.prod(step.shape[at:]) == inner), None)
         is_kept = split is not None and gain.size * inner == step.size
         return reshaped(gain, [*step.shape[:split], *[1] * (step.rank - (split or 0))]) if is_kept else None
-    mixed = op.axes if isinstance(op, Sum) else [op.axis] if isinstance(op, Slice) else [-1]
+    mixed = [op.axis] if isinstance(op, Slice) else [-1]
+    if isinstance(op, Sum):
+        mixed = list(op.axes)
     is_kept = op.pointwise or (isinstance(op, (Sum, Slice, Linear, Fourier)) and all(gain.shape[x] == 1 for x in mixed))
     return gain if is_kept else None
 
@@ -112,7 +116,9 @@ def _peak_after(step: Node, peak: float) -> float:
         return peak * float(weight.abs().sum(1).max())
     if isinstance(op, Linear):
         return peak * float(op.weight.abs().max())
-    return float(peak ** (2 if is_square(step) else 0.5 if isinstance(op, Table) else 1) * getattr(op, "factor", 1))
+    if isinstance(op, Table):  # a root
+        return math.sqrt(peak)
+    return float((peak**2 if is_square(step) else peak) * getattr(op, "factor", 1))
 
 
 def _levelled(table: Node, spectrum: _Spectrum, full: float, *, by_frame: bool) -> Node | None:
@@ -124,7 +130,8 @@ def _levelled(table: Node, spectrum: _Spectrum, full: float, *, by_frame: bool) 
     excess, epsilon = {x: _excess(peak, gain, degree, full)}, 0.0
     for step in spectrum.steps:
         op, source = step.op, step.inputs[0]
-        if (laid_out := _laid_out(excess[source], step)) is None:
+        laid_out = _laid_out(excess[source], step)
+        if laid_out is None:
             return None
         if step is power and isinstance(op, Conv):
             op, epsilon = replace(op, bias=torch.zeros_like(op.bias)), float(op.bias[0])

@@ -127,7 +127,8 @@ def widen_features(draft: Draft) -> None:
             draft.features.add(node)
     draft.preferred_wide |= draft.features
     for node in (node for node in draft.nodes if node in draft.features and not draft.target.has_int16):
-        if refusal := draft.hard.refusals.get(node.inputs[0]):
+        refusal = draft.hard.refusals.get(node.inputs[0])
+        if refusal:
             draft.hard.refuse([node], refusal)
 
 

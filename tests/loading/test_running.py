@@ -27,6 +27,7 @@ def runner(folder, example, calibration, target=TOSA_FP, **options):
     ("example", "spec", "target"),
     [
         (CHW / 127.5 - 1, "float32", TOSA_FP),
+        (CHW / 127.5 - 1, "uint8", U55),
         (CHW, "int8,scale=1,zero_point=-128,nhwc", U55),
         (CHW / 63.75 - 2, "mean=0.5,std=0.25", TOSA_FP),
     ],
@@ -35,8 +36,9 @@ def test_pictures_and_bytes_get_the_range_of_the_compile(tmp_path, example, spec
     Image.fromarray(PIXELS).save(tmp_path / "a.png")
     np.save(tmp_path / "a.npy", PIXELS if "nhwc" in spec else CHW.byte())
     run = runner(tmp_path, example, tmp_path / "a.png", target, input_format={"input": spec})
+    step = float(example.max() - example.min()) / 255  # by which the input and the output may each be off
     for name in ("a.png", "a.npy"):
-        torch.testing.assert_close(run(tmp_path / name), example, rtol=0, atol=float(example.max()) / 100)
+        torch.testing.assert_close(run(tmp_path / name), example, rtol=0, atol=2 * step if target == U55 else 1e-5)
 
 
 def test_sound_gets_the_rate_and_the_scale_of_the_compile(tmp_path):
