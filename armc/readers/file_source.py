@@ -16,6 +16,7 @@ from armc.frontend.model import Example, Model
 from armc.frontend.sizes import SizeGuard
 from armc.ir.graph import Input, Node, Traced, node_of
 from armc.ir.module import Method, Module, Port, State
+from armc.ops.prequantized import Requantize
 from armc.ops.tracing import Tracer
 from armc.options import Options
 from armc.readers.file_inputs import inputs_for
@@ -107,6 +108,11 @@ def _check_weights(network: Network) -> None:
                 raise ArmcError(f"{network.file}: a weight of {layer.name} holds NaN")
 
 
+def _is_an_edge(node: Node) -> bool:
+    """Whether it only says which scale an input or a state has. That is no work of the layer that reads it."""
+    return isinstance(node.op, Requantize) and isinstance(node.inputs[0].op, Input)
+
+
 class _LayerTracer:
     """Calls each layer's function, and marks the primitives that it makes with the layer's name."""
 
@@ -126,5 +132,6 @@ class _LayerTracer:
         result = layer.function(*operands)
         for node in ordered((x.node for x in pytree.tree_leaves(result) if isinstance(x, Traced)), self.marked):
             self.marked.add(node)
-            node.origins = (origin,) if node.inputs else ()
+            if node.inputs and not _is_an_edge(node):
+                node.origins = (origin,)
         return result

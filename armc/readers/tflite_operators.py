@@ -36,7 +36,7 @@ _ACTIVATIONS: dict[int, Callable[[Tensor], Tensor]] = {
     ActivationFunctionType.NONE: lambda x: x,
     ActivationFunctionType.RELU: torch.relu,
     ActivationFunctionType.RELU_N1_TO_1: F.hardtanh,
-    ActivationFunctionType.RELU6: F.relu6,
+    ActivationFunctionType.RELU6: lambda x: x.clamp(0, 6),
     ActivationFunctionType.TANH: torch.tanh,
 }
 
@@ -101,7 +101,7 @@ _PLAIN: dict[str, Callable[..., Tensor]] = {
     "POW": common_layers.power,
     "PRELU": common_layers.prelu,
     "RANK": lambda x: torch.tensor(x.dim()),
-    "RELU6": F.relu6,
+    "RELU6": lambda x: x.clamp(0, 6),
     "RELU_0_TO_1": lambda x: x.clamp(0, 1),
     "RELU_N1_TO_1": F.hardtanh,
     "SELECT_V2": torch.where,
