@@ -17,7 +17,7 @@ from torch import Tensor
 
 from armc.readers import common_layers
 from armc.readers.network import constant_value, constant_values, require
-from armc.readers.tflite_quantization import codes_of
+from armc.readers.tflite_quantization import codes_of, rounded_twice, with_ties_as_in_pools
 from armc.readers.tflite_schema import Operator
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -185,7 +185,7 @@ def convolution(op: Operator, x: Tensor, weight: Tensor, bias: Tensor | None = N
     dilations = op.options["DilationHFactor"], op.options["DilationWFactor"]
     pads, groups = _pads(op, x.shape[1:3], weight.shape[2:], dilations), x.shape[3] // weight.shape[1]
     result = common_layers.convolution(_channels_first(x), weight, bias, _strides(op), pads, dilations, groups)
-    return _channels_last(result)
+    return rounded_twice(_channels_last(result), op.input(0), op.input(1), op.outputs[0])
 
 
 def _transposed(
@@ -210,7 +210,8 @@ def transposed_convolution(
     result = op.outputs[0]
     is_declared = op.input(0).values is None and not {1, 2} & set(result.free_axes)
     sizes = result.shape if is_declared else constant_values(shape, "output shape")
-    return _transposed(x, weight, bias, _strides(op), sizes[1:3], op.options["Padding"] == Padding.SAME)
+    sums = _transposed(x, weight, bias, _strides(op), sizes[1:3], op.options["Padding"] == Padding.SAME)
+    return rounded_twice(sums, op.input(2), op.input(1), result)
 
 
 @reads("Convolution2DTransposeBias")
@@ -239,7 +240,11 @@ def batch_matmul(op: Operator, x: Tensor, y: Tensor) -> Tensor:
 def pool(op: Operator, x: Tensor) -> Tensor:
     taps = op.options["FilterHeight"], op.options["FilterWidth"]
     pads, largest = _pads(op, x.shape[1:3], taps, (1, 1)), op.name == "MAX_POOL_2D"
-    return _channels_last(common_layers.pool(_channels_first(x), taps, _strides(op), pads, (1, 1), largest=largest))
+    is_global = taps == x.shape[1:3] and not any(map(any, pads))
+    if is_global and not largest:
+        return with_ties_as_in_pools(x.mean((1, 2), keepdim=True), op.outputs[0], is_global=True)
+    result = _channels_last(common_layers.pool(_channels_first(x), taps, _strides(op), pads, (1, 1), largest=largest))
+    return result if largest else with_ties_as_in_pools(result, op.outputs[0], is_global=False)
 
 
 @reads("RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR")

@@ -1,11 +1,14 @@
 """A .tflite's quantized tensors are real numbers to the layers. Rounding each keeps the file's scale."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from armc.core.errors import Untraceable
 from armc.core.qparams import SMALLEST_SCALE, QParams
-from armc.ir.graph import node_of
+from armc.ir.graph import Traced, node_of
+from armc.ops.convolution import Conv
 from armc.ops.prequantized import Quantize, Requantize, dequantize_channels, signed
 from armc.readers.tflite_schema import FileTensor
 
@@ -29,6 +32,36 @@ def rounded(x: Tensor, qparams: QParams | None) -> Tensor:
         return x
     step = Requantize(stored_as(qparams))
     return x if node_of(x).unmoved.op == step else step(x)
+
+
+def rounded_twice(sums: Tensor, x: FileTensor, weight: FileTensor, result: FileTensor) -> Tensor:
+    """An 8-bit convolution rounds after its multiplier, and again after its shift.
+
+    That moves about one value in 500 by a step. Layer after layer spreads the difference, until a classifier's
+    scores are only 23 dB from those that its makers tested.
+    """
+    if x.type not in ("int8", "uint8") or not x.qparams or not result.qparams or weight.scales is None:
+        return sums
+    if isinstance(sums, Traced):
+        layer = sums.node.unmoved
+        if isinstance(layer.op, Conv):
+            layer.op = replace(layer.op, rounds_twice=True)
+        return sums
+    unit = weight.scales.double() * x.qparams.scale
+    mantissa, exponent = torch.frexp(unit / result.qparams.scale)
+    whole, shift = (sums / unit).round(), 2.0 ** exponent.double()
+    steps = (whole * mantissa * shift.clamp(min=1) + 0.5).floor() * shift.clamp(max=1)
+    return (steps.sign() * (steps.abs() + 0.5).floor() * result.qparams.scale).float()
+
+
+def with_ties_as_in_pools(mean: Tensor, result: FileTensor, *, is_global: bool) -> Tensor:
+    """An average pool rounds a tie away from the code 0. After a ReLU nearly all int8 codes are negative."""
+    qparams = result.qparams
+    if qparams is None:
+        return mean
+    if not isinstance(mean, Traced):
+        return mean + (mean / qparams.scale + qparams.zero_point).sign() * qparams.scale * 2**-12
+    return mean * (1 - 2**-15) if is_global and qparams.zero_point == -128 else mean  # a sum takes a factor for free
 
 
 def real_values(constant: FileTensor, codes: Tensor) -> Tensor:
