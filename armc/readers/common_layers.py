@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from armc.ir.graph import Traced
+from armc.ops.sorting import LONGEST_NETWORK
 from armc.options import check_size
 from armc.readers.network import constant_value, require
 
@@ -128,6 +129,8 @@ def source_positions(old: int, new: int, mode: str, scale: float | None = None) 
         case "asymmetric":
             return at / scale
         case "align_corners" if new > 1:
+            reason = "it aligns corners by a scale that gives no whole size, on which runtimes differ: give the size"
+            require(math.isclose(exact, new, rel_tol=1e-5), reason)
             return at * (old - 1) / (new - 1)
         case "align_corners" | "pytorch_half_pixel" if new == 1:
             return at
@@ -214,6 +217,13 @@ def power(x: Tensor, exponent: Tensor) -> Tensor:
 def prelu(x: Tensor, slope: Tensor) -> Tensor:
     """The slope broadcasts, as any operand does."""
     return torch.ops.aten._prelu_kernel(x, slope.reshape(*[1] * (x.dim() - slope.dim()), *slope.shape))
+
+
+def top_k(x: Tensor, count: int, dim: int, largest: bool) -> Sequence[Tensor]:
+    """Of equal values, the first comes first. A long axis is too dear to sort, and its ties may come in any order."""
+    if isinstance(x, Traced) and x.shape[dim] > LONGEST_NETWORK:
+        return x.topk(count, dim, largest)
+    return [each.narrow(dim, 0, count) for each in x.sort(dim=dim, descending=largest, stable=True)]
 
 
 def cumulative_sum(x: Tensor, dim: int, exclusive: bool, reverse: bool) -> Tensor:

@@ -106,7 +106,8 @@ def _load_weights(model: onnx.ModelProto, path: Path) -> None:
 def _checked(model: onnx.ModelProto, file: str) -> onnx.ModelProto:
     # armc finds the outputs' shapes itself, and many tools leave them out. The checker asks for them.
     for output in model.graph.output:
-        output.type.tensor_type.shape.SetInParent()
+        if output.type.HasField("tensor_type"):
+            output.type.tensor_type.shape.SetInParent()
     model.ir_version = min(model.ir_version, onnx.IR_VERSION)
     opset, newest = _opset(model), onnx.defs.onnx_opset_version()
     if opset > newest:

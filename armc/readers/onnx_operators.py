@@ -474,7 +474,7 @@ def cumulative_sum(x: Tensor, axis: Tensor, exclusive: int = 0, reverse: int = 0
 
 @reads("TopK")
 def top_k(x: Tensor, k: Tensor, axis: int = -1, largest: int = 1, sorted: int = 1) -> Sequence[Tensor]:
-    return x.topk(constant_value(k, "k"), axis, bool(largest))
+    return common_layers.top_k(x, constant_value(k, "k"), axis, bool(largest))
 
 
 @reads("Einsum")

@@ -450,7 +450,7 @@ def place_of_extreme(op: Operator, x: Tensor, axis: Tensor) -> Tensor:
 
 @reads("TOPK_V2")
 def top_k(_: Operator, x: Tensor, k: Tensor) -> Sequence[Tensor]:
-    return x.topk(constant_value(k, "k"))
+    return common_layers.top_k(x, constant_value(k, "k"), -1, largest=True)
 
 
 @reads("CUMSUM")
