@@ -11,7 +11,7 @@ from armc.core.dag import Graph, Origin, ordered
 from armc.core.errors import ArmcError
 from armc.core.formats import Format
 from armc.core.torch_private import pytree
-from armc.frontend.decompose import KeptOnCpu, check_layer_flags
+from armc.frontend.decompose import KeptOnCpu, check_layer_flags, tracer_for
 from armc.frontend.model import Example, Model
 from armc.frontend.sizes import SizeGuard
 from armc.ir.graph import Input, Node, Traced, node_of
@@ -58,7 +58,7 @@ class FileSource(Source):
         return call
 
     def trace(self, options: Options, *, quantized: bool, warn: Callable[[str], None]) -> Module:
-        network, layers = self.network, _LayerTracer(Tracer(options.resolved_target, quantized=quantized), options)
+        network, layers = self.network, _LayerTracer(tracer_for(options, quantized=quantized), options)
         nodes = {}
         for edge, example in self.inputs.examples.items():
             # --state starts a state as its input's example, and noise is no value to start from.

@@ -140,7 +140,7 @@ def _text(value: str | bytes) -> str:
 
 
 def _quantizes_an_activation(node: onnx.NodeProto, constants: dict[Any, Tensor]) -> bool:
-    return node.op_type in ("QuantizeLinear", "QLinearConv", "QLinearMatMul") and node.input[0] not in constants
+    return node.op_type == "QuantizeLinear" and node.input[0] not in constants
 
 
 def _tensor(stored: onnx.TensorProto) -> Tensor:

@@ -47,6 +47,7 @@ class Graph:
         code, operator = schema.OperatorCodeT(), schema.OperatorT()
         code.builtinCode = getattr(schema.BuiltinOperator, name, schema.BuiltinOperator.CUSTOM)
         code.deprecatedBuiltinCode, code.customCode = min(code.builtinCode, 127), name
+        code.version = 2 if name == "BROADCAST_TO" else 1
         self.model.operatorCodes.append(code)
         operator.opcodeIndex = len(self.model.operatorCodes) - 1
         operator.inputs = [each if isinstance(each, int) else self.constant(each) for each in inputs]
