@@ -61,7 +61,9 @@ CASES = [
     case("CONV_2D", (X, normal(6, 2, 3, 2), normal(6)), "Conv2D", dilationHFactor=3, **window((1, 1), SAME)),
     case("DEPTHWISE_CONV_2D", (X, normal(1, 3, 2, 8), normal(8)), "DepthwiseConv2D", **window((2, 1), VALID)),
     *(
-        case("TRANSPOSE_CONV", ([1, *size, 3], normal(3, *taps, 4), X, normal(3)), "TransposeConv", **window((2, 2), pad))
+        case(
+            "TRANSPOSE_CONV", ([1, *size, 3], normal(3, *taps, 4), X, normal(3)), "TransposeConv", **window((2, 2), pad)
+        )
         for size, taps, pad in [
             ((12, 14), (3, 4), SAME),
             ((11, 13), (3, 4), SAME),
