@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from armc.c.syntax import c_type, check_names, literal, rows
 from armc.pte import reader
+from armc.report import stream_views
 from armc.report.model import MethodReport, Port, Report
 from armc.schedule import Schedule, Tensor
 
@@ -66,6 +67,8 @@ def _edges(prefix: str, method: MethodReport, program: Schedule) -> Iterator[str
         yield from _defines(prefix, {f"{side}_COUNT": len(ports)})
         for index, (port, tensor) in enumerate(zip(ports, (x for x in values if isinstance(x, Tensor)), strict=False)):
             yield from _port(f"{prefix}_{side}{index}", port, tensor)
+            macros = stream_views.port_macros(stream_views.streamed_port(method, port))
+            yield from _defines(f"{prefix}_{side}{index}", {key.upper(): value for key, value in macros.items()})
         yield ""
 
 

@@ -7,11 +7,11 @@ from armc.c.code import Code
 from armc.c.syntax import c_type, literal, words_of
 from armc.firmware.halves import Halves, halves_of
 from armc.firmware.translation import Function, Translation
-from armc.report import words
-from armc.report.model import Port
+from armc.report import stream_views, words
+from armc.report.model import Facts, Port
 from armc.schedule import Tensor
 
-_PORT_MACROS = ("count", "shape", "scale", "zero_point", "mean", "std", "classes", "class_count")
+_PORT_MACROS = ("count", "shape", "scale", "zero_point", "mean", "std", "classes", "class_count", *stream_views.MACROS)
 _OWN_MACROS = (
     "ok", "h", "sha256", "shared_arena", "arena_bytes", "arena_alignment", "state_bytes", "fast_scratch",
     "fast_scratch_bytes",
@@ -108,14 +108,15 @@ def interface_of(translation: Translation, prefix: str, note: Callable[[str], No
         scope = entry.name.removeprefix(prefix) if len(entries) > 1 else ""
         for port, tensor in zip(facts.inputs, method.inputs, strict=True):
             name = names.fresh(scope, "input", port.name.removeprefix("input_"), suffixes=_PORT_MACROS)
-            entry.inputs.append(_pointer(translation.code, name, port, tensor, c_type(tensor.dtype)))
+            entry.inputs.append(_pointer(translation.code, name, facts, port, tensor, c_type(tensor.dtype)))
         for port, tensor in zip(facts.outputs, method.outputs, strict=True):
             name = names.fresh(scope, "output", port.name.removeprefix("output_"), suffixes=_PORT_MACROS)
-            entry.outputs.append(_pointer(translation.code, name, port, tensor, f"const {c_type(tensor.dtype)}"))
+            entry.outputs.append(_pointer(translation.code, name, facts, port, tensor, f"const {c_type(tensor.dtype)}"))
     return Interface(entries, reset, self_test, use_arena, is_busy)
 
 
-def _pointer(c: Code, name: str, port: Port, tensor: Tensor, element: str) -> Pointer:
+def _pointer(c: Code, name: str, facts: Facts, port: Port, tensor: Tensor, element: str) -> Pointer:
+    streamed = stream_views.streamed_port(facts, port)
     values = {
         "count": tensor.size,
         "shape": list(tensor.shape) or [1],
@@ -125,11 +126,14 @@ def _pointer(c: Code, name: str, port: Port, tensor: Tensor, element: str) -> Po
         "std": port.std,
         "classes": port.classes,
         "class_count": len(port.classes) if port.classes else None,
+        **stream_views.port_macros(streamed),
     }
     macros = {f"{name}_{key}".upper(): literal(value) for key, value in values.items() if value is not None}
     summary = f"{literal(port.name)}: {tensor.dtype}, {words.shape(tensor.shape)}"
     if port.layout or tensor.dim_order:
         summary += ", channels last"
+    if streamed:
+        summary += f". A call {stream_views.port_sentence(streamed)}."
     return Pointer(
         name, tensor, element, c.pointer(element, tensor), summary, macros, values["class_count"] == tensor.size
     )

@@ -8,6 +8,7 @@ from typing import Any
 from armc.c import syntax
 from armc.c.code import CACHE_LINE
 from armc.core.errors import ArmcError, UsageError
+from armc.core.words import printable
 from armc.firmware import marks
 from armc.firmware.interface import interface_of
 from armc.firmware.sections import driver_settings, sections_of
@@ -72,13 +73,12 @@ def files_of(
         "cache_line": CACHE_LINE,
         "sections": sections_of(report, name, section),
         "driver_settings": driver_settings(report.system),
-        "memories": words.MEMORIES,
+        "memories": {use: _memory_name(report, use) for use in ("constants", "arena", "fast_scratch")},
         "entries": interface.entries,
         "reset": interface.reset,
         "self_test": interface.self_test,
         "use_arena": interface.use_arena,
         "is_busy": interface.is_busy,
-        "state_is_apart": any("(state" in line for line in translation.reset),
         "sha256": hashlib.sha256(reader.unbundled(data)).hexdigest(),
         "estimate": _estimate(report),
         "test": self_test(translation.code, interface.entries, make_cases()),
@@ -96,6 +96,15 @@ def files_of(
     return files
 
 
+def _memory_name(report: Report, use: str) -> str:
+    if report.board:
+        return report.board.memory_of(use).name
+    kinds = {"constants": "flash", "arena": "sram", "fast_scratch": "sram"}
+    if report.system:
+        kinds |= {"constants": report.system.weight_memory, "arena": report.system.scratch_memory}
+    return words.MEMORIES[kinds[use]]
+
+
 def _estimate(report: Report) -> str:
     """Of the first method, for the example to print beside what it measures."""
     method, parts = report.main, []
@@ -104,6 +113,11 @@ def _estimate(report: Report) -> str:
     if method.cpu_instructions:
         parts.append(f"{method.cpu_instructions} instructions")
     return " and ".join(parts) or "unknown"
+
+
+def _prose(text: str) -> str:
+    """A board's file may be anyone's, so its text must not become HTML or leave its line."""
+    return " ".join(printable(text).replace("<", "&lt;").replace("|", "\\|").split())
 
 
 def _render(template: str, **values: Any) -> str:
@@ -116,5 +130,5 @@ def _render(template: str, **values: Any) -> str:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.filters |= {"literal": syntax.literal, "rows": lambda data: "\n".join(syntax.rows(data))}
+    templates.filters |= {"literal": syntax.literal, "prose": _prose, "rows": lambda data: "\n".join(syntax.rows(data))}
     return templates.get_template(f"{template}.jinja").render(values)
