@@ -72,7 +72,8 @@ def block(c: Code, head: str = "") -> Iterator[None]:
 
 @contextlib.contextmanager
 def loops(c: Code, lengths: Mapping[str, int]) -> Iterator[None]:
-    """One loop for each counter, the first outermost."""
+    """One loop for each counter, the first outermost. What they take depends too much on the core for an estimate."""
+    c.cost = None
     with contextlib.ExitStack() as stack:
         for counter, length in lengths.items():
             c.add()
@@ -101,8 +102,8 @@ def converted(value: str, dtype: str) -> str:
 def use_math(c: Code, function: str | None = None) -> None:
     c.uses_math = True
     c.helper("#include <math.h>")
-    if function and function not in c.library_functions:
-        c.library_functions.add(function)
+    if function and function not in c.functions:
+        c.functions.add(function)
         c.estimated_bytes += _LIBRARY_FUNCTION_BYTES
 
 

@@ -1,15 +1,16 @@
 """One C file as it grows: where its tensors lie, and what kernels write their statements with."""
 
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from armc.c.syntax import c_type, literal
+from armc.codegen import Constant, Cost, Kernel
 from armc.schedule import Storage, Tensor
 
 CACHE_LINE = 32
 # Of Thumb code at -Os, rounded up from what GCC gives.
-_STATEMENT_BYTES, _ARGUMENT_BYTES, _FIELD_BYTES, _HELPER_LINE_BYTES = 40, 3, 4, 12
+_STATEMENT_BYTES, _CALL_BYTES, _ARGUMENT_BYTES, _HELPER_LINE_BYTES = 40, 4, 6, 12
 _WIDTH = 116
 
 
@@ -44,15 +45,17 @@ class Layout:
 class Code:
     """Statements gather in `lines` until their function takes them."""
 
-    def __init__(self, layout: Layout, prefix: str) -> None:
+    def __init__(self, layout: Layout, prefix: str, family: str | None) -> None:
         self.layout, self.macro_prefix = layout, prefix.upper()
+        self.family = family  # of the core, if the program is tied to one
         self.lines: list[str] = []
+        self.cost: Cost | None = Cost()  # of the step that is being written, unless a part of it has no estimate
         self.constants: dict[bytes, str] = {}  # their names
         self.helpers: dict[str, None] = {}  # their definitions, in order
         self.estimated_bytes = 0
-        self.uses_cmsis_nn = False
+        self.uses_cmsis_nn = False  # no longer
         self.uses_math = False  # the C library's
-        self.library_functions: set[str] = set()
+        self.functions: set[str] = set()  # the generated ones and the library's, each counted once
         self._has_declarations = False
         self.is_exact = True  # the core gives the very bytes that the host does
 
@@ -74,6 +77,28 @@ class Code:
     def call(self, function: str, *args: object) -> None:
         self.add(*_wrapped(f"{function}(", args, ");"))
 
+    def call_generated(self, kernel: Kernel, *pointers: str) -> None:
+        self.lines += _wrapped(f"{self.define(kernel)}(", [*pointers, *map(self._argument, kernel.arguments)], ");")
+        self.estimated_bytes += _CALL_BYTES + _ARGUMENT_BYTES * (len(pointers) + len(kernel.arguments))
+
+    def define(self, kernel: Kernel) -> str:
+        """Gives the name by which it is called."""
+        for routine in kernel.routines:
+            if routine.name not in self.functions:
+                self.functions.add(routine.name)
+                self.helpers[routine.text] = None
+                self.estimated_bytes += routine.code_bytes
+        return kernel.name
+
+    def _argument(self, argument: Constant | int | float) -> object:
+        if isinstance(argument, Constant):
+            return cast(f"const {argument.c_type}", self.constant(argument.data or b"\0", argument.role))
+        return argument
+
+    def spend(self, cost: Cost) -> None:
+        if self.cost:
+            self.cost += cost
+
     def checked(self, error: str, function: str, *args: object) -> None:
         """A call that gives zero on success."""
         self.add(*_wrapped(f"if ({function}(", args, "))"), f"    return {self.error(error)};")
@@ -86,14 +111,6 @@ class Code:
         if definition not in self.helpers:
             self.helpers[definition] = None
             self.estimated_bytes += _HELPER_LINE_BYTES * definition.count(";")
-
-    def struct(self, kind: str, name: str, **fields: object) -> str:
-        """Declares a constant structure, and gives its address."""
-        self._has_declarations = True
-        qualifiers = "const" if "arena" in str(fields) else "static const"  # the arena's address may be a variable
-        self.lines += _wrapped(f"{qualifiers} {kind} {name} = {{", _designated(fields), "};")
-        self.estimated_bytes += _FIELD_BYTES * sum(len(x) if isinstance(x, Mapping) else 1 for x in fields.values())
-        return f"&{name}"
 
     def constant(self, data: bytes | memoryview, role: str) -> str:
         return self.constants.setdefault(bytes(data), f"{role}_{len(self.constants)}")
@@ -129,14 +146,8 @@ def cast(kind: str, address: str) -> str:
     return f"({kind} *)({void} *){operand}"
 
 
-def _designated(fields: Mapping[str, object]) -> list[str]:
-    return [f".{name} = {_spelled(value)}" for name, value in fields.items()]
-
-
 def _spelled(value: object) -> str:
     """A string is C already."""
-    if isinstance(value, Mapping):
-        return "{" + ", ".join(_designated(value)) + "}"
     return literal(value) if isinstance(value, float) else str(value)
 
 

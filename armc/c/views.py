@@ -7,11 +7,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 import numpy.typing as npt
 
-from armc.c.code import Code, Inexpressible
+from armc import codegen
+from armc.c.code import Code, Inexpressible, cast
 from armc.c.syntax import c_type
+from armc.codegen import Cost
 from armc.schedule import SCALAR_TYPES, Tensor
 
 Loops = list[tuple[int, list[int]]]  # the length of each, and every view's stride in it
+# What GCC makes of these loops at -O2, in instructions.
+_ELEMENT, _LOOKUP, _LOOP, _LIBRARY_CALL = 2, 6, 3, 25
+_SHORTEST_GENERATED_COPY = 5  # bytes. The compiler moves fewer with a load and a store
 _CASTABLE = ("bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64")
 
 
@@ -108,20 +113,41 @@ def assign(
             body.append(f"at{n} += at{n} < 0 ? {lookup.length} : 0;")
         body += [f"if (at{n} < 0 || at{n} >= {lookup.length})", f"    return {c.error('INDEX')};"]
         places[1 if n < len(gathers) else 0] += _term(f"(int32_t)at{n}", lookup.stride)
+    each_run = Cost.of_c(_ELEMENT + _LOOKUP * len(lookups))
     if adds:
         total = f"{c.load(dtypes[0], places[0])} {'|' if dtypes[0] == 'bool' else '+'} {c.load(dtypes[1], places[1])}"
         body.append(c.store(dtypes[0], places[0], f"({c_type(dtypes[0])})({total})"))
     elif dtypes[0] != dtypes[1]:
         body.append(_cast(c, places[:2], dtypes))
     elif loops or lookups or places[0] != places[1]:
-        body.append(f"{_mover(c, target, source)}({places[0]}, {places[1]}, {run});")
+        distances = [target.offset, source.offset, *(lookup.stride for lookup in lookups)]
+        distances += [stride for _, strides in loops for stride in strides[:2]]
+        statement, cost = _move(c, target, source, places, run, math.gcd(4, *distances) == 4)
+        body.append(statement)
+        each_run = cost + Cost.of_c(_LOOKUP * len(lookups))
+    else:
+        return
+    turns = [math.prod(length for length, _ in loops[: depth + 1]) for depth in range(len(loops))]
+    c.spend(each_run * max(turns, default=1) + Cost.of_c(_LOOP) * (sum(turns) + sum(turns[:-1])))
     _nest(c, loops, body, declares=bool(lookups))
+
+
+def _move(c: Code, target: View, source: View, places: list[str], run: int, is_aligned: bool) -> tuple[str, Cost]:
+    """The statement that moves a run of bytes, and its cost. A small C library's functions go byte by byte."""
+    mover = _mover(c, target, source)
+    if run < _SHORTEST_GENERATED_COPY:
+        return f"{mover}({places[0]}, {places[1]}, {run});", Cost.of_c(_ELEMENT)
+    if mover == "memmove" or c.family is None:
+        return f"{mover}({places[0]}, {places[1]}, {run});", Cost.of_c(_LIBRARY_CALL + run)
+    kernel = codegen.generate(codegen.layers.Copy(run, is_aligned), c.family)
+    return f"{c.define(kernel)}({cast('const int8_t', places[1])}, {cast('int8_t', places[0])});", kernel.cost
 
 
 def for_each(c: Code, views: Sequence[View], statements: Callable[[list[str]], list[str]]) -> None:
     """`statements` takes the address of an element in each view. They all have one shape."""
     if 0 not in views[0].shape:
         loops = _loops(views)
+        c.cost = None
         _nest(c, loops, statements(_places(c, views, loops)), declares=True)
 
 
@@ -159,7 +185,6 @@ def _term(counter: str, stride: int) -> str:
 
 
 def _mover(c: Code, target: View, source: View) -> str:
-    """Small C libraries' memmove goes byte by byte."""
     written, read = c.layout.place(target.tensor), c.layout.place(source.tensor)
     if written is None or read is None or written[0] != read[0]:
         return "memcpy"

@@ -1,6 +1,7 @@
 """The CPU's kernels, in NumPy and C. A call of one is a step of a schedule."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 # Importing a family of kernels registers them.
@@ -21,7 +22,7 @@ from armc.kernels import (  # noqa: F401
 from armc.kernels.call import KERNELS, Call, Kernel
 from armc.kernels.portable import Portable
 
-__all__ = ["KERNELS", "Call", "Kernel", "Portable", "call_of"]
+__all__ = ["KERNELS", "Call", "Kernel", "Portable", "call_of", "calls_by_operator"]
 
 
 def call_of(name: str, args: Sequence[Any]) -> Call:
@@ -29,3 +30,7 @@ def call_of(name: str, args: Sequence[Any]) -> Call:
     if name in KERNELS and KERNELS[name].accepts(args):
         return KERNELS[name](*args[:-1])
     return Portable(name, list(args))
+
+
+def calls_by_operator(calls: Iterable[Call]) -> dict[str, int]:
+    return dict(Counter(call.operator for call in calls).most_common())

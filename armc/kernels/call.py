@@ -1,6 +1,7 @@
 """What a call of a CPU kernel can be asked."""
 
 import dataclasses
+import functools
 import importlib
 import typing
 from collections.abc import Callable, Sequence
@@ -8,7 +9,9 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from armc.c.code import Code
+from armc import codegen
+from armc.c.code import Code, Inexpressible
+from armc.codegen.layers import Layer, Picture
 from armc.kernels.loops import Loops, instructions_in
 from armc.schedule import Step, Tensor
 from armc.schedule.tensors import tensors_in
@@ -60,7 +63,10 @@ class Call(Step):
         return instructions_in(loops, family) if loops else None
 
     def reference(self, read: Callable[[Tensor], np.ndarray]) -> list[np.ndarray] | None:
-        """Its results on the host, without the scratch. None leaves that to the PyTorch operator of its name."""
+        """Its results on the host, without the scratch. None leaves that to the PyTorch operator of its name.
+
+        The arrays have their axes in the order in which they are stored.
+        """
         return None
 
     def overlaps(self) -> list[Overlap]:
@@ -112,8 +118,25 @@ class Kernel(Call):
     def prepare(self, family: str) -> None:
         """Checks its limits, and sizes its scratch for this family of cores. Raises Refusal."""
 
+    @property
+    def operands(self) -> list[Tensor]:
+        """The tensors that it computes on, without its weights and tables."""
+        return tensors_in(getattr(self, name, None) for name in ("x", "y"))
+
+    def as_layer(self) -> Layer | None:
+        """What `armc.codegen` calls its work, if that covers these arguments. It gives the C and the reference."""
+        return None
+
+    @functools.cached_property
+    def layer(self) -> Layer | None:
+        is_int8 = all(tensor.dtype == "int8" for tensor in (*self.operands, self.out))
+        return self.as_layer() if is_int8 or not self.is_int8_kernel else None
+
+    def reference(self, read: Callable[[Tensor], np.ndarray]) -> list[np.ndarray] | None:
+        return [codegen.reference(self.layer, *map(read, self.operands))] if self.layer else None
+
     def write_c(self, c: Code) -> None:
-        importlib.import_module("armc.kernels.portable").FORMS[self.NAME].write(c, *self.args[:-1])
+        raise Inexpressible("armc has no C for such arguments")
 
 
 def _signature(kernel: Any) -> dict[str, Any]:
@@ -137,3 +160,14 @@ def cmsis_nn_scratch(function: str, family: str, **geometry: Any) -> Tensor:
     backend = getattr(library.Backend, family.upper())
     size = getattr(library, f"{function}_buffer_size")(backend, library.DataType.A8W8, **geometry)
     return Tensor("uint8", (int(size),))
+
+
+def pair(values: Sequence[int]) -> tuple[int, int]:
+    """Vertical, horizontal."""
+    vertical, horizontal = values
+    return vertical, horizontal
+
+
+def picture(tensor: Tensor) -> Picture:
+    batch, height, width, channels = tensor.shape
+    return batch, height, width, channels

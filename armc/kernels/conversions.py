@@ -4,11 +4,16 @@ from dataclasses import dataclass
 
 from armc.c.code import Code, Inexpressible
 from armc.c.syntax import as_float32, c_type
+from armc.codegen import Cost
 from armc.kernels.call import Kernel, Overlap
 from armc.kernels.loops import Loops, loop
 from armc.schedule import Tensor
 
 _HELIUM_STORES = {"int8": "vstrbq_p_s32((int8_t *)", "uint8": "vstrbq_p_s32((int8_t *)", "int16": "vstrhq_p_s32("}
+
+# For each element, by the family of the core. The scalar ones have no FPU.
+_QUANTIZE_COSTS = {"scalar": Cost(330, 470), "DSP": Cost(17, 22), "MVE": Cost(2.3, 4.5)}
+_DEQUANTIZE_COSTS = {"scalar": Cost(170, 240), "DSP": Cost(8, 11), "MVE": Cost(8, 10)}
 
 _HELIUM = """\
 #if defined(__ARM_FEATURE_MVE) && (__ARM_FEATURE_MVE & 2)
@@ -91,6 +96,7 @@ class Quantize(_Conversion):
         c.helper(_QUANTIZE.format(dtype=dtype, type=c_type(dtype), store=_HELIUM_STORES[dtype]))
         steps_per_unit = as_float32(1 / self.scale)
         c.call(f"quantize_{dtype}", *pointers, self.x.size, steps_per_unit, zero, self.low - zero, self.high - zero)
+        c.spend(_QUANTIZE_COSTS[c.family or "DSP"] * self.x.size)
 
 
 class PortableQuantize(Quantize):
@@ -108,6 +114,7 @@ class _Dequantize(_Conversion):
         pointers, dtype = self._pointers(c, self.out, self.x), self.x.dtype
         c.helper(_DEQUANTIZE.format(dtype=dtype, type=c_type(dtype)))
         c.call(f"dequantize_{dtype}", *pointers, self.x.size, as_float32(self.scale), self.zero_point)
+        c.spend(_DEQUANTIZE_COSTS[c.family or "DSP"] * self.x.size)
 
 
 @dataclass(eq=False)

@@ -4,7 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from armc.kernels.call import INT16_MAX, UINT16_MAX, Kernel, cmsis_nn_scratch
+import numpy as np
+
+from armc.codegen import layers
+from armc.kernels.call import INT16_MAX, UINT16_MAX, Kernel, cmsis_nn_scratch, pair, picture
 from armc.kernels.loops import Loops, Turns, copy_loop, loop, nest, size, taps_inside, vector_loop
 from armc.schedule import Tensor
 
@@ -31,6 +34,9 @@ class Convolution(Kernel):
 
     def prepare(self, family: str) -> None:
         self.scratch = cmsis_nn_scratch("convolve_wrapper", family, **_geometry(self, list(self.weights.shape)))
+
+    def as_layer(self) -> layers.Convolution:
+        return _layer(self, self.weights.values)
 
     def loops(self, family: str) -> Loops:
         x, out, (outputs, *taps, channels) = self.x, self.out, self.weights.shape
@@ -76,6 +82,9 @@ class DepthwiseConvolution(Kernel):
         geometry = _geometry(self, [outputs, height, width, 1])
         self.scratch = cmsis_nn_scratch("depthwise_conv_wrapper", family, ch_mult=self.depth_multiplier, **geometry)
 
+    def as_layer(self) -> layers.Convolution:
+        return _layer(self, self.weights.values.transpose(3, 1, 2, 0))
+
     def loops(self, family: str) -> Loops:
         x, out, (_, *taps, channels) = self.x, self.out, self.weights.shape
         pixels, inside = size(out, 0, 3), taps_inside(x, out, taps, self.stride, self.padding, self.dilation)
@@ -92,6 +101,19 @@ class DepthwiseConvolution(Kernel):
                 return "depthwise", nest(reads, loop(channels, 4))
         dilated = pixels * sum(step > 1 for step in self.dilation)
         return "general depthwise", nest([*reads, dilated], [*loop(channels), x.shape[3]])
+
+
+def _layer(call: Convolution | DepthwiseConvolution, weights: np.ndarray) -> layers.Convolution:
+    outputs = call.out.shape[3]
+    return layers.Convolution(
+        input_shape=picture(call.x),
+        output_shape=picture(call.out),
+        window=layers.Window(pair(weights.shape[1:3]), pair(call.stride), pair(call.padding), pair(call.dilation)),
+        weights=weights.reshape(outputs, *weights.shape[1:]),
+        bias=call.bias.values.reshape(outputs) if call.bias else np.zeros(outputs, np.int32),
+        input_zero_point=-call.input_offset,
+        rescale=layers.Rescale(call.multipliers.values, call.shifts.values, call.output_offset, call.low, call.high),
+    )
 
 
 def _geometry(call: Convolution | DepthwiseConvolution, filter_shape: list[int]) -> dict[str, Any]:

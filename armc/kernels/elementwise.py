@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from armc.codegen import layers
 from armc.kernels.call import Kernel
 from armc.kernels.loops import Loops, Turns, byte_loop, loop, nest, vector_loop
 from armc.schedule import Tensor
@@ -28,6 +29,15 @@ class Add(Kernel):
     high: int
     out: Tensor
 
+    def as_layer(self) -> layers.Add:
+        return layers.Add(
+            sizes=(self.x.size, self.y.size),
+            zero_points=(self.x_zero_point, self.y_zero_point),
+            multipliers=(self.x_multiplier, self.y_multiplier),
+            shifts=(self.x_shift, self.y_shift),
+            rescale=layers.Rescale(self.multiplier, self.shift, self.zero_point, self.low, self.high),
+        )
+
     def loops(self, family: str) -> Loops:
         return "add", _by_rows(family, self.x, self.y)
 
@@ -46,6 +56,10 @@ class Multiply(Kernel):
     multiplier: int
     shift: int
     out: Tensor
+
+    def as_layer(self) -> layers.Multiply:
+        rescale = layers.Rescale(self.multiplier, self.shift, self.zero_point)
+        return layers.Multiply((self.x.size, self.y.size), (self.x_zero_point, self.y_zero_point), rescale)
 
     def loops(self, family: str) -> Loops:
         return "multiply", _by_rows(family, self.x, self.y)
@@ -68,6 +82,11 @@ class Divide(Kernel):
     factor: float
     out: Tensor
 
+    def as_layer(self) -> layers.Divide | None:
+        if self.x.shape != self.y.shape:
+            return None
+        return layers.Divide(self.x.size, (self.x_zero_point, self.y_zero_point), self.zero_point, self.factor)
+
     def loops(self, family: str) -> Loops:
         return "divide", loop(self.x.size)
 
@@ -75,10 +94,14 @@ class Divide(Kernel):
 @dataclass(eq=False)
 class Maximum(Kernel):
     NAME = "cortex_m::maximum.out"
+    IS_MAXIMUM = True
 
     x: Tensor
     y: Tensor
     out: Tensor
+
+    def as_layer(self) -> layers.Extreme | None:
+        return layers.Extreme(self.x.size, self.IS_MAXIMUM) if self.x.shape == self.y.shape else None
 
     def loops(self, family: str) -> Loops:
         return "extreme", byte_loop(family, self.x.size)
@@ -86,6 +109,7 @@ class Maximum(Kernel):
 
 class Minimum(Maximum):
     NAME = "cortex_m::minimum.out"
+    IS_MAXIMUM = False
 
 
 @dataclass(eq=False)
@@ -95,6 +119,9 @@ class Table(Kernel):
     x: Tensor
     table: Tensor  # the results for -128 to 127
     out: Tensor
+
+    def as_layer(self) -> layers.LookUp:
+        return layers.LookUp(self.x.size, self.table.values.reshape(256))
 
     def loops(self, family: str) -> Loops:
         return "table", loop(self.x.size, 16, 4)

@@ -1,8 +1,11 @@
 """The kernels that move data in a pattern that strides describe."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from armc.c.code import Code, Inexpressible
 from armc.c.views import View, assign, constant_view
@@ -30,6 +33,9 @@ class Transpose(Kernel):
             return "matrix transpose", nest(loop(size(x, 0, -2)), inner)
         return "transpose", [1, *(size(x, 0, stop) for stop in (-3, -2, -1, None))]
 
+    def reference(self, read: Callable[[Tensor], np.ndarray]) -> list[np.ndarray] | None:
+        return None if self.x.dim_order or self.out.dim_order else [read(self.x).transpose(self.order)]
+
     def write_c(self, c: Code) -> None:
         _permute(c, self.x, self.order, self.out)
 
@@ -49,6 +55,10 @@ class Pad(Kernel):
     def loops(self, family: str) -> Loops:
         kept, added = size(self.x, 1), size(self.out, 1) - size(self.x, 1)
         return "pad", nest(loop(size(self.x, 0, 1)), [*copy_loop(family, kept), added, kept if added % 4 else 0])
+
+    def reference(self, read: Callable[[Tensor], np.ndarray]) -> list[np.ndarray] | None:
+        amounts = list(zip(self.before, self.after, strict=True))[-len(self.x.shape) :]
+        return None if self.x.dim_order else [np.pad(read(self.x), amounts, constant_values=self.value)]
 
     def write_c(self, c: Code) -> None:
         if self.x.dim_order:

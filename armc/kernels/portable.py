@@ -86,7 +86,7 @@ class Portable(Call):
 
     def reference(self, read: Callable[[Tensor], np.ndarray]) -> list[np.ndarray] | None:
         form = FORMS.get(self.name)
-        if not form or not form.reference:
+        if not form or not form.reference or any(tensor.dim_order for tensor in self.tensors):
             return None
         return form.reference(*(read(each) if isinstance(each, Tensor) else each for each in self.arguments[:-1]))
 

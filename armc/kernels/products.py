@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
+from armc.codegen import layers
 from armc.kernels.call import Kernel, cmsis_nn_scratch
 from armc.kernels.loops import Loops, Turns, byte_loop, loop, nest, size
 from armc.schedule import Tensor
@@ -26,6 +29,19 @@ class Linear(Kernel):
     low: int
     out: Tensor
 
+    def as_layer(self) -> layers.Convolution | None:
+        if self.weight_offset:
+            return None
+        rows, depth, outputs = size(self.x, 0, -1), self.x.shape[-1], self.out.shape[-1]
+        weights = self.weights.values.reshape(outputs, 1, 1, depth)
+        if self.sums:
+            bias = self.sums.values.reshape(outputs) - self.input_offset * weights.sum((1, 2, 3), np.int64)
+        else:
+            bias = self.bias.values.reshape(outputs) if self.bias else np.zeros(outputs, np.int32)
+        rescale = layers.Rescale(self.multipliers[0], self.shifts[0], self.output_offset, self.low, self.high)
+        shapes = (1, 1, rows, depth), (1, 1, rows, outputs)
+        return layers.Convolution(*shapes, layers.Window(), weights, bias, -self.input_offset, rescale)
+
     def loops(self, family: str) -> Loops:
         return "linear", _row_products(family, size(self.x, 0, -1), self.weights.shape[0], self.x.shape[-1])
 
@@ -49,6 +65,11 @@ class MatMul(Kernel):
     def prepare(self, family: str) -> None:
         _, rows, depth = self.y.shape
         self.scratch = cmsis_nn_scratch("fully_connected", family, filter_nhwc=[depth, -1, -1, rows])
+
+    def as_layer(self) -> layers.MatMul:
+        (batch, rows, depth), columns = self.x.shape, self.y.shape[1]
+        rescale = layers.Rescale(self.multiplier, self.shift, self.output_offset)
+        return layers.MatMul(batch, rows, columns, depth, (-self.x_offset, -self.y_offset), rescale)
 
     def loops(self, family: str) -> Loops:
         (batch, rows, depth), outputs = self.x.shape, self.y.shape[1]

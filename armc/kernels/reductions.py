@@ -3,8 +3,9 @@
 import math
 from dataclasses import dataclass
 
+from armc.codegen import layers
 from armc.core.errors import at_most
-from armc.kernels.call import Kernel, cmsis_nn_scratch
+from armc.kernels.call import Kernel, cmsis_nn_scratch, pair, picture
 from armc.kernels.loops import Loops, Turns, byte_loop, loop, nest, size, taps_inside
 from armc.schedule import Tensor
 
@@ -26,6 +27,11 @@ class MaxPool(Kernel):
     low: int
     high: int
     out: Tensor
+
+    def as_layer(self) -> layers.MaxPool | None:
+        if self.dilation != [1, 1] or (self.low, self.high) != (-128, 127):
+            return None
+        return layers.MaxPool(picture(self.x), picture(self.out), _window(self))
 
     def loops(self, family: str) -> Loops:
         return "max pool", _pool_loops(self, family)
@@ -51,8 +57,15 @@ class AveragePool(Kernel):
     def prepare(self, family: str) -> None:
         self.scratch = cmsis_nn_scratch("avgpool", family, dim_dst_width=self.out.shape[2], ch_src=self.x.shape[3])
 
+    def as_layer(self) -> layers.AveragePool:
+        return layers.AveragePool(picture(self.x), picture(self.out), _window(self))
+
     def loops(self, family: str) -> Loops:
         return "average pool", _pool_loops(self, family)
+
+
+def _window(pool: MaxPool | AveragePool) -> layers.Window:
+    return layers.Window(pair(pool.taps), pair(pool.stride), pair(pool.padding))
 
 
 def _pool_loops(pool: MaxPool | AveragePool, family: str) -> Turns:
@@ -78,6 +91,12 @@ class Softmax(Kernel):
 
     def prepare(self, family: str) -> None:
         at_most("the length of its axis", self.x.shape[-1], _LONGEST_SOFTMAX)
+
+    def as_layer(self) -> layers.Softmax | None:
+        rows, length, inner = self.x.around(self.axis)
+        if inner > 1 or self.x.dim_order:
+            return None
+        return layers.Softmax(rows, length, self.multiplier, self.shift, self.least_difference)
 
     def loops(self, family: str) -> Loops:
         return "softmax", nest(loop(size(self.x, 0, -1)), loop(self.x.shape[-1]))

@@ -6,14 +6,13 @@ from importlib import metadata
 
 from armc.backends.builds import Build
 from armc.core.version import VERSION
-from armc.firmware.translation import memory_as_c
 from armc.options import Options
 from armc.pipeline import repeats
 from armc.pipeline.describe import describe
 from armc.pipeline.preparing import Prepared
 from armc.pte import reader, writer
 from armc.pte.roles import methods_for_roles
-from armc.report import record
+from armc.report import board_fit, record
 from armc.report.model import Report
 from armc.report.reading import report_on, system_of
 from armc.schedule import Schedule
@@ -48,6 +47,7 @@ def assemble(built: Build, prepared: Prepared, options: Options) -> Assembled:
         },
         methods=facts,
         warnings=[],
+        board=board_fit.described(options.setup) if options.setup else None,
     )
     return Assembled(methods, known)
 
@@ -55,14 +55,14 @@ def assemble(built: Build, prepared: Prepared, options: Options) -> Assembled:
 def finish(assembled: Assembled, options: Options) -> tuple[bytes, Report]:
     """The report is on the bytes that ship."""
     data = writer.write(_with_record(assembled, options))
-    return data, _report(reader.read(data), len(data), assembled.record)
+    return data, report_on(reader.read(data), len(data), assembled.record)
 
 
 def price(built: Build, prepared: Prepared, options: Options) -> Report:
     """The report of a build that is neither written nor verified, for its cycles and its memory."""
     assembled = assemble(built, prepared, options)
     methods = _with_record(assembled, options)
-    return _report(methods, writer.size_of(methods), assembled.record)
+    return report_on(methods, writer.size_of(methods), assembled.record)
 
 
 def _with_record(assembled: Assembled, options: Options) -> list[Schedule]:
@@ -70,12 +70,6 @@ def _with_record(assembled: Assembled, options: Options) -> list[Schedule]:
     if not options.strip:
         methods.append(Schedule.constant(record.METHOD, record.encode(assembled.record)))
     return methods
-
-
-def _report(methods: Sequence[Schedule], size: int, known: record.Record) -> Report:
-    report = report_on(methods, size, known)
-    report.firmware = memory_as_c(methods, report)
-    return report
 
 
 def _precision(prepared: Prepared, options: Options) -> str:

@@ -49,6 +49,7 @@ def describe(method: ir.Method, placement: Placement, schedule: Schedule, option
         [_port(state, read) for state, (read, _) in zip(method.states, method.state_nodes, strict=True)],
         dict(Counter([*method.rewrites, *forms]).most_common()),
         branches=[_branch(step) for step in placement.steps if isinstance(step, Boundary) and step.opens],
+        stream=method.stream,
     )
 
 
@@ -90,6 +91,8 @@ def _port(edge: ir.Port | ir.State, node: Node) -> Port:
         port.range = _stored_range(edge, node) if edge.slot else None
         port.layout = "nhwc" if edge.format.nhwc else None
         port.mean, port.std = (list(values) if values else None for values in (edge.format.mean, edge.format.std))
+    else:
+        port.layout = edge.layout
     return port
 
 

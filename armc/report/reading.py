@@ -2,19 +2,20 @@
 
 import copy
 import hashlib
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import fields, replace
 
+from armc.c_writer.statements import print_c
 from armc.core.errors import ArmcError
-from armc.kernels import Call
+from armc.kernels import Call, calls_by_operator
 from armc.pte import ethos_u, reader
 from armc.pte.flat import Damaged
 from armc.report import record
-from armc.report.model import SCHEMA_VERSION, Delegate, Facts, Memory, MemoryUse, MethodReport, Port, Report, System
+from armc.report.cpu_costs import add_c_costs, add_pte_costs
+from armc.report.memory import fast_scratch_of_c, memory_of_c, memory_of_pte
+from armc.report.model import SCHEMA_VERSION, Delegate, Facts, MethodReport, Port, Report, System
 from armc.report.paths import Paths
-from armc.schedule import SHARED_ARENA, DelegateCall, Role, Schedule, Step, Tensor, aligned
-from armc.schedule.lifetimes import bytes_in_use
+from armc.schedule import DelegateCall, Role, Schedule, Step, Tensor
 from armc.targets import find_target
 from armc.targets.vela import STOCK_CONFIG, Vela, configure
 
@@ -48,12 +49,11 @@ def report_on(methods: Sequence[Schedule], size: int, known: record.Record | Non
             method,
             facts.get(method.name) or _bare_facts(method, constants, has_others=len(runnable) > 1),
             system,
-            family,
             size,
         )
         for method in runnable
     ]
-    return Report(
+    report = Report(
         SCHEMA_VERSION,
         known.target if known else specs.get("target") or specs.get("tosa_spec"),
         known.precision if known else None,
@@ -62,11 +62,32 @@ def report_on(methods: Sequence[Schedule], size: int, known: record.Record | Non
         known.versions if known else {},
         size,
         len(stored) if stored else None,
-        _memory(runnable, [each for method in reports for each in method.delegates], system, size),
+        memory_of_pte(runnable, [each for method in reports for each in method.delegates], system, size),
         reports,
         known.warnings if known else [],
         known.traded if known else None,
+        board=known.board if known else None,
     )
+    if family:
+        for method_report, method in zip(reports, runnable, strict=True):
+            add_pte_costs(method_report, method, family)
+    _add_c_form(report, runnable)
+    return report
+
+
+def _add_c_form(report: Report, methods: Sequence[Schedule]) -> None:
+    """If the program has one."""
+    fast_scratch_bytes = fast_scratch_of_c(report.methods)
+    if fast_scratch_bytes is None:
+        return
+    try:
+        printed = print_c(methods, report.core_family, "model")
+    except ArmcError:
+        return
+    report.firmware = memory_of_c(printed.code, report.system, fast_scratch_bytes)
+    if report.core_family:
+        for method_report, body in zip(report.methods, printed.bodies, strict=True):
+            add_c_costs(method_report, body, printed.code.layout)
 
 
 def system_of(vela: Vela) -> System:
@@ -106,7 +127,7 @@ def _bare_facts(method: Schedule, constants: dict[str, object], *, has_others: b
     return Facts(method.name, delegates, **edges)  # type: ignore[arg-type]
 
 
-def _method(method: Schedule, facts: Facts, system: System | None, family: str | None, size: int) -> MethodReport:
+def _method(method: Schedule, facts: Facts, system: System | None, size: int) -> MethodReport:
     _check_record(method, facts)
     calls = [step for step in method.steps if isinstance(step, Call)]
     for described, delegate in zip(facts.delegates, method.delegates, strict=True):
@@ -124,22 +145,17 @@ def _method(method: Schedule, facts: Facts, system: System | None, family: str |
     has_cycles = system and all(each.npu_cycles is not None for each in facts.delegates)
     has_limits = system and all(each.floor_cycles is not None for each in facts.delegates)
     npu_cycles = paths.most(cycles) if has_cycles else None
-    estimates: dict[Step, int | None] = {call: call.instructions(family) for call in calls if family}
-    counts = [estimates.get(step) or 0 for step in method.steps]
-    if family:
-        _add_layer_figures(method, facts, counts)
     for branch, span in zip(facts.branches, paths.spans, strict=False):
         branch.npu_cycles = paths.most(cycles, span) if has_cycles else None
-        branch.cpu_instructions = paths.most(counts, span) if family else None
     # The record lists the operators of the steps that fall back, and it does so for files that hold no roles too.
     whole = method.is_fully_delegated if facts.undelegated_operators is None else not facts.undelegated_operators
     return MethodReport(
         **vars(facts),
         fully_delegated=whole,
-        cpu_operators=_count(call for call in calls if call.role != Role.CONVERSION),
-        edge_operators=_count(call for call in calls if call.role == Role.CONVERSION),
+        cpu_operators=calls_by_operator(call for call in calls if call.role != Role.CONVERSION),
+        edge_operators=calls_by_operator(call for call in calls if call.role == Role.CONVERSION),
         kernels=sorted({call.kernel for call in calls}),
-        memory=_memory([method], facts.delegates, system, size),
+        memory=memory_of_pte([method], facts.delegates, system, size),
         arena_bytes=method.arenas[1:],
         cpu_copy_bytes=paths.most(list(map(_copied_bytes, method.steps))),
         npu_cycles=npu_cycles,
@@ -149,18 +165,9 @@ def _method(method: Schedule, facts: Facts, system: System | None, family: str |
         npu_milliseconds=1000 * npu_cycles / system.clock_hz
         if system and system.clock_hz > 0 and npu_cycles is not None
         else None,
-        cpu_instructions=paths.most(counts) if family else None,
-        unestimated_kernels=_count(call for call in calls if family and estimates[call] is None),
+        cpu_instructions=None,
+        unestimated_kernels={},
     )
-
-
-def _add_layer_figures(method: Schedule, facts: Facts, instructions: Sequence[int]) -> None:
-    """Beside an NPU, a layer's memory is Vela's scratch, which the record holds."""
-    in_use = [] if method.delegates else bytes_in_use(method)
-    for layer in facts.layers:
-        layer.cpu_instructions = sum(instructions[at] for at in layer.steps) or None
-        if layer.steps and in_use:
-            layer.sram_bytes = max(in_use[at] for at in layer.steps)
 
 
 def _copied_bytes(step: Step) -> int:
@@ -183,50 +190,3 @@ def _check_record(method: Schedule, facts: Facts) -> None:
         raise Damaged("its record names a layer that it does not have")
     if any(not 0 <= at < len(method.steps) for layer in facts.layers for at in layer.steps):
         raise Damaged("its record names a step that it does not have")
-
-
-def _count(calls: Iterable[Call]) -> dict[str, int]:
-    return dict(Counter(call.operator for call in calls).most_common())
-
-
-def _planned_bytes(methods: Sequence[Schedule]) -> tuple[int, int]:
-    """Of arenas and of state. Methods take turns in the same arenas, unless one keeps a state of its own there."""
-    own_arena = own_state = arena = state = 0
-    for method in methods:
-        total = sum(method.arenas[1:])
-        kept = min(sum(aligned(tensor.nbytes) for tensor in method.state), total)
-        if any(tensor.storage.arena != SHARED_ARENA for tensor in method.state):
-            own_arena, own_state = own_arena + total - kept, own_state + kept
-        else:
-            kept = sum(method.arenas[SHARED_ARENA:][:1]) if any(each.state for each in methods) else 0
-            arena, state = max(arena, total - kept), max(state, kept)
-    return own_arena + arena, own_state + state
-
-
-def _memory(methods: Sequence[Schedule], delegates: list[Delegate], system: System | None, size: int) -> Memory:
-    on_npu = [each for each in delegates if each.backend == "EthosUBackend"]
-    constant, working = (
-        (system.weight_memory, system.scratch_memory) if system else (None, None) if on_npu else ("flash", "sram")
-    )
-    arena, state = _planned_bytes(methods)
-    uses = [MemoryUse("program", size, constant), MemoryUse("arena", arena, working)]
-    if state:
-        uses.append(MemoryUse("state", state, working))
-    if on_npu:
-        uses.append(MemoryUse("scratch", max(each.scratch_bytes or 0 for each in on_npu), working))
-        if working != "sram":
-            fast = [each.fast_scratch_bytes for each in on_npu]
-            uses.append(MemoryUse("fast_scratch", None if None in fast else max(each or 0 for each in fast), "sram"))
-    return memory_of(uses)
-
-
-def memory_of(uses: list[MemoryUse]) -> Memory:
-    def total(memory: str) -> int | None:
-        inside = [use for use in uses if use.memory in (memory, None)]
-        return (
-            None
-            if any(use.bytes is None or use.memory is None for use in inside)
-            else sum(use.bytes or 0 for use in inside)
-        )
-
-    return Memory(uses, total("flash"), total("sram"), total("dram"))

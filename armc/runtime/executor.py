@@ -1,6 +1,6 @@
 """Runs a .pte on the host as a board would: in its planned arenas, one step after another.
 
-CPU kernels run on PyTorch or on ExecuTorch's Python references, unless those differ from a core's results.
+A CPU kernel runs on its own reference if it has one, or else on PyTorch or on ExecuTorch's Python references.
 """
 
 import importlib
@@ -14,7 +14,6 @@ import torch
 from armc.core.errors import ArmcError, first_line
 from armc.core.torch_private import TorchDispatchMode, call_explicit_kernel, schema
 from armc.kernels import Call
-from armc.runtime.cmsis_nn import EXACT_KERNELS
 from armc.runtime.delegates import Runner
 from armc.schedule import DTYPES, MAX_TRIPS, SHARED_ARENA, Delegate, DelegateCall, Jump, Schedule, Tensor
 
@@ -46,6 +45,9 @@ class Executor:
             raw.copy_(torch.frombuffer(bytearray(storage.data), dtype=torch.uint8)[: tensor.nbytes])
         stored = raw.view(getattr(torch, tensor.dtype)).reshape([tensor.shape[axis] for axis in order])
         return stored.permute([list(order).index(axis) for axis in range(len(order))])
+
+    def _as_stored(self, tensor: Tensor) -> torch.Tensor:
+        return self.tensors[tensor].permute(tensor.dim_order or list(range(len(tensor.shape))))
 
     def _value(self, value: Any) -> Any:
         if isinstance(value, list):
@@ -87,7 +89,7 @@ class Executor:
         return [count > 0 for count in self.branch_counts]
 
     def _call_delegate(self, runner: Runner, args: list[Tensor]) -> None:
-        stored = [self.tensors[arg].permute(arg.dim_order or list(range(len(arg.shape)))) for arg in args]
+        stored = [self._as_stored(arg) for arg in args]
         count = runner.input_count
         results = runner([np.ascontiguousarray(each.numpy()) for each in stored[:count]])
         if [each.nbytes for each in results] != [each.nbytes for each in stored[count:]]:
@@ -98,12 +100,13 @@ class Executor:
     def _call_kernel(self, call: Call) -> None:
         try:
             with np.errstate(all="ignore"):
-                results = call.reference(lambda tensor: self.tensors[tensor].numpy())
+                results = call.reference(lambda tensor: self._as_stored(tensor).numpy())
             if results is None:
                 _run_kernel(call.kernel, self._value(call.args))
                 return
             for tensor, result in zip(call.writes[-len(results) :], results, strict=True):
-                self.tensors[tensor].copy_(torch.from_numpy(np.ascontiguousarray(result)).reshape(tensor.shape))
+                stored = self._as_stored(tensor).numpy()
+                stored[...] = result.reshape(stored.shape)
         except (RuntimeError, AttributeError, IndexError, TypeError, ValueError) as error:
             raise ArmcError(f"{call.kernel} failed on the host: {first_line(error)}") from error
 
@@ -120,8 +123,6 @@ def _run_kernel(kernel: str, args: list[Any]) -> None:
         result.copy_(args[0].reshape(result.shape))
     elif name in ("_to_dim_order_copy", "_clone_dim_order"):
         result.copy_(args[0])
-    elif kernel in EXACT_KERNELS:
-        result.copy_(EXACT_KERNELS[kernel](*args[:-1]))
     elif space == "aten":
         _call(getattr(getattr(torch.ops.aten, name), overload or "default"), args)
     else:

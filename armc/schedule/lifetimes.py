@@ -1,6 +1,6 @@
 """When each buffer of a schedule is needed."""
 
-import itertools
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from armc.schedule.steps import Jump, Schedule
@@ -36,10 +36,21 @@ def lifetimes(schedule: Schedule) -> dict[Storage, Lifetime]:
     return lives
 
 
-def bytes_in_use(schedule: Schedule) -> list[int]:
-    """While each step runs, if no two buffers overlap."""
-    changes = [0] * (len(schedule.steps) + 2)
-    for life in lifetimes(schedule).values():
-        changes[max(life.first, 0)] += life.size
-        changes[life.last + 1] -= life.size
-    return list(itertools.accumulate(changes))[: len(schedule.steps)]
+def bytes_in_use(schedule: Schedule, offsets: Mapping[Storage, int] | None = None) -> list[int]:
+    """While each step runs. With `offsets`, only those buffers count, and bytes that two of them share count once."""
+    spans: list[list[tuple[int, int]]] = [[] for _ in schedule.steps]
+    for storage, life in lifetimes(schedule).items():
+        if offsets is None or storage in offsets:
+            for at in range(max(life.first, 0), min(life.last + 1, len(spans))):
+                spans[at].append((offsets[storage] if offsets else 0, life.size))
+    if offsets is None:
+        return [sum(size for _, size in each) for each in spans]
+    return [_covered(each) for each in spans]
+
+
+def _covered(spans: list[tuple[int, int]]) -> int:
+    total = reached = 0
+    for start, size in sorted(spans):
+        total += max(start + size - max(start, reached), 0)
+        reached = max(reached, start + size)
+    return total

@@ -1,4 +1,4 @@
-"""The memory planner. Each writer says by its blocks what its form allows: `pte/arenas.py`, `firmware/layout.py`."""
+"""The memory planner. Each writer says by its blocks what its form allows: `pte/arenas.py`, `c_writer/layout.py`."""
 
 import itertools
 import random

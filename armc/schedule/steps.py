@@ -2,7 +2,6 @@
 
 import enum
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -109,12 +108,6 @@ class Schedule:
             for at, step in enumerate(self.steps)
             if isinstance(step, Jump) and step.destination > at
         ]
-
-    @property
-    def instructions(self) -> list[Any]:
-        """Moved to `steps`."""
-        names = ("kernel", "args", "destination")
-        return [SimpleNamespace(**{name: getattr(step, name, None) for name in names}) for step in self.steps]
 
     @property
     def is_constant(self) -> bool:

@@ -67,5 +67,5 @@ def fit(boards: Sequence[Board]) -> None:
 def check(boards: Sequence[Board], program: Path) -> None:
     report, data = armc.read_report(program), program.read_bytes()
     (board,) = (each for each in boards if each.core.family == report.core_family)
-    estimate, count = report.main.cpu_instructions, board.instructions(data, _sample(reader.read(data)[0]))
+    estimate, count = report.main.pte_instructions, board.instructions(data, _sample(reader.read(data)[0]))
     print(f"{program.name:32}{count:12,} counted,{estimate:12,} estimated: {estimate / count - 1:+.1%}")

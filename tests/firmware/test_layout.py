@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from armc.firmware.layout import lay_out
-from armc.firmware.npu_jobs import job_of
+from armc.c_writer.layout import lay_out
+from armc.c_writer.npu_jobs import job_of
 from armc.kernels.call import Overlap
 from armc.kernels.portable import Portable
 from armc.pte import arenas, ethos_u, reader, writer

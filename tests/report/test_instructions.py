@@ -56,7 +56,7 @@ COUNTED = {
 
 @pytest.mark.parametrize("make", COUNTED)
 def test_the_estimate_is_within_a_tenth_of_qemus_count(make):
-    estimates = [compiled(make, core).report.main.cpu_instructions for core in CORES]
+    estimates = [compiled(make, core).report.main.pte_instructions for core in CORES]
     assert estimates == pytest.approx(COUNTED[make], rel=0.1)
 
 
@@ -71,11 +71,11 @@ def test_a_call_with_damaged_arguments_has_no_estimate(args):
     assert call_of("cortex_m::quantized_conv2d_nhwc.out", args).instructions("MVE") is None
 
 
-def test_every_view_gives_the_estimate_and_says_that_it_is_no_cycles():
+def test_every_view_gives_the_estimate_and_its_basis():
     report = compiled(separable, M55).report
     total = json.loads(report.to_json())["methods"][0]["cpu_instructions"]
-    for view in (rendered(report), html_page(report, "model")):
-        assert f"bout {total:,} instructions" in view and "Cortex-M55. Instructions are not cycles." in view
+    for view in (rendered(report, 200), html_page(report, "model")):
+        assert f"bout {total:,} instructions" in view and "timings for a Cortex-M55" in view
     assert report.main.npu_cycles is None and not report.main.unestimated_kernels
 
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 from armc.backends.cortex_m.kernels import NO_CLAMP, Kernels, Quantized, multiplier_of, result, substitutes
 from armc.backends.cortex_m.movement import expanded
 from armc.backends.cortex_m.tables import negated, requantize
+from armc.codegen import layers
+from armc.codegen.rescaling import quick_addition
 from armc.ir.graph import Node
 from armc.kernels import Kernel, elementwise
 from armc.ops.arithmetic import Add, Div, Maximum, Minimum, Mul, Sub
 from armc.schedule import Tensor
-
-_ADD_HEADROOM_BITS = 20
 
 
 def _broadcasting(
@@ -32,14 +32,22 @@ def _broadcasting(
     return Quantized(out, node.qparams)
 
 
+def _rescales_of_a_sum(x_scale: float, y_scale: float, out_scale: float) -> list[tuple[int, int]]:
+    """A multiplier and a shift for each operand, and for their sum."""
+    quick = quick_addition(x_scale / out_scale, y_scale / out_scale)
+    if quick:
+        return [(multiplier, 0) for multiplier in quick]
+    unit, headroom = 2 * max(x_scale, y_scale), 2**layers.Add.HEADROOM_BITS
+    of_the_sum = multiplier_of(unit / headroom / out_scale, 255 * headroom)
+    return [multiplier_of(x_scale / unit), multiplier_of(y_scale / unit), of_the_sum]
+
+
 @substitutes(Add, Sub, kernel="quantized_add", serves="add, sub")
 def _add(k: Kernels, node: Node, x: Quantized, y: Quantized) -> Quantized:
     if isinstance(node.op, Sub):
         y = negated(k, y)
-    unit = 2 * max(x.qparams.scale, y.qparams.scale)
-    rescale = multiplier_of(unit / 2**_ADD_HEADROOM_BITS / node.qparams.scale, 255 << _ADD_HEADROOM_BITS)
-    from_x = x.qparams.zero_point, *multiplier_of(x.qparams.scale / unit)
-    from_y = y.qparams.zero_point, *multiplier_of(y.qparams.scale / unit)
+    x_rescale, y_rescale, rescale = _rescales_of_a_sum(x.qparams.scale, y.qparams.scale, node.qparams.scale)
+    from_x, from_y = (x.qparams.zero_point, *x_rescale), (y.qparams.zero_point, *y_rescale)
 
     def kernel(left: Tensor, right: Tensor, out: Tensor) -> Kernel:
         return elementwise.Add(left, *from_x, right, *from_y, node.qparams.zero_point, *rescale, *NO_CLAMP, out)
@@ -49,7 +57,7 @@ def _add(k: Kernels, node: Node, x: Quantized, y: Quantized) -> Quantized:
 
 @substitutes(Mul, kernel="quantized_mul", serves="mul")
 def _mul(k: Kernels, node: Node, x: Quantized, y: Quantized) -> Quantized:
-    rescale = multiplier_of(x.qparams.scale * y.qparams.scale * node.op.factor / node.qparams.scale, 255**2)
+    rescale = k.rescale(x.qparams.scale * y.qparams.scale * node.op.factor / node.qparams.scale, 255**2)
     x_zero, y_zero = x.qparams.zero_point, y.qparams.zero_point
 
     def kernel(left: Tensor, right: Tensor, out: Tensor) -> Kernel:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from armc.backends.emitter import Emitter
+from armc.codegen.rescaling import quick_multipliers
 from armc.core.errors import Refusal, at_most
 from armc.core.qparams import QParams, fixed_point
 from armc.ir.graph import Op, Shape
@@ -54,6 +55,11 @@ class Kernels:
     def move(self, name: str, args: Sequence[Any], shape: Sequence[int], qparams: QParams) -> Quantized:
         """A call of a portable kernel that only moves values."""
         return Quantized(self.emitter.call(name, args, "int8", shape), qparams)
+
+    def rescale(self, factor: float, largest_sum: int) -> tuple[int, int]:
+        """A multiplier and a shift, which is 0 if that will do: the generated kernels are then fastest."""
+        quick = quick_multipliers([factor], [largest_sum], self.core.family)
+        return multiplier_of(factor, largest_sum) if quick is None else (int(quick[0]), 0)
 
     def cheapest(self, forms: Sequence[Form], x: Quantized) -> Quantized:
         """Weighs each form's estimated instructions and its memory, as for an NPU. The first is the plain one."""

@@ -8,6 +8,7 @@ import numpy as np
 from armc.backends.cortex_m.kernels import NO_CLAMP, Form, Kernels, Quantized, multiplier_of, result, substitutes
 from armc.backends.cortex_m.movement import joined, padded, padded_for_windows, sliced, transposed
 from armc.backends.cortex_m.tables import lookup
+from armc.codegen.rescaling import quick_multipliers
 from armc.core.errors import at_most
 from armc.ir.graph import Node
 from armc.kernels import products
@@ -23,12 +24,17 @@ from armc.tosa.build import around
 _MOST_ZERO_WEIGHTS = 1024  # they take flash, which a form's price leaves out
 
 
-def _requantization(x: Quantized, kernel: ConvParams) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The bias, multipliers and shifts."""
+def _requantization(k: Kernels, x: Quantized, kernel: ConvParams) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The bias, multipliers and shifts. The generated kernels are fastest with shifts of 0, which round only once."""
     unit = kernel.scales * x.qparams.scale
+    largest_sums = 255 * np.abs(kernel.weight.astype(np.int16)).sum((1, 2, 3))
+    quick = quick_multipliers(unit / kernel.out.scale, largest_sums, k.core.family)
+    if quick is not None:
+        bias = np.rint(kernel.bias / kernel.out.scale / (quick / 2**31))
+        if np.max(largest_sums + np.abs(bias)) < 2**31:
+            return bias.astype(np.int32), quick, np.zeros_like(quick)
     bias = np.rint(kernel.bias / unit)
-    largest = 255 * np.abs(kernel.weight.astype(np.int16)).sum((1, 2, 3)) + np.abs(bias)
-    multipliers, shifts = zip(*map(multiplier_of, unit / kernel.out.scale, largest), strict=True)
+    multipliers, shifts = zip(*map(multiplier_of, unit / kernel.out.scale, largest_sums + np.abs(bias)), strict=True)
     return bias.astype(np.int32), np.array(multipliers, np.int32), np.array(shifts, np.int32)
 
 
@@ -111,7 +117,7 @@ def _convolution_call(k: Kernels, x: Quantized, kernel: ConvParams) -> Quantized
     window, outputs, out = kernel.window, len(kernel.weight), kernel.out
     shape = (x.shape[0], *(window.output_size(axis, x.shape[1 + axis], kernel.taps[axis]) for axis in (0, 1)), outputs)
     x, padding = padded_for_windows(k, x, kernel.taps, window, x.qparams.zero_point)
-    bias, multipliers, shifts = map(Tensor.constant, _requantization(x, kernel))
+    bias, multipliers, shifts = map(Tensor.constant, _requantization(k, x, kernel))
     weights = kernel.weight.astype(np.int8)
     arguments: dict[str, Any] = {
         "x": x.tensor,
@@ -155,7 +161,7 @@ def dense(k: Kernels, x: Quantized, kernel: ConvParams) -> Quantized:
 
 
 def _linear_call(k: Kernels, x: Quantized, kernel: ConvParams) -> Quantized:
-    bias, multipliers, shifts = _requantization(x, kernel)
+    bias, multipliers, shifts = _requantization(k, x, kernel)
     weight, rows = kernel.weight.astype(np.int8).reshape(len(bias), -1), x.view(-1, x.shape[-1])
     # Helium's kernel takes the input's zero point and the bias as one precomputed sum.
     sums = (bias - x.qparams.zero_point * weight.sum(1, dtype=np.int64)).astype(np.int32)[None]
@@ -206,9 +212,8 @@ def _affine(k: Kernels, node: Node, x: Quantized) -> Quantized:
 def _matmul(k: Kernels, node: Node, x: Quantized, y: Quantized) -> Quantized:
     x, y = x.view(-1, *x.shape[-2:]), y.view(-1, *y.shape[-2:])
     y = y if node.op.is_by_rows else transposed(k, y, (0, 2, 1))
-    rescale = multiplier_of(
-        x.qparams.scale * y.qparams.scale * node.op.factor / node.qparams.scale, 255**2 * x.shape[2]
-    )
+    factor = x.qparams.scale * y.qparams.scale * node.op.factor / node.qparams.scale
+    rescale = k.rescale(factor, 255**2 * x.shape[2])
     operands = x.tensor, -x.qparams.zero_point, y.tensor, -y.qparams.zero_point
     out = result((*x.shape[:2], y.shape[1]))
     return k.call(products.MatMul(*operands, node.qparams.zero_point, *rescale, no_scratch(), out), node.qparams)

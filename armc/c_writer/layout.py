@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 
 from armc.c.code import CACHE_LINE, Layout
-from armc.firmware import npu_jobs
+from armc.c_writer import npu_jobs
+from armc.codegen.routines import OVERREAD_BYTES
 from armc.kernels import Call
+from armc.kernels.generated import Generated
 from armc.schedule import SHARED_ARENA, DelegateCall, Schedule, Storage, aligned
 from armc.schedule.lifetimes import Lifetime, lifetimes
 from armc.schedule.memory import Block, extent, place
@@ -33,7 +35,11 @@ def lay_out(schedules: Sequence[Schedule]) -> Layout:
         placed = place(list(blocks.values()), fixed)
         offsets |= {storage: placed[block] for storage, block in blocks.items()}
         working = max(working, extent(placed))
-    return Layout(offsets, state_offsets, initial_values, scratch, aligned(max(working, 1), CACHE_LINE), state_bytes)
+    if any(isinstance(step, Generated) for schedule in schedules for step in schedule.steps):
+        working += OVERREAD_BYTES
+        state_bytes += OVERREAD_BYTES if state_bytes else 0
+    sizes = aligned(max(working, 1), CACHE_LINE), aligned(state_bytes, CACHE_LINE)
+    return Layout(offsets, state_offsets, initial_values, scratch, *sizes)
 
 
 def _lay_out_state(schedules: Sequence[Schedule]) -> tuple[dict[Storage, int], dict[int, bytes], int]:
@@ -52,7 +58,7 @@ def _lay_out_state(schedules: Sequence[Schedule]) -> tuple[dict[Storage, int], d
             initial_values[size] = bytes(storage.data or tensor.nbytes)
             size += aligned(tensor.nbytes)
         offsets[storage] = starts[identity]
-    return offsets, initial_values, aligned(size, CACHE_LINE)
+    return offsets, initial_values, size
 
 
 def _moment(step: int, phase: int) -> int:
