@@ -15,7 +15,7 @@ from armc.core import files
 from armc.core.errors import ArmcError, UsageError, did_you_mean
 from armc.firmware import project
 from armc.firmware.header import c_header
-from armc.firmware.translation import footprint, translate
+from armc.firmware.translation import translate
 from armc.options import Options
 from armc.pte import bundle, reader
 from armc.report import board_fit
@@ -215,7 +215,6 @@ def read_report(path: FilePath, *, against: FilePath | None = None, **gates: Any
     older = read_older(against, limits)
     data = reader.load(path)
     report = report_of(data, str(path))
-    report.firmware = footprint(data, report)
     if limits.board:
         board = limits.board if isinstance(limits.board, Board) else find_board(limits.board)
         board_fit.move_to(report, board, as_firmware=limits.as_firmware)

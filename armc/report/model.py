@@ -135,9 +135,6 @@ class Delegate:
     tosa_sha256: str | None = None
     checked_inputs: int | None = None  # on which its command stream gave the very bytes of its TOSA graph
     decoder_wait_cycles: int | None = None  # which Vela's total leaves out
-    real_time: RealTime | None = None
-    cpu_cycles: int | None = None  # of the plain C, by Arm's timing tables and with no wait states
-    pte_instructions: int | None = None  # of the .pte, on ExecuTorch's runtime with CMSIS-NN
     floor_cycles: int | None = None
     cycles_by_use: dict[str, int] = field(default_factory=dict)  # under the names of a layer's bounds
 
@@ -218,6 +215,9 @@ class MethodReport(Facts):
     npu_milliseconds: float | None
     cpu_instructions: int | None  # an estimate for the plain C, on a core of the program's family
     unestimated_kernels: dict[str, int]  # the calls that cpu_instructions leaves out
+    real_time: RealTime | None = None
+    cpu_cycles: int | None = None  # of the plain C, by Arm's timing tables and with no wait states
+    pte_instructions: int | None = None  # of the .pte, on ExecuTorch's runtime with CMSIS-NN
 
 
 @dataclass
