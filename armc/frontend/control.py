@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from armc.core.dag import Origin
 from armc.core.errors import Untraceable
 from armc.frontend.loop_bounds import is_counted
-from armc.ir.flow import Arm, Enter, Fork, Loop, Merge, Trip, Variable
+from armc.ir.flow import Branch, Enter, Fork, Loop, Merge, Iteration, Variable
 from armc.ir.graph import Node, Op, Traced, node_of, tensor_of
 from armc.ops.prequantized import Requantize
 from armc.ops.views import reshaped
@@ -22,7 +22,7 @@ class Control:
     ) -> None:
         """`run` traces a graph, and takes the nodes that are not yet `placed` for its own."""
         self.run, self.placed, self.warn = run, placed, warn
-        self.arm: Arm | None = None
+        self.branch: Branch | None = None
 
     def trace(self, origin: Origin, args: Sequence[Any]) -> Any:
         forms: dict[str, Callable[..., Sequence[Any]]] = {"cond": self._cond, "while_loop": self._while_loop}
@@ -33,10 +33,11 @@ class Control:
     def _cond(self, origin: Origin, test: Any, if_true: Any, if_false: Any, operands: Sequence[Any]) -> Sequence[Any]:
         if not isinstance(test, Traced):
             return list(self.run(if_true if test else if_false, operands))
-        fork, condition = Fork(origin, False, self.arm), _condition(test)
-        arms = [self._inside(Arm(fork, when), graph, operands) for when, graph in ((True, if_true), (False, if_false))]
+        fork, condition = Fork(origin, False, self.branch), _condition(test)
+        when_true = self._inside(Branch(fork, True), if_true, operands)
+        when_false = self._inside(Branch(fork, False), if_false, operands)
         merged: list[Tensor | None] = []
-        for results in zip(*arms, strict=True):
+        for results in zip(when_true, when_false, strict=True):
             if results[0] is None:
                 merged.append(None)
                 continue
@@ -54,11 +55,11 @@ class Control:
         condition = _condition(self.run(test, [*map(tensor_of, firsts), *others]))
         if condition.is_constant and not condition.example:
             return list(map(tensor_of, firsts))
-        fork = Fork(origin, True, self.arm)
-        arm = Arm(fork, True)
-        variables = [self._boundary(Variable(arm, number), (), x.example) for number, x in enumerate(firsts)]
-        nexts = list(map(_node, self._inside(arm, body, others, variables)))
-        again = _condition(self._inside(arm, test, others, nexts))
+        fork = Fork(origin, True, self.branch)
+        branch = Branch(fork, True)
+        variables = [self._boundary(Variable(branch, number), (), x.example) for number, x in enumerate(firsts)]
+        nexts = list(map(_node, self._inside(branch, body, others, variables)))
+        again = _condition(self._inside(branch, test, others, nexts))
         if again.is_constant and again.example:
             raise Untraceable("its condition is always true, so it never ends")
         if not again.is_constant and not is_counted(again, dict(zip(variables, nexts, strict=True))):
@@ -67,7 +68,7 @@ class Control:
                 "the C returns an error, and the .pte leaves the loop: add a counter and its limit to the condition."
             )
             firsts.append(_node(torch.zeros((), dtype=torch.int32)))
-            variables.append(self._boundary(Variable(arm, len(variables)), (), firsts[-1].example))
+            variables.append(self._boundary(Variable(branch, len(variables)), (), firsts[-1].example))
             count = Traced(variables[-1]) + 1
             nexts.append(node_of(count))
             # One past the limit, so that the host and the C give their error first.
@@ -79,23 +80,23 @@ class Control:
             pairs.append((_with_shared_scale(first), _with_shared_scale(new)))
             for node in (variable, *pairs[-1]) if variable.is_float else ():
                 node.tie = variable.op
-        trip = self._boundary(Trip(arm), (), torch.ones((), dtype=torch.int32))
-        loop = Node(Loop(fork), [condition, again, trip, *(x for pair in pairs for x in pair)], condition.example)
+        iteration = self._boundary(Iteration(branch), (), torch.ones((), dtype=torch.int32))
+        loop = Node(Loop(fork), [condition, again, iteration, *(x for pair in pairs for x in pair)], condition.example)
         results = []
         for variable, (first, new) in zip(variables, pairs, strict=True):
             results.append(Node(Merge(fork), [loop, new, first], new.example))
             results[-1].tie = variable.tie
         return list(map(Traced, results[: len(carried)]))
 
-    def _inside(self, arm: Arm, graph: fx.GraphModule, operands: Sequence[Any], own: Sequence[Node] = ()) -> Any:
-        """`own` are the graph's first arguments, which are in the arm already."""
+    def _inside(self, branch: Branch, graph: fx.GraphModule, operands: Sequence[Any], own: Sequence[Node] = ()) -> Any:
+        """`own` are the graph's first arguments, which are in the branch already."""
         entered = [
-            Traced(self._boundary(Enter(arm), [x.node], x.node.example)) if isinstance(x, Traced) else x
+            Traced(self._boundary(Enter(branch), [x.node], x.node.example)) if isinstance(x, Traced) else x
             for x in operands
         ]
-        self.arm = arm
+        self.branch = branch
         results = self.run(graph, [*map(tensor_of, own), *entered])
-        self.arm = arm.fork.inside
+        self.branch = branch.fork.inside
         return results
 
     def _boundary(self, op: Op, inputs: Sequence[Node], example: Tensor) -> Node:

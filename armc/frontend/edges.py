@@ -30,7 +30,8 @@ def _place(name: str | int, ports: Sequence[Port]) -> int | None:
 
 
 def find_port(flag: str, name: str | int, ports: Sequence[Port]) -> int:
-    if (place := _place(name, ports)) is None:
+    place = _place(name, ports)
+    if place is None:
         raise _unknown(flag, name, [port.name for port in ports])
     return place
 
@@ -62,7 +63,8 @@ def _by_method(flag: str, given: Mapping[str, V], ports: Mapping[str, Sequence[P
     found: dict[str, dict[str, V]] = {method: {} for method in ports}
     for name, value in sorted(given.items(), key=lambda item: "." in str(item[0])):
         own = {method: str(name).removeprefix(f"{method}.") for method in ports}
-        if not (owners := [method for method in ports if _place(own[method], ports[method]) is not None]):
+        owners = [method for method in ports if _place(own[method], ports[method]) is not None]
+        if not owners:
             names = [
                 f"{method}.{port.name}" if len(ports) > 1 else port.name for method in ports for port in ports[method]
             ]
@@ -128,7 +130,8 @@ def _looped_output(method: Method, index: int, name: str | int) -> int:
     alike = [at for at, node in enumerate(outputs) if (node.shape, node.dtype) == (read.shape, read.dtype)]
     if name == method.inputs[index].name and name not in (port.name for port in method.outputs) and len(alike) == 1:
         return alike[0]
-    if (output := find_port("--state", name, method.outputs)) not in alike:
+    output = find_port("--state", name, method.outputs)
+    if output not in alike:
         found, wanted = (describe(node.shape, node.dtype) for node in (outputs[output], read))
         raise UsageError(
             f"--state: the output {name} is {found}, and the input {method.inputs[index].name} is {wanted}"

@@ -128,12 +128,16 @@ def _leave_training_mode(module: Any) -> bool:
     changed = False
     for node in list(module.graph.nodes):
         name = schema(node.target).name.partition("::")[2] if isinstance(node.target, OpOverload) else ""
-        flag = 2 if name.rstrip("_").endswith("dropout") else 5 if name == "batch_norm" and node.args[3] else None
+        flag = None  # the place of its argument `training`
+        if name.rstrip("_").endswith("dropout"):
+            flag = 2
+        elif name == "batch_norm" and node.args[3]:
+            flag = 5
         if flag and node.args[flag]:
             node.update_arg(flag, False)
             changed = True
         is_counter = name == "add_" and "num_batches_tracked" in str(node.args[0])
-        if (is_counter and not node.users) or name == "_assert_tensor_metadata":  # which half precision would trip
+        if (is_counter and not node.users) or name == "_assert_tensor_metadata":  # which half precision would fail
             module.graph.erase_node(node)
     module.recompile()
     return changed

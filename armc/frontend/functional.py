@@ -22,15 +22,15 @@ def is_flow(node: fx.Node) -> bool:
 
 def functionalized(program: ExportedProgram, folder: Path | None) -> ExportedProgram:
     """Retracing is slow, and needless if every in-place step only overwrites a fresh result that nothing views."""
-    arms = list(_arms(program.graph_module))
-    for arm in arms:
-        _refuse_outside_writes(arm.graph, folder)
-    if not any(_needs_retracing(each.graph) for each in (program.graph_module, *arms)):
+    branches = list(_branches(program.graph_module))
+    for branch in branches:
+        _refuse_outside_writes(branch.graph, folder)
+    if not any(_needs_retracing(each.graph) for each in (program.graph_module, *branches)):
         return program
-    if arms or _aliased_buffers(program):
+    if branches or _aliased_buffers(program):
         program = copy.deepcopy(program)
-        for arm in _arms(program.graph_module):
-            _copy_results(arm)
+        for branch in _branches(program.graph_module):
+            _copy_results(branch)
         _use_first_names(program)
     return program.run_decompositions({})
 
@@ -60,10 +60,10 @@ def _use_first_names(program: ExportedProgram) -> None:
     program.graph_module.recompile()
 
 
-def _arms(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
+def _branches(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
     for node in filter(is_flow, module.graph.nodes):
-        for arm in (getattr(module, x.target, None) for x in node.all_input_nodes if x.op == "get_attr"):
-            yield from (arm, *_arms(arm)) if isinstance(arm, fx.GraphModule) else ()
+        for branch in (getattr(module, x.target, None) for x in node.all_input_nodes if x.op == "get_attr"):
+            yield from (branch, *_branches(branch)) if isinstance(branch, fx.GraphModule) else ()
 
 
 def _aliases(node: fx.Node) -> bool:
@@ -93,8 +93,8 @@ def _needs_retracing(graph: fx.Graph) -> bool:
     return False
 
 
-def _refuse_outside_writes(arm: fx.Graph, folder: Path | None) -> None:
-    for node in filter(_writes, arm.nodes):
+def _refuse_outside_writes(branch: fx.Graph, folder: Path | None) -> None:
+    for node in filter(_writes, branch.nodes):
         base = node
         while isinstance(base.target, OpOverload) and _aliases(base) and base.all_input_nodes:
             base = base.all_input_nodes[0]
@@ -107,17 +107,17 @@ def _refuse_outside_writes(arm: fx.Graph, folder: Path | None) -> None:
             )
 
 
-def _copy_results(arm: fx.GraphModule) -> None:
-    """torch's retracing refuses an arm that hands an operand on as it is."""
-    output = arm.graph.output_node()
+def _copy_results(branch: fx.GraphModule) -> None:
+    """torch's retracing refuses a branch that hands an operand on as it is."""
+    output = branch.graph.output_node()
 
     def copied(result: fx.Node) -> fx.Node:
         if not isinstance(result.meta.get("val"), Tensor):
             return result
-        made = arm.graph.call_function(aten.clone.default, (result,))
+        made = branch.graph.call_function(aten.clone.default, (result,))
         made.meta.update(result.meta)
         return made
 
-    with arm.graph.inserting_before(output):
+    with branch.graph.inserting_before(output):
         output.args = fx.node.map_arg(output.args, copied)
-    arm.recompile()
+    branch.recompile()

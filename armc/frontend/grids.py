@@ -1,4 +1,4 @@
-"""Inputs and outputs whose grid needs no calibration: the user gave it, or the samples lie on it already."""
+"""Inputs and outputs whose qparams need no calibration: the user gave them, or the samples are quantized already."""
 
 import math
 from collections.abc import Iterable
@@ -18,8 +18,8 @@ _HEADROOM = 1.25
 
 def pin_grids(method: Method, samples: Samples, *, int16: bool) -> None:
     for port, node in method.port_nodes:
-        if grid := port.format.grid:
-            node.bounds = _bounds(grid)
+        if port.format.grid:
+            node.bounds = _bounds(port.format.grid)
     for index, (port, node) in enumerate(zip(method.inputs, method.graph.inputs, strict=False)):
         if node.is_float and node.bounds is None and not int16 and node.min_bits <= 8:
             grid = grid_of(port.from_model(sample[index]) for sample in samples.of(method.name))
@@ -27,19 +27,20 @@ def pin_grids(method: Method, samples: Samples, *, int16: bool) -> None:
 
 
 def check_grids(module: Module) -> None:
-    """Once it is planned. Firmware that was written for one grid would get wrong results from any other."""
+    """Once it is planned. Firmware that was written for one scale would get wrong results from any other."""
     for port in (port for method in module.methods for port in (*method.inputs, *method.outputs)):
-        if (grid := port.format.grid) and port.qparams != grid:
-            raise UsageError(f"{port.name} cannot be stored as {grid}, since the model makes it {port.qparams}")
+        wanted = port.format.grid
+        if wanted and port.qparams != wanted:
+            raise UsageError(f"{port.name} cannot be stored as {wanted}, since the model makes it {port.qparams}")
 
 
 def _bounds(grid: QParams) -> tuple[float, float]:
-    """The range that `QParams.covering` turns into this very grid."""
+    """The range that `QParams.covering` turns into these very qparams."""
     return (-grid.bounds[1], grid.bounds[1]) if grid.dtype == "int16" else grid.bounds
 
 
 def grid_of(tensors: Iterable[Tensor]) -> QParams | None:
-    """Features or pixels that were quantized once lose as much again on any grid but their own."""
+    """Features or pixels that were quantized once lose as much again with any qparams but their own."""
     values, count = torch.zeros(1), 0
     for part in (part for tensor in tensors for part in tensor.flatten().split(8 * _MAX_VALUES)):
         values, count = torch.cat([values, part]).unique(), count + len(part)
@@ -55,6 +56,6 @@ def grid_of(tensors: Iterable[Tensor]) -> QParams | None:
     below, above = -int(codes[0]), int(codes[-1])
     if below + above > 255 or (values / step - codes).abs().max() > _OFF_GRID:
         return None
-    # What is left of the 255 steps goes to finer steps, and then to room for louder samples.
+    # What is left of the 255 steps goes to finer steps, and then to room for larger samples.
     finer = max(math.floor(255 / _HEADROOM / (below + above)), 1)
     return QParams("int8", step / finer, round(255 * below / (below + above)) - 128)

@@ -1,6 +1,6 @@
-"""Branches and loops. They lie in the one flat graph, marked off by gates, which no rewrite looks through.
+"""Branches and loops. They lie in the one flat graph, between boundary nodes that no rewrite looks through.
 
-A tensor gets into an arm by `Enter`, and out of it by `Merge`. Whatever reads a tensor of an arm is in that arm.
+A tensor gets into a branch by `Enter`, and out of it by `Merge`. Whatever reads a branch's tensor is in that branch.
 """
 
 from __future__ import annotations
@@ -20,15 +20,15 @@ from armc.tosa.dialect import Shape
 
 @dataclass(frozen=True, eq=False)
 class Fork:
-    """One torch.cond or torch.while_loop of the model. A loop's body is its true arm, and it has no other."""
+    """One torch.cond or torch.while_loop of the model. A loop's body is its true branch, and it has no other."""
 
     origin: Origin
     is_loop: bool
-    inside: Arm | None
+    inside: Branch | None
 
 
 @dataclass(frozen=True)
-class Arm:
+class Branch:
     fork: Fork
     when: bool
 
@@ -45,11 +45,14 @@ class Arm:
         return 1 + (self.fork.inside.depth if self.fork.inside else 0)
 
 
+Arm = Branch  # until the callers have the new name
+
+
 @dataclass(frozen=True, eq=False)
 class Opening(Op):
-    """A gate whose result is in the arm."""
+    """A boundary whose result is in the branch."""
 
-    arm: Arm
+    branch: Branch
     is_gate = True
 
 
@@ -66,19 +69,19 @@ class Enter(Opening):
 
 @dataclass(frozen=True, eq=False)
 class Variable(Opening):
-    """One of the values that a loop carries from trip to trip. Like an input, it has no operand."""
+    """One of the values that a loop carries from iteration to iteration. Like an input, it has no operand."""
 
     number: int
 
 
 @dataclass(frozen=True, eq=False)
-class Trip(Opening):
-    """The number of the trip, from 1. Calibration counts by it, and the program does not compute it."""
+class Iteration(Opening):
+    """The number of the iteration, from 1. Calibration counts by it, and the program does not compute it."""
 
 
 @dataclass(frozen=True, eq=False)
 class Closing(Op):
-    """A gate that reads the arms' results, and whose first operand says whether the true arm runs."""
+    """A boundary that reads the branches' results, and whose first operand says whether the true branch runs."""
 
     fork: Fork
     is_gate = True
@@ -102,7 +105,7 @@ class Merge(Closing):
 
 @dataclass(frozen=True, eq=False)
 class Loop(Closing):
-    """Reads the condition before any trip and after each, the `Trip`, and each variable's first and next value."""
+    """Reads the condition before the loop and after its body, the `Iteration`, and each variable's first and next."""
 
     def evaluate(self, condition: Tensor, *_: Tensor) -> Tensor:
         return condition.clone()
@@ -117,12 +120,12 @@ class Block:
         """Each before those inside it."""
         for flow in (step for step in self.steps if isinstance(step, Flow)):
             yield flow
-            yield from (inner for block in flow.arms.values() for inner in block.flows())
+            yield from (inner for block in flow.branches.values() for inner in block.flows())
 
-    def branches(self) -> Iterator[tuple[Arm, Block]]:
+    def branches(self) -> Iterator[tuple[Branch, Block]]:
         """In the order of the program's jumps: each before those inside it."""
         for flow in (step for step in self.steps if isinstance(step, Flow)):
-            for branch, block in flow.arms.items():
+            for branch, block in flow.branches.items():
                 yield branch, block
                 yield from block.branches()
 
@@ -132,7 +135,7 @@ class Flow:
     """A fork as one step of the block around it."""
 
     fork: Fork
-    arms: dict[Arm, Block] = field(default_factory=dict)
+    branches: dict[Branch, Block] = field(default_factory=dict)
     openings: list[Node] = field(default_factory=list)
     closings: list[Node] = field(default_factory=list)  # a loop's `Loop` is the first
     inputs: list[Node] = field(default_factory=list)  # what it reads of the block around it
@@ -146,12 +149,15 @@ class Flow:
         return self.closings[0].inputs[1]
 
     @property
-    def trip(self) -> Node:
+    def iteration(self) -> Node:
         return self.closings[0].inputs[2]
+
+    arms = property(lambda self: self.branches)  # until the callers have the new names
+    trip = property(lambda self: self.iteration)
 
     @property
     def merges(self) -> list[Node]:
-        return self.closings[self.fork.is_loop :]
+        return self.closings[1:] if self.fork.is_loop else self.closings
 
     @property
     def variables(self) -> dict[Node, tuple[Node, Node]]:
@@ -169,30 +175,35 @@ def structure(graph: Graph[Node]) -> Block:
     nodes = graph.nodes()
     if not any(node.op.is_gate for node in nodes):
         return Block([node for node in nodes if node.inputs], graph.outputs)
-    arm_of: dict[Node, Arm | None] = {}
+    branch_of: dict[Node, Branch | None] = {}
     flows: dict[Fork, Flow] = {}
-    blocks = defaultdict[Arm | None, Block](Block, {None: Block([], graph.outputs)})
+    blocks = defaultdict[Branch | None, Block](Block, {None: Block([], graph.outputs)})
 
     def flow_of(fork: Fork) -> Flow:
         if fork not in flows:
-            arms = [Arm(fork, when) for when in (True, False)[: 2 - fork.is_loop]]
-            flows[fork] = Flow(fork, {arm: blocks[arm] for arm in arms})
+            branches = [Branch(fork, True)] if fork.is_loop else [Branch(fork, True), Branch(fork, False)]
+            flows[fork] = Flow(fork, {branch: blocks[branch] for branch in branches})
             blocks[fork.inside].steps.append(flows[fork])
         return flows[fork]
 
     for node in nodes:
         if isinstance(node.op, Opening):
-            arm_of[node], flow = node.op.arm, flow_of(node.op.arm.fork)
+            branch_of[node], flow = node.op.branch, flow_of(node.op.branch.fork)
             flow.openings.append(node)
             flow.inputs += node.inputs
         elif isinstance(node.op, Closing):
-            arm_of[node], flow = node.op.fork.inside, flow_of(node.op.fork)
+            branch_of[node], flow = node.op.fork.inside, flow_of(node.op.fork)
             flow.closings.append(node)
             for x in (x for x in node.inputs if not x.is_constant and x not in flow.closings):
-                (blocks[arm_of[x]].results if arm_of[x] in flow.arms else flow.inputs).append(x)
+                if branch_of[x] in flow.branches:
+                    blocks[branch_of[x]].results.append(x)
+                else:
+                    flow.inputs.append(x)
         else:
-            arm_of[node] = max(filter(None, (arm_of[x] for x in node.inputs)), key=lambda arm: arm.depth, default=None)
-            blocks[arm_of[node]].steps += [node] * bool(node.inputs)
+            around = filter(None, (branch_of[x] for x in node.inputs))
+            branch_of[node] = max(around, key=lambda branch: branch.depth, default=None)
+            if node.inputs:
+                blocks[branch_of[node]].steps.append(node)
     for block in blocks.values():
         block.steps = _sorted(block.steps)
     return blocks[None]

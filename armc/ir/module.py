@@ -11,7 +11,7 @@ from armc.core.dag import Graph, Origin
 from armc.core.errors import Refusal
 from armc.core.qparams import QParams
 from armc.data.samples import Sample, Slot, method_of
-from armc.ir.flow import Arm, Merge, Trip, structure
+from armc.ir.flow import Branch, Merge, Iteration, structure
 from armc.ir.graph import Node, Shape, Visitor
 from armc.ir.walk import evaluate
 from armc.options import Format
@@ -176,17 +176,17 @@ class Module:
             state.update(zip((each.name for each in method.states), results[len(method.outputs) :], strict=True))
             yield results[: len(method.outputs)]
 
-    def branches_taken(self, samples: Iterable[Sample]) -> Iterator[Counter[Arm]]:
+    def branches_taken(self, samples: Iterable[Sample]) -> Iterator[Counter[Branch]]:
         """For each sample, how often it enters each branch in float. A loop's body counts once for each iteration."""
         flows = [flow for method in self.methods for flow in structure(method.graph).flows()]
         first_merges = {flow.merges[0] for flow in flows if not flow.fork.is_loop}
-        taken = Counter[Arm]()
+        taken = Counter[Branch]()
 
         def count(node: Node, result: Tensor, operands: list[Tensor]) -> Tensor:
-            if isinstance(node.op, Trip):
-                taken[node.op.arm] += 1
+            if isinstance(node.op, Iteration):
+                taken[node.op.branch] += 1
             elif isinstance(node.op, Merge) and node in first_merges:
-                taken[Arm(node.op.fork, bool(operands[0]))] += 1
+                taken[Branch(node.op.fork, bool(operands[0]))] += 1
             return result
 
         for _ in self.run(samples, count, visits_warm_up=True):

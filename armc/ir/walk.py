@@ -7,7 +7,7 @@ from torch import Tensor
 
 from armc.core.dag import Graph
 from armc.core.errors import ArmcError
-from armc.ir.flow import Arm, Block, Flow, structure
+from armc.ir.flow import Branch, Block, Flow, structure
 from armc.ir.graph import Node, Step, Visitor
 from armc.schedule import MAX_TRIPS
 
@@ -17,7 +17,7 @@ Values = dict[Node, Tensor]
 def walk(graph: Graph[Node], inputs: Sequence[Tensor], step: Step, rows: int | None = None) -> list[Tensor]:
     """`step` gives a node's value from its operands', or an input's from the one given. Constants are as they are.
 
-    With `rows`, every other value is that many samples, stacked. An arm sees only the rows that take it.
+    With `rows`, every other value is that many samples, stacked. A branch sees only the rows that take it.
     """
     values = {node: step(node, [value]) for node, value in zip(graph.inputs, inputs, strict=True)}
     _run(structure(graph), values, step, rows)
@@ -63,31 +63,37 @@ def _on_one_row(step: Step) -> Step:
 
 
 def _run_flow(flow: Flow, outer: Values, step: Step, rows: int) -> Values:
-    """The values of its closing gates. An arm's result is zero in the rows that did not take it."""
-    results = [x for block in flow.arms.values() for x in block.results]
+    """The values of its closing boundaries. A branch's result is zero in the rows that did not take it."""
+    results = [x for block in flow.branches.values() for x in block.results]
     values = {x: outer[x] for x in flow.inputs if not x.is_constant}
     values |= {x: torch.zeros(rows, *x.shape, dtype=x.dtype) for x in results}
 
     def of(node: Node) -> Tensor:
         return node.example.expand(rows, *node.shape) if node.is_constant else values[node]
 
-    def run_arm(arm: Arm, taken: Tensor, given: Values) -> None:
+    def run_branch(branch: Branch, taken: Tensor, given: Values) -> None:
         inner = {}
-        for node in (node for node in flow.openings if node.op.arm == arm):
+        for node in (node for node in flow.openings if node.op.branch == branch):
             inner[node] = step(node, [(of(node.inputs[0]) if node.inputs else given[node])[taken]])
-        _run(flow.arms[arm], inner, step, int(taken.sum()))
-        values.update({x: values[x].index_put((taken,), inner[x]) for x in flow.arms[arm].results})
+        _run(flow.branches[branch], inner, step, int(taken.sum()))
+        values.update({x: values[x].index_put((taken,), inner[x]) for x in flow.branches[branch].results})
 
-    taken, trip = of(flow.condition).reshape(rows), 0
-    for arm in flow.arms:
-        if not flow.fork.is_loop and (chosen := taken == arm.when).any():
-            run_arm(arm, chosen, {})
-        while flow.fork.is_loop and taken.any():
-            if (trip := trip + 1) > MAX_TRIPS:
-                raise ArmcError(f"{flow.fork.origin} has not ended after {MAX_TRIPS:,} trips")
-            given = {node: of(first if trip == 1 else new) for node, (first, new) in flow.variables.items()}
-            run_arm(arm, taken, given | {flow.trip: torch.full((rows,), trip, dtype=flow.trip.dtype)})
+    taken = of(flow.condition).reshape(rows)
+    if flow.fork.is_loop:
+        (body,), iteration = flow.branches, 0
+        while taken.any():
+            iteration += 1
+            if iteration > MAX_TRIPS:
+                raise ArmcError(f"{flow.fork.origin} has not ended after {MAX_TRIPS:,} iterations")
+            given = {node: of(first if iteration == 1 else new) for node, (first, new) in flow.variables.items()}
+            given[flow.iteration] = torch.full((rows,), iteration, dtype=flow.iteration.dtype)
+            run_branch(body, taken, given)
             taken = taken & of(flow.again).reshape(rows)
+    else:
+        for branch in flow.branches:
+            chosen = taken == branch.when
+            if chosen.any():
+                run_branch(branch, chosen, {})
     for node in flow.closings:
         values[node] = step(node, _operands(node.inputs, values))
     return {node: values[node] for node in flow.closings}

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from armc.data import screening
 from armc.data.samples import Samples
-from armc.ir.flow import Arm, structure
+from armc.ir.flow import Branch, structure
 from armc.ir.graph import Node
 from armc.ir.module import Module
 from armc.report.model import MethodReport
@@ -56,7 +56,7 @@ def branch_sample_warnings(module: Module, samples: Samples) -> Iterator[str]:
     blocks = {branch: block for method in module.methods for branch, block in structure(method.graph).branches()}
     if not blocks:
         return
-    takers: dict[Arm, list[int]] = {branch: [] for branch in blocks}
+    takers: dict[Branch, list[int]] = {branch: [] for branch in blocks}
     for number, taken in enumerate(module.branches_taken(samples)):
         for branch in taken:
             takers[branch].append(number)

@@ -37,11 +37,12 @@ def refuse_hidden_state(exported: Exported, module: Module, samples: Samples, ca
     first = list(
         _calls(exported, module, samples.select(sorted(samples.numbers_of(x.name)[0] for x in module.methods)))
     )
-    # Later rounds are quieter, since state may not show while one sample is repeated.
+    # Every other round is scaled down, since state may not show while one sample is repeated.
     later = itertools.chain.from_iterable(_calls(exported, module, samples, x) for x in itertools.cycle((1, 0.5)))
     before = _fingerprints(model.module, module)
     answers = [model(*call) for call in first]
-    if not (suspects := _changed(before, _fingerprints(model.module, module))):
+    suspects = _changed(before, _fingerprints(model.module, module))
+    if not suspects:
         if not module.states and not all(map(_are_same, answers[0], model(*first[0]))):
             raise ArmcError(
                 "the model gives two results for one input: it is random, or keeps state that torch.export cannot "
@@ -50,9 +51,8 @@ def refuse_hidden_state(exported: Exported, module: Module, samples: Samples, ca
         return
     model, twin = (Reference(exported.module, exported.model) for _ in range(2))
     initial = {key: _copy_of(key, twin.module) for key in suspects if key in before}
-    for number, call in enumerate(
-        itertools.islice(itertools.chain(first, itertools.islice(later, 1, None)), max(calls, _MIN_CALLS))
-    ):
+    endless = itertools.chain(first, itertools.islice(later, 1, None))
+    for number, call in enumerate(itertools.islice(endless, max(calls, _MIN_CALLS))):
         for path, name in suspects:
             attributes = _holder(twin.module, (path, name))
             if (path, name) in initial:

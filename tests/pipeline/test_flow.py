@@ -134,12 +134,12 @@ def test_the_simulator_sends_each_sample_of_a_batch_its_own_way():
     assert 20 < simulated_snr_db(expected, actual) < 100
 
 
-def test_an_arm_that_no_sample_takes_is_an_error():
+def test_a_branch_that_no_sample_takes_is_an_error():
     with pytest.raises(armc.ArmcError, match=rf"no calibration sample takes the false branch of cond \({LINE}"):
         armc.compile(Wake(), pictures(1)[0], U55, calibration=pictures(4)[::2])
 
 
-def test_an_arm_that_no_test_sample_takes_gets_a_warning():
+def test_a_branch_that_no_test_sample_takes_gets_a_warning():
     report = armc.compile(Wake(), pictures(1)[0], U55, calibration=pictures(16), test_inputs=pictures(6)[1::2]).report
     assert report.main.accuracy.samples_by_branch == [0, 3]
     assert f"the true branch at {LINE} was not verified" in report.warnings[-1]
@@ -148,5 +148,5 @@ def test_an_arm_that_no_test_sample_takes_gets_a_warning():
 def test_a_loop_that_rounding_keeps_from_ending_is_an_error(monkeypatch):
     monkeypatch.setattr("armc.runtime.executor.MAX_TRIPS", 50)
     grow = Function(lambda x: torch.while_loop(lambda y: y.sum() < 100, lambda y: (y * 4,), (x,))[0])
-    with pytest.raises(armc.ArmcError, match="has not ended after 50 trips"):
+    with pytest.raises(armc.ArmcError, match="has not ended after 50"):
         armc.compile(grow, torch.full((1,), 1e-4), U55)
