@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from armc.core.dag import Origin
 from armc.core.errors import Untraceable
 from armc.frontend.loop_bounds import is_counted
-from armc.ir.flow import Branch, Enter, Fork, Loop, Merge, Iteration, Variable
+from armc.ir.flow import Branch, Enter, Fork, Iteration, Loop, Merge, Variable
 from armc.ir.graph import Node, Op, Traced, node_of, tensor_of
 from armc.ops.prequantized import Requantize
 from armc.ops.views import reshaped

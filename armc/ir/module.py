@@ -11,7 +11,7 @@ from armc.core.dag import Graph, Origin
 from armc.core.errors import Refusal
 from armc.core.qparams import QParams
 from armc.data.samples import Sample, Slot, method_of
-from armc.ir.flow import Branch, Merge, Iteration, structure
+from armc.ir.flow import Branch, Iteration, Merge, structure
 from armc.ir.graph import Node, Shape, Visitor
 from armc.ir.walk import evaluate
 from armc.options import Format

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from armc.core.dag import Graph
 from armc.core.errors import ArmcError
-from armc.ir.flow import Branch, Block, Flow, structure
+from armc.ir.flow import Block, Branch, Flow, structure
 from armc.ir.graph import Node, Step, Visitor
 from armc.schedule import MAX_TRIPS
 
