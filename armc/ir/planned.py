@@ -18,6 +18,7 @@ class TensorPlan:
     is_mask: bool = False  # it may hold minus infinity or the like, which must saturate
     refusal: Refusal | None = None  # why no integer kernel may compute it
     has_nan: bool = False
+    tolerance: float = 0.0  # the error that computing it may add, where that is more than its rounding
 
     @property
     def as_int8(self) -> QParams:

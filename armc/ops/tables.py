@@ -47,7 +47,7 @@ class Table(ChannelWise):
 
     def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
         if not x.qparams.is_float:
-            return tabulate(ctx, x, self.function, node.qparams, node.inputs[0], self.domain)
+            return tabulate(ctx, x, self.function, node.qparams, node.inputs[0], self.domain, node.plan.tolerance)
         if not self.name or self.name not in _FLOAT_OPERATORS:
             raise Refusal(f"TOSA has no float operator for {self.name}")
         return build.unary(self.name.upper(), x, x.qparams)
@@ -73,6 +73,7 @@ def tabulate(
     out: QParams,
     source: Node,
     domain: Range | None = None,
+    tolerance: float = 0.0,
 ) -> Value:
     if x.dtype == out.dtype == "int8":
         return build.lookup(x, table_entries(function, x.qparams, out), out)
@@ -95,8 +96,8 @@ def tabulate(
         near = _KNOTS / zoom
         missed = exact(near) - sum(np.interp(near * each, _KNOTS, table) for each, table in tables.items())
         reached = (near * grid.scale >= low) & (near * grid.scale <= high)
-        tolerance = np.maximum(np.abs(exact(near)) / 256, 2 * out.scale / fine.scale)
-        if np.any(np.abs(missed[reached]) > tolerance[reached]):
+        allowed = np.maximum(np.abs(exact(near)) / 256, max(2 * out.scale, tolerance) / fine.scale)
+        if np.any(np.abs(missed[reached]) > allowed[reached]):
             tables[zoom] = _limit_slopes(INT16.encode(missed).astype(np.int64))
     parts = []
     for zoom, table in tables.items():

@@ -10,7 +10,7 @@ from armc.report import words
 from armc.report.model import Advice, LayerError, MethodReport, OutputAccuracy, Report
 
 _NOISE_SHARE, _MAX_LAYERS = 0.9, 6  # of the noise, that the layers of one remedy should add between them
-_MIN_GAIN_DB = 1
+_MIN_GAIN_DB = 3
 _COMMON_ROWS = 0.7
 
 
@@ -34,7 +34,7 @@ def try_remedies(report: Report, options: Options, compile_with: Callable[[Optio
 def _outcome(flags: str, old: MethodReport, new: MethodReport) -> Advice | None:
     if not (before := old.accuracy) or not (after := new.accuracy) or before.snr_db is None or after.snr_db is None:
         return None
-    gains = after.snr_db > before.snr_db + _MIN_GAIN_DB and not any(output.ruined for output in after.outputs)
+    gains = after.snr_db > before.snr_db + _MIN_GAIN_DB
     return Advice(
         flags,
         gains or after.is_sound > before.is_sound,
@@ -76,7 +76,9 @@ def _outputs(report: Report) -> Iterator[tuple[str, MethodReport, OutputAccuracy
 
 def poor_outputs(report: Report, options: Options) -> Iterator[str]:
     for name, method, output in _outputs(report):
-        if output.is_poor:
+        if output.keeps_score is False and method.accuracy and method.accuracy.task:
+            yield f"{name} is poor: {', and '.join(words.scores(method.accuracy.task))}. {_remedy(method, options)}"
+        elif output.is_poor:
             yield f"{name} is poor: {output.snr_db:.1f} dB against the float model. {_remedy(method, options)}"
 
 

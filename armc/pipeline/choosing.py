@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from armc.backends.builds import Build
+from armc.core.words import plural
+from armc.data.samples import Samples
 from armc.frontend import grids
 from armc.ir.module import Module
 from armc.options import Options
@@ -13,14 +15,18 @@ from armc.pipeline.growing_state import growing_state
 from armc.pipeline.journal import Journal
 from armc.pipeline.preparing import Prepared
 from armc.pipeline.searching import Searching
-from armc.quantization.calibration import Calibration, calibrate
-from armc.quantization.idle_channels import without_idle_channels
+from armc.pipeline.traded import widened
+from armc.quantization.calibration import Calibration
 from armc.quantization.planning import Plan, float_plan
+from armc.quantization.wild_samples import WildSamples
 from armc.report.gates import Gates
 from armc.report.model import Gate, LayerError, Report
-from armc.report.trades import Search, Traded
+from armc.report.trades import Search, Traded, Widened
 from armc.search.building import Builder
+from armc.search.precision import Precision
 from armc.search.recipe import Recipe
+
+_MOST_NAMED = 8
 
 GatesOf = Callable[[Report], list[Gate]]
 
@@ -31,6 +37,8 @@ class Chosen:
     built: Build
     is_least_sram: bool  # --max-sram is out of reach, and no build that was tried is smaller
     layer_errors: list[LayerError] = field(default_factory=list)
+    widened: Widened | None = None
+    unfitted: Samples | None = None  # if the weights were fitted: the calibration samples that were kept back
     traded: Traded | None = None
     search: Search | None = None
     plan_file: str | None = None
@@ -44,14 +52,37 @@ def choose(prepared: Prepared, options: Options, gates: Gates, gates_of: GatesOf
         return _built(plan, Recipe(), builder, prepared, journal)
     if options.minimize or options.plan:
         return _searched(prepared, builder, gates, gates_of, journal)
+    return _measured(prepared, builder, journal)
+
+
+def _measured(prepared: Prepared, builder: Builder, journal: Journal) -> Chosen:
+    options = builder.options
     with journal.stage("quantize"):
-        calibration = calibrate(prepared.module, prepared.samples.calibration, options)
-        calibration, plan = without_idle_channels(calibration, options)
-        journal.warnings += _range_warnings(prepared, calibration, plan, options)
-    errors = _layer_errors(prepared, calibration, plan, options, journal)
-    chosen = _built(plan, Recipe(), builder, prepared, journal)
+        precision = Precision(prepared.module, prepared.samples.calibration, builder)
+        # A model that came quantized was trained or tuned for its scales.
+        best = precision.plain if prepared.source.is_quantized else precision.best()
+        if precision.left_out:
+            journal.warnings.append(_left_out(precision.left_out, prepared))
+        journal.warnings += _range_warnings(prepared, best.calibration, best.plan, options)
+    errors = _layer_errors(prepared, best.calibration, best.plan, options, journal)
+    chosen = _built(best.plan, best.recipe, builder, prepared, journal)
     chosen.layer_errors = errors
+    if best is not precision.plain:
+        chosen.widened = widened(precision.plain, best)
+    if best.recipe.fitted and precision.halves:
+        chosen.unfitted = precision.halves.judged
     return chosen
+
+
+def _left_out(wild: WildSamples, prepared: Prepared) -> str:
+    files = prepared.samples.calibration.files
+    names = [files[number] or str(number) for number in wild.numbers]
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return (
+        f"armc left out {plural(len(names), 'calibration sample')}: {', '.join(names[:_MOST_NAMED])}{more}. On them "
+        f"{diagnose.where(wild.tensor, prepared.module)} reaches {wild.peak:,.3g}, and on all others at most "
+        f"{wild.usual_peak:,.3g}. Inputs like them will be clipped: if they matter, use --int16."
+    )
 
 
 def _searched(prepared: Prepared, builder: Builder, gates: Gates, gates_of: GatesOf, journal: Journal) -> Chosen:

@@ -1,15 +1,19 @@
 """What a recipe traded in each layer, and what that bought, for the report."""
 
 from collections import Counter
+from collections.abc import Iterable
 
 import torch
 
+from armc.core.dag import EDGE
 from armc.ir.graph import Node
 from armc.ops.convolution import Conv
 from armc.quantization.planning import Plan
 from armc.report.model import Report
-from armc.report.trades import Figures, LayerTrade, Traded
+from armc.report.trades import Figures, LayerTrade, Traded, Widened
+from armc.search.ladder import Candidate
 from armc.search.recipe import Recipe
+from armc.search.worth import decibels
 
 Build = tuple[Plan, Report]
 
@@ -57,3 +61,27 @@ def _bits(layer: Conv) -> float:
     assert layer.scales is not None
     codes = (layer.weight / layer.scales.reshape(-1, 1, 1, 1)).round().clamp(-128, 127).flatten().long()
     return float(torch.special.entr((codes + 128).bincount() / len(codes)).sum() / torch.tensor(2.0).log())
+
+
+def widened(plain: Candidate, chosen: Candidate) -> Widened:
+    """For a default build that is not the plain one."""
+    recipe, module = chosen.recipe, chosen.plan.module
+    nodes = {node.name: node for node in module.nodes()}
+    origins = module.input_origins
+
+    def layers(names: Iterable[str]) -> list[str]:
+        places = (next(iter(node.origins), origins.get(node, EDGE)) for node in map(nodes.__getitem__, names))
+        return list(dict.fromkeys(place.module or place.operator for place in places))
+
+    weights = None
+    if chosen.plan.layers and (recipe.fitted or recipe.compensated):
+        weights = "fitted" if recipe.fitted else "compensated"
+    target = chosen.builder.options.resolved_target
+    growth = {}
+    if target.npu or target.core:
+        figures = "cycles" if target.npu else "instructions", "scratch" if target.npu else "SRAM", "flash"
+        for figure, old, new in zip(figures, plain.cost, chosen.cost, strict=True):
+            if old:
+                growth[figure] = round(new / old - 1, 3)
+    grouped = [name.rpartition(":")[0] for name in recipe.groups]
+    return Widened(layers(recipe.int16), grouped, weights, [decibels(plain.noise), decibels(chosen.noise)], growth)

@@ -3,10 +3,11 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor
 
-from armc.ir.graph import Node, Op
+from armc.ir.graph import Node
 from armc.ir.interfaces import keeps_channels_apart
 from armc.ir.module import Module
 from armc.quantization.calibration import Calibration
@@ -36,25 +37,25 @@ Kept = Mapping[str, Tensor]
 StandIns = Mapping[str, Tensor]
 
 
-def _mixes_channels(node: Node) -> bool:
+def mixes_channels(node: Node) -> bool:
     return node.op.has_free_weights and node.op.groups == 1
 
 
 def channel_links(module: Module) -> list[ChannelLink]:
     """In the order in which they run."""
     links = []
-    for layer in filter(_mixes_channels, module.nodes()):
+    for layer in filter(mixes_channels, module.nodes()):
         steps = [layer]
         while steps[-1].is_private and keeps_channels_apart(steps[-1].users[0]):
             steps.append(steps[-1].users[0])
-        if all(map(_mixes_channels, steps[-1].users)) and not any(step.exits or step.tie for step in steps):
+        if all(map(mixes_channels, steps[-1].users)) and not any(step.exits or step.tie for step in steps):
             links.append(ChannelLink(tuple(steps)))
     return links
 
 
 def with_channels(module: Module, kept: Kept, stand_ins: StandIns) -> Module:
     """A new module, with the same names. The stand-ins of the channels that go are folded into the readers' biases."""
-    ops: dict[Node, Op] = {}
+    ops: dict[Node, Any] = {}
     channels: dict[Node, Tensor] = {}
     for link in (link for link in channel_links(module) if link.name in kept):
         for step in link.steps:

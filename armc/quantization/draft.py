@@ -51,7 +51,8 @@ class Draft:
         self.powers: set[Node] = set()  # sums of squares, whose quiet values matter as much as their loud ones
         self.features: set[Node] = set()  # from the logarithm of a power to an output
         self.asked_narrow = {node for node in self.nodes if overrides.bits.get(node.name) == 8}
-        self.asked_wide = {node for node in self.nodes if options.int16 or overrides.bits.get(node.name) == 16}
+        self.widened = {node for node in self.nodes if overrides.bits.get(node.name) == 16}  # by measurement
+        self.asked_wide = set(self.nodes if options.int16 else self.widened)
         for node in self.nodes:
             if any(origin.matching(options.int16_layer) for origin in node.origins):
                 self.asked_wide.update((node, *node.inputs))

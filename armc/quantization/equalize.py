@@ -20,8 +20,6 @@ from armc.quantization.observers import Observations, Observer
 
 # A channel stays this far under the tensor's range, since a few samples show its own range only roughly.
 _MARGIN = 2.0
-# One that few samples excite may be far louder in the next, as the late features of a classifier are.
-_DOUBT = 8.0
 _MAX_FACTOR = 256.0
 _STRENGTHS = (0.25, 0.5, 0.75, 1.0)
 _MIN_GAIN = 1.25
@@ -87,7 +85,7 @@ def _factors(link: Link, readers: Sequence[Conv], seen: Observer) -> tuple[Tenso
     if ceiling <= 0 or ceiling == low:
         return None
     below = torch.where(channels.low < 0, low / channels.low, math.inf)
-    margin = _MARGIN * torch.exp(_DOUBT * (1 / channels.witnesses - 1 / channels.samples))
+    margin = _MARGIN * channels.doubt
     room = (torch.minimum(ceiling / channels.high.clamp(min=0), below) / margin).nan_to_num(1, 1).clamp(1, _MAX_FACTOR)
     step = (high - min(low, 0)) / 255
 

@@ -12,12 +12,15 @@ from torch import Tensor
 from armc.core.errors import ArmcError, first_line
 from armc.data.samples import Sample
 from armc.ir.graph import Node
+from armc.ir.interfaces import keeps_channels_apart
 from armc.ir.module import Module
 from armc.ops.arithmetic import MASKED
 from armc.ops.convolution import Conv
+from armc.ops.tables import Table
 
 BINS = 4096
 PCM_STEP = 2.0**-15
+_DOUBT = 8.0
 _STRIDE = 7  # a rough variance will do
 
 
@@ -41,6 +44,11 @@ class Channels:
     def witnesses(self) -> Tensor:
         """How many samples its range rests on: all if they peak alike, and one if only one excites it."""
         return (self.peaks[0] ** 2 / self.peaks[1]).nan_to_num(self.samples).float()
+
+    @property
+    def doubt(self) -> Tensor:
+        """How many times louder it may be in other samples. One that few samples excite may be far louder."""
+        return torch.exp(_DOUBT * (1 / self.witnesses - 1 / self.samples))
 
     def only(self, kept: Tensor) -> "Channels":
         part = copy.copy(self)
@@ -144,18 +152,27 @@ Observations = Mapping[Node, Observer]
 
 
 def observe(
-    module: Module, samples: Iterable[Sample], with_histogram: Collection[Node] = (), by_channel: Collection[Node] = ()
+    module: Module,
+    samples: Iterable[Sample],
+    with_histogram: Collection[Node] = (),
+    by_channel: Collection[Node] = (),
+    known: Mapping[str, Observer] | None = None,
 ) -> Observations:
-    observers = {}
-    for node in module.nodes():
+    """`known` holds, by their names, what was seen before of tensors that have not changed."""
+    known = known or {}
+    observers = {node: known[node.name] for node in module.nodes() if node.name in known}
+    for node in (node for node in module.nodes() if node.name not in known):
         feeds_layer = any(isinstance(user.op, Conv) for user in node.users)
         histogram = node.is_float and node in with_histogram and not node.is_constant
-        channels = Channels(node.shape[-1], ranges=node in by_channel) if feeds_layer or node in by_channel else None
+        has_ranges = node in by_channel or (isinstance(node.op, Table) and any(map(keeps_channels_apart, node.users)))
+        channels = Channels(node.shape[-1], ranges=has_ranges) if feeds_layer or node in by_channel else None
         observers[node] = Observer(histogram=histogram, channels=channels)
         if node.is_constant:
             observers[node].observe(node.example)
 
     def watch(node: Node, result: Tensor, _: list[Tensor]) -> Tensor:
+        if node.name in known:
+            return result
         observers[node].observe(result)
         if not node.inputs and node.is_float:
             observers[node].is_whole &= torch.equal(result, result.round())

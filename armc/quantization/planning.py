@@ -68,8 +68,16 @@ def _tensors(draft: Draft, qparams: Mapping[Node, QParams]) -> dict[Node, Tensor
             node in hard.masks,
             hard.refusals.get(node),
             bool(seen and seen.has_nan),
+            _tolerance(draft, node),
         )
     return tensors
+
+
+def _tolerance(draft: Draft, node: Node) -> float:
+    """A tensor that was widened for its noise needs a few more bits and not all 8, which can take a second table."""
+    if node not in draft.widened or node.min_bits > 8 or not draft.seen[node].is_finite:
+        return 0.0
+    return draft.seen[node].int8_noise / 2
 
 
 def _refuse_what_no_integer_holds(draft: Draft, nodes: Iterable[Node]) -> None:

@@ -82,6 +82,12 @@ def sloping_part(response: Response, low: float, high: float, headroom: float) -
     """The range with some headroom, but without the ends on which a function no longer changes, to 16 bits."""
     tolerance = float(np.ptp(response(np.linspace(low, high, 4097)))) * 2**-16
     low, high = min(low, 0) * headroom, max(high, 0) * headroom
+    for _ in range(2):  # the slope of a very wide range lies between a few points, and is then looked at closely
+        low, high = _without_flat_ends(response, low, high, tolerance)
+    return low, high
+
+
+def _without_flat_ends(response: Response, low: float, high: float, tolerance: float) -> tuple[float, float]:
     points = np.linspace(low, high, 4097)
     values = response(points)
     if not np.all(np.isfinite(values)) or not tolerance < np.inf:

@@ -10,19 +10,19 @@ import torch
 from armc.core.qparams import BOOL, FLOAT, INT8, INT16, INT32, QParams
 from armc.ir.graph import Node, Scaling
 from armc.ops.casts import Cast
-from armc.ops.matmul import MatMul
 from armc.ops.reductions import Sum
 from armc.ops.tables import ZOOM, Table, sample
 from armc.quantization.draft import Draft
-from armc.quantization.observers import PCM_STEP
+from armc.quantization.observers import PCM_STEP, Observer
 from armc.quantization.powers import power_qparams
 from armc.quantization.ranges import Response, best_range, observed_range, sloping_part
 from armc.quantization.sharing import SharedQParams, find_shared, root
 from armc.quantization.whole_numbers import whole_number_qparams
-from armc.quantization.widths import is_summed_square
+from armc.quantization.widths import can_be_wide, is_summed_square
 
 # One of sixteen bits buys room for samples that are louder than calibration's.
 _INT16_HEADROOM, _TABLE_HEADROOM = 2.0, 1.5
+_MOST_INT16_HEADROOM, _STEPS_OF_A_USUAL_VALUE = 8.0, 1024
 _QUIET_HEADROOM = 8.0  # of decibels, which quieter sound takes far below calibration's
 
 
@@ -94,9 +94,7 @@ def _pinned(shared: SharedQParams, dtype: str | None) -> QParams | None:
 
 
 def _width(draft: Draft, shared: SharedQParams) -> str:
-    target, readers = draft.target, [reader for node in shared.observed for reader in node.readers]
-    only_multiplied = all(isinstance(x.op, MatMul) for x in readers) and not any(x.exits for x in shared.observed)
-    if target.core or (only_multiplied and not (target.has_int16 and target.has_int16_matmul)):
+    if not can_be_wide(shared, draft.target):
         return "int8"
     if not draft.asked_narrow.isdisjoint(shared.members):
         return "int8" if draft.hard.wide.isdisjoint(shared.members) else "int16"
@@ -125,11 +123,35 @@ def _calibrated(draft: Draft, shared: SharedQParams, dtype: str) -> QParams:
         if draft.features.issuperset(nodes):
             return QParams.covering(low * _QUIET_HEADROOM, high * _QUIET_HEADROOM, dtype)
         if response := _response(nodes):  # the table's 512 pieces are the limit here, and not the bits
+            if not draft.widened.isdisjoint(nodes):
+                return _on_round_knots(*sloping_part(response, low, high, 1.0))
             return QParams.covering(*sloping_part(response, low, high, _TABLE_HEADROOM), dtype)
-        return QParams.covering(max(low * _INT16_HEADROOM, limits[0]), min(high * _INT16_HEADROOM, limits[1]), dtype)
-    return QParams.covering(
-        *best_range(observed, limits, _response(nodes), may_clip=not any(map(_needs_extremes, nodes)))
-    )
+        headroom = _int16_headroom(observed)
+        return QParams.covering(max(low * headroom, limits[0]), min(high * headroom, limits[1]), dtype)
+    response = _response(nodes)
+    low, high = best_range(observed, limits, response, may_clip=not any(map(_needs_extremes, nodes)))
+    if response:
+        low, high = sloping_part(response, low, high, 1.0)
+    return QParams.covering(low, high)
+
+
+def _int16_headroom(observed: Sequence[Observer]) -> float:
+    """More where the usual values have steps to spare: a fault's score lies far beyond those of healthy samples."""
+    if any(each.counts is None for each in observed):
+        return _INT16_HEADROOM
+    values, counts = (np.concatenate(parts) for parts in zip(*(each.distribution() for each in observed), strict=True))
+    peak = float(np.abs(values).max())
+    if not peak:
+        return _INT16_HEADROOM
+    usual = math.sqrt(float(counts @ values**2 / counts.sum()))
+    return min(max(32767 / _STEPS_OF_A_USUAL_VALUE * usual / peak, _INT16_HEADROOM), _MOST_INT16_HEADROOM)
+
+
+def _on_round_knots(low: float, high: float) -> QParams:
+    """Activations bend at round numbers such as 3, which a table's straight pieces follow best if they end there."""
+    reach = max(-low, high) or 1.0
+    power = 2.0 ** math.ceil(math.log2(reach))
+    return QParams("int16", (0.75 * power if reach <= 0.75 * power else power) / 32768)
 
 
 def _kept(draft: Draft, shared: SharedQParams, own: QParams, joined: Sequence[QParams]) -> QParams | None:

@@ -61,7 +61,7 @@ def _tied_sets(draft: Draft) -> Iterable[list[Node]]:
         yield list(map(root, tied))
     ties = defaultdict[Hashable, list[Node]](list)
     for node in draft.nodes:
-        if node.tie and (node.inputs or node.op.is_gate) and not _inherits(node):
+        if node.tie and not node.is_constant and not _inherits(node):
             ties[node.tie].append(node)
     yield from ties.values()
 

@@ -23,6 +23,7 @@ from armc.targets import Target
 
 _ELEMENTS = 2**20  # of a batch's largest tensor, which then stays in the cache
 Outputs = dict[tuple[str, int], Tensor]  # by method and number, with a row for each call of that method
+StateValues = Mapping[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,11 @@ class _Batch:
 class Batches:
     """Samples stacked for a module and its copies. With state, a batch holds one step of several sequences."""
 
-    def __init__(self, module: Module, samples: Iterable[Sample], limit: int | None = None) -> None:
+    def __init__(
+        self, module: Module, samples: Iterable[Sample], limit: int | None = None, starts: Sequence[StateValues] = ()
+    ) -> None:
+        """`starts` holds the state with which each sequence begins, if that is not the module's initial state."""
+        self.starts = starts
         size = max(_ELEMENTS // max(node.size for node in module.nodes() if not node.is_constant), 1)
         groups: dict[tuple[int, str], list[tuple[int, int, list[Tensor]]]] = {}
         self.sequences = self.count = step = 0
@@ -56,6 +61,8 @@ class Batches:
         """For each batch: its method, the numbers of its samples, and its outputs."""
         methods = {method.name: method for method in module.methods}
         state = {name: [each.initial] * self.sequences for name, each in module.states.items()}
+        if self.starts:
+            state = {name: [start[name] for start in self.starts] for name in state}
         for batch in self.batches:
             method = methods[batch.method]
             kept = [state[each.name] for each in method.states]
@@ -67,7 +74,7 @@ class Batches:
                 )
             ]
             for values, new in zip(kept, results[len(method.outputs) :], strict=True):
-                for at, value in zip(batch.sequences, new.detach(), strict=True):
+                for at, value in zip(batch.sequences, new, strict=True):
                     values[at] = value
             yield method, batch.calls, results[: len(method.outputs)]
 

@@ -6,6 +6,7 @@ from armc.ir.flow import structure
 from armc.ir.graph import Input, Node, Scaling
 from armc.ops.arithmetic import Add, Affine, Clamp, Mul, Sub, is_square
 from armc.ops.convolution import Conv
+from armc.ops.matmul import MatMul
 from armc.ops.normalization import REACH_IN_8_BITS
 from armc.ops.reductions import Sum
 from armc.ops.tables import Table, sample
@@ -14,12 +15,13 @@ from armc.quantization.draft import Draft
 from armc.quantization.masks import is_softmax_shift
 from armc.quantization.outputs import widen_outputs
 from armc.quantization.powers import widen_features, widen_powers
-from armc.quantization.sharing import root
+from armc.quantization.sharing import SharedQParams, root
+from armc.targets import Target
 
 # Noise, relative to a normalised row, past which 16 bits are used. Adding them up costs no cycles; a layer that
 # reads them takes twice as long.
 _FREE_NOISE, _COSTLY_NOISE = 10 ** (-42 / 20), 10 ** (-26 / 20)
-_SCORE_NOISE, _GAIN_NOISE = 10 ** (-30 / 20), 10 ** (-36 / 20)
+_SCORE_NOISE = 10 ** (-30 / 20)
 
 
 def choose_widths(draft: Draft) -> None:
@@ -43,6 +45,14 @@ def choose_widths(draft: Draft) -> None:
         if not any(map(draft.is_wide, node.users)):
             draft.hard.bounds[node] = (-REACH_IN_8_BITS, 0)
     _match_operands(draft)
+
+
+def can_be_wide(shared: SharedQParams, target: Target) -> bool:
+    if target.core:
+        return False
+    readers = [reader for node in shared.observed for reader in node.readers]
+    is_only_multiplied = all(isinstance(x.op, MatMul) for x in readers) and not any(x.exits for x in shared.observed)
+    return not is_only_multiplied or (target.has_int16 and target.has_int16_matmul)
 
 
 def is_summed_square(node: Node) -> bool:
@@ -91,10 +101,6 @@ def _widen_residual_streams(draft: Draft) -> None:
                 source = rows.inputs[0] if isinstance(rows.op, Sub) else rows
                 if draft.seen[source].is_finite:
                     _widen_stream(draft, source, noise=draft.seen[source].int8_noise * draft.seen[factor].range[1])
-                # Trained norms have a few loud channels, which their gain turns down again.
-                has_gain = node.is_private and isinstance(node.users[0].op, Affine)
-                if has_gain and draft.seen[node].int8_noise > _GAIN_NOISE:
-                    draft.preferred_wide.add(node)
 
 
 def _widen_stream(draft: Draft, source: Node, noise: float) -> None:

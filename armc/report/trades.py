@@ -1,7 +1,9 @@
-"""The report's part on --minimize: what was traded, which builds were tried, and the words for both."""
+"""The report's part on precision: what was widened, what --minimize traded, and which builds it tried."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+
+from armc.core.words import plural
 
 UNITS = {"flash": "bytes of program", "cycles": "NPU cycles", "sram": "bytes of SRAM"}
 LAYER_TITLES = ("layer", "channels", "bits", "weight bytes", "NPU cycles", "")
@@ -57,6 +59,32 @@ class Traded:
         for figure, unit in UNITS.items():
             if (old := self.before.of(figure)) and (new := self.after.of(figure)) != old:
                 yield f"{old:,} > {new:,} {unit} ({new / old - 1:+.0%})"
+
+
+@dataclass
+class Widened:
+    """What a default build has that plain int8 has not, since the simulator showed it to be worth its cost."""
+
+    int16_layers: list[str]  # whose results have 16 bits, the most useful first
+    grouped_layers: list[str]  # whose channels have a scale for each group
+    weights: str | None  # "compensated" for each other's rounding, or also "fitted" to the float layers' results
+    snr_db: list[float]  # before and after, as simulated on calibration samples
+    growth: dict[str, float]  # of each cost that is known, such as "cycles": 0.1 is 10% more
+
+    def __str__(self) -> str:
+        changes = []
+        if self.int16_layers:
+            others = f" and {len(self.int16_layers) - 1} more" if len(self.int16_layers) > 1 else ""
+            changes.append(f"16 bits for {self.int16_layers[0]}{others}")
+        if self.grouped_layers:
+            changes.append(f"groups of channels in {plural(len(self.grouped_layers), 'layer')}")
+        if self.weights:
+            changes.append(f"{self.weights} weights")
+        line = f"{', '.join(changes)}: {self.snr_db[1] - self.snr_db[0]:+.0f} dB over plain int8"
+        costs = [f"{share:+.0%} {figure}" for figure, share in self.growth.items() if abs(share) >= 0.005]
+        if costs:
+            return f"{line}, for {', '.join(costs)}"
+        return f"{line}, at no cost" if self.growth else line
 
 
 @dataclass

@@ -14,8 +14,8 @@ from armc.quantization.weights import applications
 from armc.search.compensation import Moments
 from armc.search.fitting_set import FittingSet
 
-_FEWEST_ROWS, _MOST_ROWS = 1024, 16384
-_ELEMENTS = 2**25  # of one layer's patches
+_FEWEST_ROWS = 1024
+_USUAL_WIDTH = 2048  # of a layer's patches. Wider ones get fewer rows.
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def grouped(weight: Tensor, groups: int) -> Tensor:
     return weight.reshape(groups, len(weight) // groups, -1)
 
 
-def find_aims(plan: Plan, fitting: FittingSet) -> dict[str, Aim]:
+def find_aims(plan: Plan, fitting: FittingSet, most_rows: int = 16384) -> dict[str, Aim]:
     """By the name of each layer whose weights may change."""
     free = [
         x for x in plan.layers if x.op.has_free_weights and not (plan.tensors[x].refusal or plan.tensors[x].is_whole)
@@ -52,7 +52,8 @@ def find_aims(plan: Plan, fitting: FittingSet) -> dict[str, Aim]:
         result = in_float(node, operands)
         if alike := uses.pop(node, None):  # of a loop's trips, the first
             pixels, width = result.reshape(-1, node.shape[-1]), node.op.groups * node.op.weight[0].numel()
-            count = min(max(_ELEMENTS // width, _FEWEST_ROWS), _MOST_ROWS, 512 * node.op.weight[0].numel())
+            affordable = max(most_rows * _USUAL_WIDTH // width, _FEWEST_ROWS)
+            count = min(affordable, most_rows, 512 * node.op.weight[0].numel())
             rows = torch.randperm(len(pixels), generator=random)[: math.ceil(count / len(alike))].sort().values
             parts = found.setdefault(alike[0], [])
             parts.append((node, rows, pixels[rows], node.op.patches(operands[0], rows)))

@@ -44,7 +44,8 @@ def candidates(module: Module) -> list[Bands]:
 def in_bands(module: Module, bands: Bands) -> Module:
     """Of a module to which a plan has been applied."""
     module = module.copy(lambda node, inputs: node.twin(inputs, plan=node.plan))
-    for graph in (method.graph for method in module.methods):
+    for method in module.methods:
+        graph = method.graph
         for end in [node for node in graph.nodes() if node.name == bands.until]:
             if not (stage := _stage(end)) or not 1 < bands.count <= end.shape[1]:
                 raise ArmcError(f"the layers up to {end.name} cannot run in {bands.count} bands")
@@ -52,6 +53,7 @@ def in_bands(module: Module, bands: Bands) -> Module:
             parts = [_band(stage, range(start, stop)) for start, stop in itertools.pairwise(cuts)]
             graph.replace(end, _like(end, Concat(1), parts, end.shape[1]))
             graph.link()
+            method.rewrites.append(f"layers in {bands.count} tiles of rows")
     return module.freeze()
 
 

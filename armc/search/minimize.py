@@ -7,11 +7,11 @@ from dataclasses import replace
 from armc.options import parse_size
 from armc.report import words
 from armc.search import bands
+from armc.search.reaching import reach_floor
 from armc.search.recipe import Recipe
 from armc.search.savings import Savings
 from armc.search.trades import Trades
 from armc.search.trials import BUDGETS, Trial, Trials
-from armc.search.widening import reach_floor
 
 _NEAR_DB = 0.35  # above the floor
 _MOST_STEPS = 6

@@ -39,11 +39,14 @@ class Recipe:
     """Layers and tensors go by their nodes' names."""
 
     fitted: bool = False  # whether weights are fitted to the samples, and not only rounded
+    compensated: bool = False  # whether rounded weights make up for each other, which fitted ones always do
     int16: list[str] = field(default_factory=list)
+    groups: dict[str, list[int]] = field(default_factory=dict)  # where a layer's sorted channels are cut
     cpu: list[str] = field(default_factory=list)
     plain_forms: bool = False
     fast_decoder: bool | None = None
     sram_limit: int | None = None  # of the schedule
+    scratch_goal: int | None = None  # which the schedule keeps to if that is cheap
     bands: Bands | None = None
     layers: dict[str, LayerRecipe] = field(default_factory=dict)
 

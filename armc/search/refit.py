@@ -26,6 +26,11 @@ class LayerWish:
     steps: Tensor  # for each of them; a finer one than int8 allows is passed over
     is_sparse: bool
 
+    @staticmethod
+    def finest(aim: Aim) -> "LayerWish":
+        width = aim.layer.shape[-1]
+        return LayerWish(aim, torch.arange(width), torch.zeros(width), is_sparse=False)
+
 
 def refitted(plan: Plan, wishes: Mapping[str, LayerWish], fitting: FittingSet, target: Target) -> Plan:
     layers, by_name = dict(plan.layers), {node.name: node for node in plan.layers}
@@ -44,7 +49,7 @@ def refitted(plan: Plan, wishes: Mapping[str, LayerWish], fitting: FittingSet, t
                 moments, factored = wish.aim.moments, Factored(wish.aim.moments)
             scales = (plan.tensors[use.inputs[0]].qparams for use in uses)
             finest = torch.stack([finest_steps(layer, x, prefer_one_scale=bool(target.core)) for x in scales]).amax(0)
-            layer = _rounded(layer, finest, wish, moments, factored)
+            layer = rounded(layer, finest, wish, moments, factored)
             layers.update(
                 {use: replace(use.op, weight=layer.weight, bias=layer.bias, scales=layer.scales) for use in uses}
             )
@@ -63,10 +68,10 @@ def _least_squares(layer: Conv, patches: Tensor, results: Tensor, moments: Momen
     return replace(layer, weight=weight.reshape(layer.weight.shape), bias=bias.flatten())
 
 
-def _rounded(layer: Conv, finest: Tensor, wish: LayerWish, moments: Moments, factored: Factored) -> Conv:
+def rounded(layer: Conv, finest: Tensor, wish: LayerWish, moments: Moments, factored: Factored) -> Conv:
     weight, steps = grouped(layer.weight, layer.groups), torch.maximum(finest, wish.steps)
     wanted, kept = two_of_four(weight, moments) if wish.is_sparse else (weight, None)
     steps = torch.maximum(steps, wanted.abs().amax(2).flatten() / 127)
-    rounded = factored.rounded(wanted, grouped(steps, layer.groups), kept, is_coarse=bool((wish.steps > finest).any()))
-    bias = layer.bias - ((rounded - weight) * moments.mean).sum(2).flatten()
-    return replace(layer, weight=rounded.reshape(layer.weight.shape), bias=bias, scales=steps)
+    result = factored.rounded(wanted, grouped(steps, layer.groups), kept, is_coarse=bool((wish.steps > finest).any()))
+    bias = layer.bias - ((result - weight) * moments.mean).sum(2).flatten()
+    return replace(layer, weight=result.reshape(layer.weight.shape), bias=bias, scales=steps)

@@ -2,15 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from armc.ir.graph import Node
 from armc.ir.module import Module
 from armc.ir.walk import walk
+from armc.quantization.noise import WithCopies
 from armc.quantization.simulator import in_float
 from armc.search.aims import Aim, grouped
 from armc.search.compensation import Factored
@@ -27,14 +26,6 @@ class Sensitivity:
 
     to_step: Tensor  # if its weights are rounded to a step of 1
     to_error: Tensor  # if its results have an error of variance 1
-
-
-class _WithCopies(TorchFunctionMode):
-    """Constants that were folded while tracing are inference tensors, which autograd takes only as copies."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        copies = [x.clone() if isinstance(x, Tensor) and x.is_inference() else x for x in args]
-        return func(*copies, **kwargs or {})
 
 
 def sensitivities(module: Module, aims: Mapping[str, Aim], fitting: FittingSet) -> dict[str, Sensitivity]:
@@ -72,7 +63,7 @@ def sensitivities(module: Module, aims: Mapping[str, Aim], fitting: FittingSet) 
 
     for method, inputs in fitting.chunks(size, _MOST_CHUNKS):
         dials.clear()
-        with torch.enable_grad(), _WithCopies():
+        with torch.enable_grad(), WithCopies():
             outputs = zip(walk(graphs[method], inputs, step, len(inputs[0])), powers[method], strict=True)
             terms = [
                 (x.nan_to_num(0, 0, 0) * torch.randn(x.shape, generator=random)).sum() / power**0.5

@@ -6,15 +6,22 @@ import torch
 from torch import nn
 
 import armc
-from armc.quantization import equalize, weights, widths
+from armc.quantization import equalize, observers, weights
 from armc.quantization.observers import Observer
 from armc.quantization.ranges import best_range
+from armc.search.precision import Precision
 from tests.support import U55, Function, build
 
 IMAGE = (1, 8, 10, 10)
 
 
-def test_equalization_rescues_quiet_channels(monkeypatch):
+@pytest.fixture
+def rules_only(monkeypatch):
+    """The plain int8 plan, with nothing widened by measurement."""
+    monkeypatch.setattr(Precision, "best", lambda self: self.plain)
+
+
+def test_equalization_rescues_quiet_channels(monkeypatch, rules_only):
     model = nn.Sequential(nn.Conv2d(8, 16, 1, bias=False), nn.ReLU(), nn.Conv2d(16, 16, 3, groups=16, bias=False))
     loudness = torch.logspace(0, -2, 16).view(-1, 1, 1, 1)
     model[0].weight.data *= loudness
@@ -25,7 +32,7 @@ def test_equalization_rescues_quiet_channels(monkeypatch):
     assert equalized.snr_db > build(model, IMAGE).snr_db + 10
 
 
-def test_equalization_leaves_headroom_to_channels_that_few_samples_excite(monkeypatch):
+def test_equalization_leaves_headroom_to_channels_that_few_samples_excite(monkeypatch, rules_only):
     model = nn.Sequential(nn.Conv2d(8, 128, 1), nn.ReLU(), nn.Conv2d(128, 16, 1, bias=False))
     model[0].weight.data /= model[0].weight.data.norm(dim=1, keepdim=True)
     model[0].bias.data[1:], model[0].bias.data[0], model[2].weight.data[:, 0] = -3, 1, 0
@@ -35,7 +42,7 @@ def test_equalization_leaves_headroom_to_channels_that_few_samples_excite(monkey
         return build(model, IMAGE, calibrations=calibration, tests=tests).snr_db
 
     cautious = snr()
-    monkeypatch.setattr(equalize, "_DOUBT", 0)
+    monkeypatch.setattr(observers, "_DOUBT", 0)
     trusting = snr()
     monkeypatch.setattr(equalize, "_factors", lambda *_: None)
     assert cautious > snr() - 1 > trusting + 5
@@ -123,7 +130,7 @@ def test_explain_error_names_an_outlier_and_ranks_by_measurement(layer, size):
         assert errors[0].module == "6" and errors[0].snr_db < 25
 
 
-def test_explain_error_finds_the_harmful_layer_and_its_flag_helps():
+def test_explain_error_finds_the_harmful_layer_and_its_flag_helps(rules_only):
     class Offset(nn.Module):
         def forward(self, x, y):
             return x + 50 * y
@@ -153,13 +160,12 @@ def test_harmless_outliers_in_several_layers_do_not_hide_the_harmful_layer():
     assert errors[0].module == "parts.1"
 
 
-def test_a_norm_keeps_16_bits_until_its_gain_has_turned_a_loud_channel_down(monkeypatch):
+def test_a_norm_keeps_16_bits_until_its_gain_has_turned_a_loud_channel_down():
     layer, norm = nn.Linear(16, 256), nn.LayerNorm(256)
     layer.weight.data[0] *= 30
     norm.weight.data[0] = 0.02
     widened = build(nn.Sequential(layer, norm), (8, 16))
-    monkeypatch.setattr(widths, "_GAIN_NOISE", np.inf)
-    assert widened.is_whole and widened.snr_db > build(nn.Sequential(layer, norm), (8, 16)).snr_db + 6
+    assert widened.is_whole and widened.snr_db > 38
 
 
 @pytest.mark.parametrize(

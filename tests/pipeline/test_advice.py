@@ -16,8 +16,8 @@ X = torch.randn(8, 8, 16)
 
 def _cancels(layer, x):
     hidden = layer(x)
-    loud = hidden + 100 * x.roll(1, 0)
-    return loud - 100 * x.roll(1, 0)
+    loud = hidden + 5000 * x.roll(1, 0)  # too loud even for 16 bits
+    return loud - 5000 * x.roll(1, 0)
 
 
 MODEL = Function(_cancels, nn.Linear(16, 16))

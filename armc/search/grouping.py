@@ -1,0 +1,34 @@
+"""Which layers to run in groups of channels, and in how many."""
+
+from armc.options import Options
+from armc.quantization import channel_groups
+from armc.quantization.calibration import Calibration
+from armc.quantization.noise import Shares
+from armc.search import estimates, worth
+from armc.targets.cost import Cost
+
+# What each further group adds, as measured with Vela: a share of the chain's cycles, and a table.
+_SLOWDOWN, _CYCLES, _FLASH = 0.04, 600, 600
+
+
+def worthwhile_groups(
+    calibration: Calibration, shares: Shares, worth_of_noise: float, plain: Cost, options: Options
+) -> dict[str, list[int]]:
+    """The cuts for `channel_groups.in_groups`. `worth_of_noise` is the price that removing a noise of 1 may have."""
+    chosen = {}
+    for chain in channel_groups.find_chains(calibration.module):
+        ranges = channel_groups.ranges_of(chain, calibration)
+        if ranges is None or any(step.name not in shares.tensors for step in chain.steps[:2]):
+            continue
+        noise = sum(float(shares.tensors[step.name].sum()) for step in chain.steps[:2])
+        cycles = estimates.total_cycles(chain.steps, options.resolved_target)
+        price_of_a_group = worth.price(plain, _SLOWDOWN * cycles + _CYCLES, flash=_FLASH)
+        outcomes = []
+        for count in range(1, min(channel_groups.MOST_GROUPS, -(-len(ranges) // channel_groups.BLOCK)) + 1):
+            cuts, remaining = channel_groups.best_cuts(ranges, shares.sensitivities[chain.table.name], count)
+            # Channels reach further on other samples than on these, so only half of the decibels are counted on.
+            outcomes.append((worth_of_noise * noise * remaining**0.5 + price_of_a_group * count, cuts))
+        _, cuts = min(outcomes)
+        if cuts:
+            chosen[chain.name] = cuts
+    return chosen

@@ -1,0 +1,138 @@
+"""The precision of a default build: rules and gradients propose, the simulator and Vela measure, `worth` decides."""
+
+import functools
+import math
+from dataclasses import replace
+
+from armc.core.errors import ArmcError
+from armc.data.samples import Samples
+from armc.ir.module import Module
+from armc.quantization.calibration import calibrate
+from armc.quantization.idle_channels import without_idle_channels
+from armc.quantization.noise import Noise, NoiseMeter
+from armc.quantization.wild_samples import WildSamples, find_wild_samples
+from armc.search import worth
+from armc.search.aims import find_aims
+from armc.search.building import Builder
+from armc.search.fitting_set import FittingSet, Halves, branch_tags, halves
+from armc.search.ladder import Candidate, Ladder
+from armc.search.recipe import Recipe
+from armc.search.refit import LayerWish, refitted
+from armc.search.rounding import ROWS_OF_A_LAYER, may_change
+
+_GAIN_WITHOUT_WILD_SAMPLES = 4  # times less noise on the others
+_ERROR_OF_ESTIMATES = 2  # times, by which a price may be too high
+_NEGLIGIBLE, _CLEARLY_WORSE = 0.005, 0.05  # as prices
+
+
+class Precision:
+    """The candidates for one model. `plain` is the int8 plan that the rules give, and `best()` what a user gets."""
+
+    def __init__(self, module: Module, samples: Samples, builder: Builder) -> None:
+        self.builder, self.options = builder, builder.options
+        self.samples = samples
+        self.left_out: WildSamples | None = None
+        self.plain, self.meter = self._calibrated(module, samples)
+        self._module = module
+        self._trials = 0
+
+    def _calibrated(self, module: Module, samples: Samples) -> tuple[Candidate, NoiseMeter]:
+        calibration, plan = without_idle_channels(calibrate(module, samples, self.options), self.options)
+        meter = NoiseMeter(calibration.module, samples, self.options.resolved_target)
+        return Candidate(calibration, plan, Recipe(), self.builder, meter.total), meter
+
+    def best(self) -> Candidate:
+        if self.plain.noise > worth.RUINED:
+            self._leave_out_wild_samples()
+        if self.plain.measured.most < worth.FINE:
+            return self.plain
+        best = self._best_for_nearly_nothing() if self.is_sound else self._climb(self.ladder.likeliest())
+        return self.fitted(best) if best.noise > worth.POOR else best
+
+    @property
+    def is_sound(self) -> bool:
+        return self.plain.measured.most < worth.SOUND
+
+    @functools.cached_property
+    def ladder(self) -> Ladder:
+        return Ladder(self.plain, self.meter, self.samples, may_group=not self.is_sound)
+
+    def _leave_out_wild_samples(self) -> None:
+        wild = find_wild_samples(self.plain.plan.module, self.samples)
+        if not wild:
+            return
+        others = self.samples.select(at for at in range(len(self.samples)) if at not in wild.numbers)
+        if set(branch_tags(self._module, others)) != set(branch_tags(self._module, self.samples)):
+            return  # they are all that shows some method or branch
+        plain, meter = self._calibrated(self._module, others)
+        if plain.noise * _GAIN_WITHOUT_WILD_SAMPLES < meter.total(self.plain.plan).mean:
+            self.plain, self.meter, self.samples, self.left_out = plain, meter, others, wild
+
+    def _best_for_nearly_nothing(self) -> Candidate:
+        rungs = self.ladder.rungs
+        start = self.ladder.likeliest(_ERROR_OF_ESTIMATES * worth.nearly_free_price(self.ladder.estimate))
+        if rungs[start].noise * worth.LEAST_GAIN >= rungs[0].noise:
+            return self.plain
+        return self._climb(start)
+
+    def _climb(self, start: int) -> Candidate:
+        """From a rung, up and then down, for as long as that is better."""
+        ladder = self.ladder
+        loss = functools.cache(lambda number: self._loss(ladder[number]))
+        while start > 0 and loss(start) == math.inf:
+            start -= 1
+        best = start
+        for number in range(start + 1, len(ladder)):
+            # A rung may show no gain by chance, so the climb goes on until it can no longer pay.
+            last = number - 1
+            is_too_dear = loss(last) - worth.harm(ladder[last].noise) + _NEGLIGIBLE > loss(best)
+            if loss(last) > loss(best) + _CLEARLY_WORSE or is_too_dear:
+                break
+            if loss(number) < loss(best) - _NEGLIGIBLE:
+                best = number
+        while 0 < best <= start and loss(best - 1) < loss(best) - _NEGLIGIBLE:
+            best -= 1
+        is_gain = ladder[best].noise * worth.LEAST_GAIN < self.plain.noise
+        return ladder[best] if is_gain and loss(best) < worth.harm(self.plain.noise) else self.plain
+
+    def _loss(self, candidate: Candidate) -> float:
+        plain = self.plain
+        price = worth.price_of(candidate.cost, plain.cost)
+        self._trials += 1
+        self.options.trial(f"build {self._trials}: {worth.decibels(candidate.noise)} dB for {price:.0%} more cost")
+        if len(candidate.built.refusals) > len(plain.built.refusals):
+            return math.inf
+        if self.is_sound and not worth.is_nearly_free(candidate.cost, plain.cost):
+            return math.inf
+        return worth.harm(candidate.noise) + price
+
+    @functools.cached_property
+    def halves(self) -> Halves | None:
+        try:
+            return halves(self._module, self.samples)
+        except ArmcError:  # they are too few
+            return None
+
+    def fitted(self, candidate: Candidate) -> Candidate:
+        """With its weights fitted on half of the samples, if the other half shows a gain. It costs nothing to run."""
+        if not self.halves:
+            return candidate
+        self.options.trial("fitting the weights")
+        plan, target = candidate.plan, self.options.resolved_target
+        fitting = FittingSet(plan.module, self.halves.fitted)
+        aims = find_aims(plan, fitting, ROWS_OF_A_LAYER)
+        wishes = {
+            name: LayerWish.finest(aim)
+            for name, aim in aims.items()
+            if aim.is_plain and may_change(aim, plan) and name not in self.halves.unjudged
+        }
+        if not wishes:
+            return candidate
+        fitted = refitted(plan, wishes, fitting, target)
+        meter = NoiseMeter(plan.module, self.halves.judged, target)
+        gain = meter.total(plan).mean / max(meter.total(fitted).mean, 1e-30)
+        if gain < worth.LEAST_GAIN:
+            return candidate
+        recipe = replace(candidate.recipe, fitted=True)
+        noise = Noise(candidate.measured.mean / gain, candidate.measured.most / gain)
+        return replace(candidate, plan=fitted, recipe=recipe, measure=lambda _: noise)

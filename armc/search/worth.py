@@ -1,0 +1,58 @@
+"""The one rule by which accuracy is weighed against cycles, SRAM and flash.
+
+Everything is counted in shares of the plain int8 build's time. While an output is poor, each decibel is worth 4% more
+time. That halves at 28 dB, and is next to nothing at 40.
+"""
+
+import math
+
+from armc.targets.cost import Cost
+
+_WORTH_OF_A_DECIBEL = 0.04
+_TOLERABLE = 10 ** (-28 / 10)
+_SCRATCH_WEIGHT, _FLASH_WEIGHT = 0.3, 0.25
+# Added to the build's own figures, since nobody misses a few cycles or bytes of a model that is tiny anyway.
+_SMALL = Cost(cycles=50_000, scratch=16_384, flash=65_536)
+
+FINE = 10 ** (-30 / 10)  # with less noise than this, nothing is tried
+SOUND = 10 ** (-22 / 10)  # with less than this, a model may only get what is nearly free
+POOR = 10 ** (-20 / 10)
+RUINED = 10 ** (-10 / 10)
+_NEARLY_FREE_SHARE = 0.02
+_NEARLY_FREE = Cost(cycles=3_000, scratch=256, flash=4_096)
+LEAST_GAIN = 10 ** (1 / 10)  # a smaller one may be luck
+
+
+def harm(noise: float) -> float:
+    return _WORTH_OF_A_DECIBEL * 10 * math.log10(1 + max(noise, 0) / _TOLERABLE)
+
+
+def worth_of_less_noise(noise: float) -> float:
+    """The slope of `harm`."""
+    return _WORTH_OF_A_DECIBEL * 10 / math.log(10) / (_TOLERABLE + max(noise, 0))
+
+
+def price(plain: Cost, cycles: float = 0, scratch: float = 0, flash: float = 0) -> float:
+    """Of so many more cycles and bytes than the plain build takes."""
+    return (
+        cycles / (plain.cycles + _SMALL.cycles)
+        + _SCRATCH_WEIGHT * scratch / (plain.scratch + _SMALL.scratch)
+        + _FLASH_WEIGHT * flash / (plain.flash + _SMALL.flash)
+    )
+
+
+def price_of(cost: Cost, plain: Cost) -> float:
+    return price(plain, *(max(new - old, 0) for new, old in zip(cost, plain, strict=True)))
+
+
+def is_nearly_free(cost: Cost, plain: Cost) -> bool:
+    figures = zip(cost, plain, _NEARLY_FREE, strict=True)
+    return all(new - old <= max(old * _NEARLY_FREE_SHARE, free) for new, old, free in figures)
+
+
+def nearly_free_price(plain: Cost) -> float:
+    return price(plain, max(plain.cycles * _NEARLY_FREE_SHARE, _NEARLY_FREE.cycles))
+
+
+def decibels(noise: float) -> float:
+    return round(-10 * math.log10(max(noise, 1e-20)), 1)
