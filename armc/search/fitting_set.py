@@ -85,8 +85,10 @@ def branch_tags(module: Module, samples: Samples) -> list[sampling.Tags]:
 class FittingSet:
     """Rows of inputs for each method's graph. State is an input like any other, with the float model's values."""
 
-    def __init__(self, module: Module, samples: Samples) -> None:
+    def __init__(self, module: Module, samples: Samples, *, is_brief: bool = False) -> None:
         count = min(max(_ELEMENTS // sum(x.size for x in module.nodes() if x.inputs), _FEWEST_ROWS), _MOST_ROWS)
+        if is_brief:
+            count //= 2
         calls = 4 * count if module.states else count
         samples = sampling.spread(samples, calls, has_state=bool(module.states), warm_up=module.warm_up_calls)
         seen = defaultdict[Node, list[Tensor]](list)
