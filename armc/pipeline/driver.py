@@ -10,6 +10,7 @@ import torch
 from armc import native
 from armc.backends.delegates import find_converter
 from armc.frontend.model import Model
+from armc.frontend.sample_sets import SampleSets
 from armc.options import Options
 from armc.pipeline import advice, branches, limits, verify
 from armc.pipeline.assembling import Assembled, assemble, finish, price
@@ -80,6 +81,7 @@ def _package(prepared: Prepared, chosen: Chosen, options: Options, journal: Jour
     record_sample_facts(assembled.record.methods, prepared)
     assembled.record.traded = chosen.traded
     assembled.record.methods[0].layer_errors = chosen.layer_errors
+    assembled.record.methods[0].widened = chosen.widened
     for facts in assembled.record.methods:
         facts.is_least_sram = chosen.is_least_sram
     return assembled
@@ -99,15 +101,12 @@ def _verify(
 ) -> TestVectors:
     with journal.stage("verify"):
         written = reader.read(writer.write(assembled.methods))  # so that it judges the bytes that ship
-        samples = prepared.samples
-        if options.minimize or options.plan:
-            samples = with_unfitted_tests(prepared.module, samples, prepared.source.model.remarks)
         accuracies, test_vectors = verify.verify(
             written,
             _tosa_of(chosen),
             prepared.source,
             chosen.module,
-            samples,
+            _samples_to_verify(prepared, chosen, options),
             options.verify_samples,
             options.counter,
             float_module=prepared.module,
@@ -115,6 +114,19 @@ def _verify(
     for facts, accuracy in zip(assembled.record.methods, accuracies, strict=True):
         facts.accuracy = accuracy
     return test_vectors
+
+
+def _samples_to_verify(prepared: Prepared, chosen: Chosen, options: Options) -> SampleSets:
+    """Calibration samples that the weights were fitted on would flatter the program."""
+    samples, remarks = prepared.samples, prepared.source.model.remarks
+    if options.minimize or options.plan:
+        return with_unfitted_tests(prepared.module, samples, remarks)
+    if chosen.unfitted and samples.source != "test":
+        remarks.note(
+            f"verified on the {len(chosen.unfitted):,} calibration samples that the weights were not fitted on"
+        )
+        return replace(samples, tests=chosen.unfitted)
+    return samples
 
 
 def _advise(prepared: Prepared, assembled: Assembled, options: Options, journal: Journal) -> None:

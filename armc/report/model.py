@@ -13,7 +13,7 @@ from armc.report.accuracy import TaskScore as TaskScore
 from armc.report.board import OnBoard
 from armc.report.inputs import FileReading
 from armc.report.streams import RealTime, Stream
-from armc.report.trades import Search, Traded
+from armc.report.trades import Search, Traded, Widened
 
 SCHEMA_VERSION = 1
 EXACT_DB = 200  # stands for no error at all, since JSON has no infinity
@@ -191,6 +191,7 @@ class Facts:
     repeated_weights: dict[str, int] = field(default_factory=dict)  # of each layer that an earlier delegate holds too
     best_setting: Setting | None = None
     stream: Stream | None = None
+    widened: Widened | None = None  # of the whole program, so only the first method has it
 
     @property
     def ports(self) -> list[tuple[str, Port]]:

@@ -158,6 +158,8 @@ def _distinct_names(layers: Sequence[Layer]) -> list[str]:
 
 
 def _accuracy(method: MethodReport) -> Iterator[Markup]:
+    if method.widened:
+        yield section("What was widened", tag("p", str(method.widened)))
     if method.layer_errors:
         errors = [
             (
@@ -189,7 +191,7 @@ def _accuracy(method: MethodReport) -> Iterator[Markup]:
                 each.name,
                 words.decibels(each.snr_db),
                 f"{each.max_error:.3g}",
-                words.agreement(each),
+                words.agreement(each, method),
                 words.weak_parts(each),
             )
             for each in method.accuracy.outputs

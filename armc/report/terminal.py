@@ -227,13 +227,19 @@ def _accuracy(view: _View, method: MethodReport) -> Lines:
     else:
         yield from heading(question, _accuracy_verdict(accuracy), accuracy.is_sound)
         for output in accuracy.outputs:
-            figures = words.decibels(output.snr_db), f"largest error {output.max_error:.3g}", words.agreement(output)
+            figures = (
+                words.decibels(output.snr_db),
+                f"largest error {output.max_error:.3g}",
+                words.agreement(output, method),
+            )
             yield table([(output.name, *figures)], wraps=0)
             parts = words.weak_parts(output)
             if parts and output.snr_db < EXACT_DB and (view.verbose or output.ruined):
                 yield line((parts, "yellow" if output.ruined else "dim"), indent=4)
         yield from classes.in_terminal(accuracy, verbose=view.verbose)
         yield line(dim(f"Run on the host {words.how_it_ran(method)}, on {words.samples(accuracy)}."))
+    if method.widened:
+        yield table([(dim("widened"), str(method.widened))])
     if view.verbose and words.stream_check(method):
         yield line(dim(words.stream_check(method)))
 

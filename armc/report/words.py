@@ -78,12 +78,13 @@ def scores(task: TaskScore) -> tuple[str, str]:
     return f"{task.metric} {task.program:{form}}", f"the float model has {task.float_model:{form}}"
 
 
-def agreement(output: OutputAccuracy) -> str:
+def agreement(output: OutputAccuracy, method: MethodReport) -> str:
     if output.rows_in_common is not None:
         return f"{output.rows_in_common:.1%} of its rows in common"
     if output.top1_agreement is None:
         return ""
-    along = "" if output.class_axis is None else f" along axis {output.class_axis}"
+    long_axes = [size for port in method.outputs if port.name == output.name for size in port.shape if size > 1]
+    along = f" along axis {output.class_axis}" if output.class_axis is not None and len(long_axes) > 1 else ""
     return f"top-1 agreement {output.top1_agreement:.1%}{along}"
 
 
