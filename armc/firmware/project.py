@@ -22,7 +22,7 @@ _SOURCES = ("model.h", "model.c")  # replaced whenever they have armc's mark
 _COMPANIONS = ("CMakeLists.txt", "README.md", "example/main.c")  # replaced only if they were not edited
 # The folder is on the include path, so a header of one of these names would hide the real one.
 _NEEDED_HEADERS = ("stddef", "stdint", "stdio", "stdlib", "stdbool", "string", "math", "limits", "float", "assert")
-_VENDOR_HEADERS = ("ethosu_driver", "ethosu_types", "arm_nnfunctions", "arm_mve", "arm_acle")
+_VENDOR_HEADERS = ("ethosu_driver", "ethosu_types", "arm_mve", "arm_acle")
 
 
 def paths_in(folder: Path, name: str) -> dict[str, Path]:

@@ -11,7 +11,7 @@ from torch import nn
 
 import armc
 from tests.firmware.test_ethos_u import cnn, compiled_with_samples
-from tests.firmware.toolchains import BOARD, MACHINES, Host, cmsis_nn, compiled, compiler, run, vendor, written
+from tests.firmware.toolchains import BOARD, MACHINES, Host, compiled, compiler, run, vendor, written
 from tests.pipeline import test_flow
 from tests.support import U55, executor_of
 
@@ -22,7 +22,7 @@ CASTS = {"gcc": ["-Wcast-qual", "-Wcast-align=strict"], "clang": ["-Wcast-qual",
 
 def under_qemu(folder, *sources):
     link = ["--specs=rdimon.specs", "-nostartfiles", f"-T{BOARD}/board.ld", "-Wl,--gc-sections", "-o", "image.elf"]
-    run(*compiler(M4), "-I.", BOARD / "start.c", *sources, cmsis_nn(M4), *link, cwd=folder)
+    run(*compiler(M4), "-I.", BOARD / "start.c", *sources, *link, "-lm", cwd=folder)
     qemu = ["qemu-system-arm", "-M", MACHINES[M4], "-nographic", "-nic", "none", "-semihosting", "-kernel", "image.elf"]
     done = subprocess.run(qemu, cwd=folder, input="", capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stdout

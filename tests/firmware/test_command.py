@@ -33,8 +33,7 @@ def listing(folder):
     return sorted(str(path.relative_to(folder)) for path in Path(folder).rglob("*"))
 
 
-def test_the_manual_leads_to_an_image_that_runs(command, monkeypatch):
-    monkeypatch.setenv("CMSIS_NN", str(vendor("cmsis-nn")))
+def test_the_manual_leads_to_an_image_that_runs(command):
     shutil.copytree(ROOT / "examples", "examples")
     steps = (ROOT / "docs/firmware.md").read_text().partition("## From a model to a running image")[2].split("\n## ")[0]
     _, *blocks = re.findall(r"```sh\n(.*?)```", steps, re.DOTALL)  # the first one installs the tools
