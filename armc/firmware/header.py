@@ -4,15 +4,19 @@ import hashlib
 from collections.abc import Iterator, Mapping
 
 from armc.c.syntax import c_type, check_names, literal, rows
+from armc.core.errors import UsageError
 from armc.pte import reader
 from armc.report import stream_views
 from armc.report.model import MethodReport, Port, Report
 from armc.schedule import Schedule, Tensor
+from armc.tflite.job import is_tflite
 
 
 def c_header(data: bytes, report: Report, name: str, section: str | None = None) -> str:
     """`name` is the array. The macros take it in capitals, less a last _pte."""
     check_names(name, section)
+    if is_tflite(data):
+        raise UsageError("--header is for ExecuTorch's runtime, which takes no .tflite. --firmware takes either")
     data, method, system = reader.unbundled(data), report.main, report.system
     programs, prefix = {each.name: each for each in reader.read(data)}, name.upper().removesuffix("_PTE")
     uses = {use.name: use.bytes for use in report.memory.uses}
