@@ -1,5 +1,6 @@
 """Samples that fit the model's inputs, and would still mislead calibration."""
 
+import math
 import statistics
 from collections.abc import Iterator
 
@@ -50,10 +51,14 @@ def _mismatch(slot: Slot, kind: str, low: float, high: float) -> str:
 def calibration_warnings(samples: Samples) -> Iterator[str]:
     if not samples.slots:
         return
-    if len(samples) == 1:
-        yield "calibrated on one sample alone, so larger ones will be clipped: a few dozen are enough"
-        return
     first = samples[0]
+    if len(samples) == 1:
+        is_long_recording = any(
+            x.numel() >= 2 * math.prod(slot.shape) for x, slot in zip(first, samples.slots, strict=True)
+        )
+        if not is_long_recording:
+            yield "calibrated on one sample alone, so larger ones will be clipped: a few dozen are enough"
+        return
     if all(all(map(torch.equal, first, sample)) for sample in samples):
         is_constant = all(x.min() == x.max() for x in first)
         cause = (
