@@ -46,6 +46,7 @@ class Program:
     tosa: list[bytes] = field(repr=False)  # each delegate's graph, in the order in which they run
     test_vectors: bundle.TestVectors = field(repr=False)
     plan: str | None = field(default=None, repr=False)  # with `minimize` or `plan`: the file of --save-plan
+    tflite: bytes | None = field(default=None, repr=False)  # with `as_tflite=True`: the file of --tflite
 
     def save(self, path: FilePath) -> None:
         """Write the .pte, whole or not at all."""
@@ -135,7 +136,7 @@ def compile(
 
 
 def load(program: Program | FilePath) -> LoadedProgram:
-    """A program, or a .pte, ready to run on the host: `load(path).run("forward", x)`.
+    """A program, a .pte or a _vela.tflite, ready to run on the host: `load(path).run("forward", x)`.
 
     Raises:
         ArmcError: the file is missing, damaged, or has a delegate that armc does not run.
@@ -183,7 +184,7 @@ def build(model: Model, options: Options, gates: Gates, older: Report | None = N
     data, report = result.data, result.report
     report.notes += model.remarks.notes
     report.warnings += model.remarks.warnings
-    return Program(data, _gated(report, gates, older), result.tosa, result.test_vectors, result.plan)
+    return Program(data, _gated(report, gates, older), result.tosa, result.test_vectors, result.plan, result.tflite)
 
 
 def _require_c_form(data: bytes, report: Report) -> None:
@@ -200,7 +201,7 @@ def _gated(report: Report, gates: Gates, older: Report | None) -> Report:
 
 
 def read_report(path: FilePath, *, against: FilePath | None = None, **gates: Any) -> Report:
-    """The report of any .pte or .bpte, from the file alone and without torch.
+    """The report of any .pte, .bpte or _vela.tflite, from the file alone and without torch.
 
     Args:
         path: the program.

@@ -62,6 +62,7 @@ def compile_command(
     test_inputs: Path | None,
     inputs: Sequence[str],
     weights: Path | None,
+    tflite: Path | None,
     bundle_path: Path | None,
     save_plan: Path | None,
     against: Path | None,
@@ -87,7 +88,7 @@ def compile_command(
     _overrule_settings_file(given)
     if given["plan"]:
         given["plan"] = given["plan"].absolute()  # the model's own code may change the folder
-    options, gates = api.split_options(**given)
+    options, gates = api.split_options(**given, as_tflite=tflite is not None)
     if save_plan and not (options.minimize or options.plan):
         raise UsageError("--save-plan writes what --minimize decides: add that flag")
     source = ModelFile.parse(model)
@@ -97,7 +98,7 @@ def compile_command(
         options = replace(options, verify=True, verify_samples=options.verify_samples if gates.has_floor else 1)
     output = output or Path(f"{source.path.stem}.pte")
     files.check_outputs(
-        [output, bundle_path, save_plan, *outputs.paths],
+        [output, tflite, bundle_path, save_plan, *outputs.paths],
         [
             source.path,
             weights,
@@ -129,6 +130,8 @@ def compile_command(
             program = api.build(loaded, options, gates, older)
 
     written = {output: program.data} | _tosa_files(program, output, options)
+    if tflite and program.tflite:
+        written[tflite] = program.tflite
     if save_plan and program.plan:
         written[save_plan] = program.plan.encode()
     if bundle_path:

@@ -102,6 +102,7 @@ class Options:
     explain_error: bool = False
     strip: bool = False
     as_firmware: bool = False  # --max-sram is to be met by the C of --firmware
+    as_tflite: bool = False  # it is to take the form of --tflite too, whose inputs and outputs are integers
     progress: Callable[[str], None] = lambda step: None
     counter: Callable[[int, int], None] = lambda done, total: None  # of the samples that are verified
     trial: Callable[[str], None] = lambda outcome: None  # of each of a search's trials
@@ -109,6 +110,11 @@ class Options:
     def __post_init__(self) -> None:
         self._take_chips_from_board()
         target = self.resolved_target
+        if self.as_tflite:
+            if not target.npu:
+                raise UsageError(f"--tflite is for Ethos-U targets, and {target.name} is none")
+            object.__setattr__(self, "int8", self.int8 or not self.int16)
+            object.__setattr__(self, "int_io", True)
         for name in ("int16_layer", "cpu_layer"):
             if isinstance(getattr(self, name), str):
                 object.__setattr__(self, name, [getattr(self, name)])

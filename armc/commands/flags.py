@@ -126,6 +126,7 @@ _PROGRAM_FILES = [
 ]
 
 _COMPILED_FILES = [
+    _flag("--tflite", "FILE", "Write a _vela.tflite for TFLite Micro too. It implies --int and --int-io."),
     _flag("--bundle bundle_path", "FILE", "Write the .pte with test cases, for ExecuTorch's runner to check a board."),
     _flag("--strip", "", "Save flash by leaving out the figures that `armc report` reads from the .pte."),
     _flag("--intermediates", "DIR", "Keep each stage's graph, and the TOSA that Vela was given."),

@@ -12,7 +12,7 @@ from armc.backends.delegates import find_converter
 from armc.frontend.model import Model
 from armc.frontend.sample_sets import SampleSets
 from armc.options import Options
-from armc.pipeline import advice, branches, limits, verify
+from armc.pipeline import advice, branches, limits, tflite_form, verify
 from armc.pipeline.assembling import Assembled, assemble, finish, price
 from armc.pipeline.choosing import Chosen, GatesOf, choose
 from armc.pipeline.journal import Journal
@@ -21,6 +21,7 @@ from armc.pipeline.preparing import Prepared, prepare, prepare_again
 from armc.pipeline.sample_facts import name_worst_samples, record_sample_facts
 from armc.pte import reader, writer
 from armc.pte.bundle import TestVectors
+from armc.report import tflite_file
 from armc.report.gates import Gates
 from armc.report.model import Report
 from armc.search.fitting_set import with_unfitted_tests
@@ -32,6 +33,7 @@ class Result(NamedTuple):
     tosa: list[bytes]
     test_vectors: TestVectors
     plan: str | None
+    tflite: bytes | None
 
 
 def compile_model(model: Model, options: Options, gates: Gates, gates_of: GatesOf) -> Result:
@@ -44,18 +46,22 @@ def compile_model(model: Model, options: Options, gates: Gates, gates_of: GatesO
         prepared = prepare(model, options, journal, cleanup)
         chosen, options = choose_with_place(prepared, options, gates, gates_of, journal)
         assembled = _package(prepared, chosen, options, journal)
-        test_vectors = TestVectors([], 0)
+        if options.as_tflite:
+            tflite_file.job_in(assembled.methods, assembled.record, strip=True)  # to refuse it before the long stages
+        test_vectors, tflite = TestVectors([], 0), None
         if options.verify:
             _find_best_settings(prepared, chosen, assembled, options, journal)
             test_vectors = _verify(prepared, chosen, assembled, options, journal)
             _advise(prepared, assembled, options, journal)
         assembled.record.warnings = list(dict.fromkeys(journal.warnings))
         data, report = finish(assembled, options)
+        if options.as_tflite:
+            tflite = tflite_form.written_and_verified(assembled, test_vectors, options, model.remarks.note)
     report.search = chosen.search
     name_worst_samples(report, prepared)
     if chosen.traded and options.verify and not gates.has_floor:  # outside the record, which no gate may change
         report.warnings += advice.poor_outputs(report, options)
-    return Result(data, report, _tosa_of(chosen), test_vectors, chosen.plan_file)
+    return Result(data, report, _tosa_of(chosen), test_vectors, chosen.plan_file, tflite)
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from armc.pipeline.journal import Journal
 from armc.readers.formats import read
 from armc.readers.pytorch import TorchSource
 from armc.readers.source import Source
+from armc.rewrites.handed_on import copy_inputs_that_are_handed_on
 from armc.rewrites.lookups import narrow_tables
 from armc.rewrites.simplify import simplify
 from armc.streaming.calls import as_calls
@@ -81,6 +82,8 @@ def _simplified(source: Source, module: Module, samples: SampleSets, options: Op
         lay_out_state(module, options.resolved_target, quantized=quantized)
         for method in module.methods:
             simplify(method, options.resolved_target, quantized=quantized)
+            if options.as_tflite:
+                copy_inputs_that_are_handed_on(method)
             if quantized:
                 edges.mark_stored_tensors(method, samples.calibration)
                 grids.pin_grids(method, samples.calibration, int16=options.int16)

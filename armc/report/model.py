@@ -268,6 +268,7 @@ class Report:
     firmware: Memory | None = None  # of the whole program as the C of --firmware, if it has that form
     notes: list[str] = field(default_factory=list)  # of what this run did with the samples
     board: OnBoard | None = None
+    tflite: Memory | None = None  # of the program as the file of --tflite, if that was asked for
 
     @property
     def main(self) -> MethodReport:
@@ -277,7 +278,7 @@ class Report:
     def memory_for(self, as_firmware: bool) -> Memory:
         if as_firmware:
             return self.firmware or Memory([], None, None, None)
-        return self.memory
+        return self.tflite or self.memory
 
     @property
     def failed_gates(self) -> list[Gate]:

@@ -145,7 +145,9 @@ def _memory(view: _View) -> Lines:
     if report.board:
         yield from board_views.fit(report.board)
     else:
-        yield from heading("Does it fit?", words.sentence(f"{totals}, as plain C" if view.as_firmware else totals))
+        if view.as_firmware or report.tflite:
+            totals += ", as plain C" if view.as_firmware else ", as a .tflite"
+        yield from heading("Does it fit?", words.sentence(totals))
     rows = []
     for use in memory.uses:
         size = "unknown" if use.bytes is None else f"{use.bytes:,} B"
