@@ -28,7 +28,8 @@ def growing_state(plan: Plan, seen: Observations, samples: Samples) -> Iterator[
         for node, name in _accumulating(plan.module).items()
         if plan.tensors[node].qparams.is_narrow and not plan.tensors[node].refusal
     }
-    sequence = samples.select(max(samples.sequences, key=len))
+    longest = max(samples.sequences, key=len)
+    sequence = samples.select(longest)
     ends = list(itertools.product(names, (-1, 1)))
     found: dict[str, tuple[float, float]] = {}
     for (node, sign), peaks in _growing_peaks(plan.module, sequence, ends).items():

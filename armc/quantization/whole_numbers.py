@@ -17,6 +17,10 @@ from armc.quantization.draft import Draft
 
 _PROBES = 101
 _LARGEST_EXACT_FLOAT = 2**24  # anything larger is a mask, and no count
+_LARGEST_INT16 = 2**15 - 1
+_IN_FRACTIONS = Refusal(
+    "it counts in fractions, which are exact only in float", "count in whole numbers, and multiply by the step"
+)
 
 
 def mark_whole_numbers(draft: Draft) -> None:
@@ -33,10 +37,13 @@ def mark_whole_numbers(draft: Draft) -> None:
     read_exactly: set[Node] = set()
     for counter, sources in counters.items():
         cycle = _cycle(counter, sources, counting)
+        tested = _tested_after(cycle, counting)
         if counter in whole_counters:
             read_exactly.update(cycle)
-        else:
-            _keep_fractions_in_float(draft, cycle, counting)
+            _make_room_for_limits(draft, counter, [*cycle, *tested])
+        elif tested or any(map(_accumulates, cycle)):
+            # Ten rounded steps of 0.1 need not add up to 1, and no scale puts them where PyTorch's floats do.
+            hard.refuse([*cycle, *tested], _IN_FRACTIONS)
     for node in (node for node in reversed(draft.nodes) if node in hard.whole and not node.is_constant):
         low, high = draft.seen[node].range
         peak = max(-low, high)
@@ -90,18 +97,28 @@ def _cycle(counter: Node, sources: list[Node], counting: set[Node]) -> list[Node
     return [node for node in steps if node.is_float]
 
 
-def _keep_fractions_in_float(draft: Draft, cycle: list[Node], counting: set[Node]) -> None:
-    """Ten rounded steps of 0.1 need not add up to 1, and no scale puts them where PyTorch's floats do."""
-    tests = [user for node in counting for user in node.users if isinstance(user.op, Compare)]
-    leading = ordered(tests, inputs_of=lambda node: [x for x in node.inputs if x in counting])
-    if any(map(_accumulates, cycle)) or not set(cycle).isdisjoint(leading):
-        refusal = Refusal(
-            "it counts in fractions, which are exact only in float", "count in whole numbers, and multiply by the step"
-        )
-        exact = set(cycle)
-        for node in (node for node in leading if not exact.isdisjoint(node.inputs)):
-            exact.add(node)
-        draft.hard.refuse(exact, refusal)
+def _tested_after(cycle: list[Node], counting: set[Node]) -> list[Node]:
+    """The comparisons that depend on a counter, and the steps from it to them."""
+    after = ordered(cycle, inputs_of=lambda node: node.users if node in counting else ())
+    tests = [node for node in after if isinstance(node.op, Compare)]
+    return ordered(tests, inputs_of=lambda node: [x for x in node.inputs if x in counting and x in after])
+
+
+def _make_room_for_limits(draft: Draft, counter: Node, nodes: list[Node]) -> None:
+    """A counter must reach what it is compared with, even if calibration ends long before."""
+    tests = [node for node in nodes if isinstance(node.op, Compare)]
+    limits = [float(end) for test in tests for x in test.inputs if x.is_constant for end in x.example.aminmax()]
+    limits = [limit for limit in limits if abs(limit) <= _LARGEST_EXACT_FLOAT]
+    usual = whole_number_qparams(*draft.seen[counter].range, "int8")
+    if all(usual and usual.bounds[0] <= limit < usual.bounds[1] for limit in limits):
+        return
+    peak = max(map(abs, [*limits, *draft.seen[counter].range]))
+    if draft.target.core or peak >= _LARGEST_INT16:
+        draft.hard.refuse(nodes, Refusal(f"it counts up to {peak:,.0f} in a float", "count in an integer tensor"))
+        return
+    for node in draft.hard.whole.intersection(nodes):
+        draft.hard.wide.add(node)
+        draft.hard.bounds[node] = (-_LARGEST_INT16, _LARGEST_INT16)
 
 
 def _accumulates(node: Node) -> bool:

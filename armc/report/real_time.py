@@ -39,8 +39,9 @@ def _load(report: Report, method: MethodReport, core_mhz: float | None) -> RealT
     cycles = method.corrected_npu_cycles or method.npu_cycles
     if calls and cycles and report.system:
         return RealTime(calls, "NPU", report.system.clock_hz, calls * cycles / report.system.clock_hz)
-    if calls and core_mhz and method.cpu_instructions:
-        return RealTime(calls, "core", core_mhz * 1e6, calls * method.cpu_instructions / (core_mhz * 1e6))
+    cycles = method.cpu_cycles or method.cpu_instructions
+    if calls and cycles and core_mhz:
+        return RealTime(calls, "core", core_mhz * 1e6, calls * cycles / (core_mhz * 1e6))
     return None
 
 

@@ -54,4 +54,4 @@ class RealTime:
     calls_per_second: float
     unit: str  # "NPU" or "core"
     clock_hz: float
-    share: float  # of the unit's time. A core is taken to do one instruction in a cycle, so its share is a lower bound.
+    share: float  # of the unit's time. A core's is a lower bound, since it leaves out the waits for memory.

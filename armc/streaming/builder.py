@@ -17,7 +17,7 @@ from armc.ops.whole_recurrent import Recurrent
 from armc.streaming.frames import Piece, gathered, joined, resized, sliced
 from armc.streaming.history import StreamState
 from armc.streaming.rules import FrameByFrame, Recurring, Rule, Want
-from armc.streaming.timelines import PADDING, Timelines
+from armc.streaming.timelines import Timelines
 
 # A layer that would compute more of the frames than this computes them all, and keeps none.
 _WORTH_KEEPING = 0.75
@@ -166,7 +166,8 @@ class Builder:
         if node in self.timelines.reasons:
             self.recomputed[node] = self.timelines.reasons[node], 1.0
         elif self.timelines.has_ends and sum(map(len, work.computed)) > self._step(node):
-            self.recomputed[node] = PADDING, sum(map(len, work.computed)) / node.shape[piece.axis]
+            share = sum(map(len, work.computed)) / node.shape[piece.axis]
+            self.recomputed[node] = self.timelines.of[node].why_unsteady, share
 
     def _beside_junk(self, node: Node) -> Piece | None:
         """An activation runs on a layer's junk too, or else a slice would part the two.
@@ -182,7 +183,7 @@ class Builder:
         piece = self._pieces[source][0]
         if None not in piece.frames or self._work[source].computed != self._work[node].computed:
             return None
-        operands = [piece.tensor if x is source else x for x in node.inputs]
+        operands = [piece.tensor if x is source else self._fetch(Want(x)) for x in node.inputs]
         return Piece(rule.op_for(piece.frames).on(*operands), rule.axis, piece.frames)
 
     def _fetch(self, want: Want) -> Node:

@@ -17,8 +17,8 @@ def lay_out_state(module: Module, target: Target, *, quantized: bool) -> None:
     """Before `simplify`. Each order of axes that a state meets is tried, and kept if it saves slow copies."""
     candidates = defaultdict[Shape, list[str]](list)
     for name, uses in module.state_nodes.items():
-        orders = [order for read, write in uses for order in (*_orders_asked_of(read), *_orders_given_to(write))]
-        for order in dict.fromkeys(orders):
+        met = [order for read, write in uses for order in (*_orders_asked_of(read), *_orders_given_to(write))]
+        for order in dict.fromkeys(met):
             if not is_reshape(uses[0][0].shape, order):
                 candidates[order].append(name)
     if not candidates:

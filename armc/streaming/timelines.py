@@ -37,6 +37,7 @@ class Timeline:
     step: Fraction  # new frames in a call
     steady: range
     starts_on_zeros: bool = False  # on a recording: zeros stand in for some other padding before its start
+    why_unsteady: str = PADDING  # within a window: why the other frames are computed again
 
 
 @dataclass
@@ -70,12 +71,8 @@ def _follow(node: Node, found: Timelines, target: Target) -> str | None:
     """Gives the node its rule and its timeline, or else the reason why it has none."""
     axes = {x: found.of[x].axis for x in node.inputs if x in found.of}
     rule = rule_for(node, axes, target) if axes else None
-    # The short parts that pad a long one need no timeline.
-    needed = rule.along if rule and not isinstance(rule, FrameByFrame) else node.inputs
-    if any(x in found.reasons for x in needed):
-        return FOLLOWS
     if not rule:
-        return ACROSS_TIME
+        return ACROSS_TIME if axes else FOLLOWS
     if node.shape[rule.axis] == 1:
         if isinstance(rule, Picking):  # such as the last frame, for which the others need not be computed
             found.rules[node] = rule
@@ -85,26 +82,45 @@ def _follow(node: Node, found: Timelines, target: Target) -> str | None:
     operands = [found.of[x] for x in rule.along if x in found.of]
     if len({each.step for each in operands}) > 1:
         return ACROSS_TIME
+    timeline = Timeline(
+        rule.axis,
+        operands[0].step * rule.reach.up / rule.reach.down,
+        range(max(each.steady.start for each in operands), min(each.steady.stop for each in operands)),
+        any(each.starts_on_zeros for each in operands),
+        PADDING if all(each.why_unsteady == PADDING for each in operands) else FOLLOWS,
+    )
     reads_other_input = any(not x.is_constant and not found.is_reached(x) for x in node.inputs)
-    if reads_other_input and found.has_ends:
-        return OTHER_INPUT
-    step = operands[0].step * rule.reach.up / rule.reach.down
-    steady = range(max(each.steady.start for each in operands), min(each.steady.stop for each in operands))
-    timeline = Timeline(rule.axis, step, steady, any(each.starts_on_zeros for each in operands))
     timeline = _in_window(rule, timeline) if found.has_ends else _on_recording(rule, timeline, reads_other_input)
-    repeating = _repeating_frames(rule, found, step) if isinstance(rule, FrameByFrame) else None
-    if repeating is not None:
-        if 2 * len(repeating) <= node.shape[rule.axis]:
-            return BY_PLACE
-        start, stop = max(timeline.steady.start, repeating.start), timeline.steady.stop
-        if found.has_ends:
-            stop = min(stop, repeating.stop)
-        else:
-            rule = replace(rule, repeats=repeating[: max(int(step), 1)])  # type: ignore[call-arg]
-        starts_on_zeros = timeline.starts_on_zeros or repeating.start > 0
-        timeline = replace(timeline, steady=range(start, stop), starts_on_zeros=starts_on_zeros)
+    if isinstance(rule, FrameByFrame):
+        repeating = _repeating_frames(rule, found, timeline.step)
+        obstacle = None
+        if any(x in found.reasons for x in node.inputs):
+            obstacle = FOLLOWS
+        elif reads_other_input and found.has_ends:
+            obstacle = OTHER_INPUT
+        elif repeating is not None and 2 * len(repeating) <= node.shape[rule.axis]:
+            obstacle = BY_PLACE
+        if obstacle and not found.has_ends:
+            return obstacle
+        if obstacle:  # no frame can be kept, but those that nothing reads need still not be computed
+            timeline = replace(timeline, steady=range(0), why_unsteady=obstacle)
+        elif repeating is not None:
+            rule, timeline = _with_repeating_constants(rule, timeline, repeating, has_ends=found.has_ends)
+    elif reads_other_input and found.has_ends:
+        return OTHER_INPUT
     found.of[node], found.rules[node] = timeline, rule
     return None
+
+
+def _with_repeating_constants(
+    rule: FrameByFrame, timeline: Timeline, repeating: range, *, has_ends: bool
+) -> tuple[FrameByFrame, Timeline]:
+    start = max(timeline.steady.start, repeating.start)
+    if has_ends:
+        return rule, replace(timeline, steady=range(start, min(timeline.steady.stop, repeating.stop)))
+    starts_on_zeros = timeline.starts_on_zeros or repeating.start > 0
+    timeline = replace(timeline, steady=range(start, timeline.steady.stop), starts_on_zeros=starts_on_zeros)
+    return replace(rule, repeats=repeating[: max(int(timeline.step), 1)]), timeline
 
 
 def _in_window(rule: Rule, operands: Timeline) -> Timeline:

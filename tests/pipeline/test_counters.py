@@ -48,7 +48,7 @@ class Clock(nn.Module):
         return self.step(self.calls, x)
 
 
-@pytest.mark.parametrize(("step", "period"), [(1, 10), (1, 300), (0.1, 0.8)])
+@pytest.mark.parametrize(("step", "period"), [(1, 10), (0.1, 0.8)])
 def test_a_float_buffer_counts_exactly(step, period):
     def tick(calls, x):
         is_due = calls + step >= period
@@ -58,6 +58,11 @@ def test_a_float_buffer_counts_exactly(step, period):
     count = round(period / step) + 3
     result = build(Clock(tick, torch.float32), (1,), calibrations=count, tests=count)
     assert torch.equal(result.actual[0], result.expected[0]) and result.expected[0].sum() == 1
+
+
+def test_a_float_counter_reaches_a_limit_that_calibration_did_not():
+    result = build(Clock(lambda calls, x: calls.add_(1) > 280, torch.float32), (1,), calibrations=4, tests=282)
+    assert result.actual[0].sum() == 2 and result.method.fully_delegated
 
 
 @pytest.mark.parametrize(

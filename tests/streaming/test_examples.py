@@ -26,7 +26,7 @@ def write_clips():
 
 
 def write_log():
-    rows = np.random.default_rng(0).normal(size=(96, 3))
+    rows = np.random.default_rng(0).normal(size=(130, 3))
     lines = [f"{0.02 * at:.2f},{x:.3f},{y:.3f},{z:.3f},21.5" for at, (x, y, z) in enumerate(rows)]
     Path("walk.csv").write_text("\r\n".join(["time,ax,ay,az,temperature", *lines, ""]))
 

@@ -33,7 +33,7 @@ def test_a_stream_is_as_accurate_as_the_whole_model_and_is_verified_on_a_recordi
     assert "#define MODEL_OUTPUT0_DELAY 2" in program.header() and "a delay of 2 frames" in html_page(
         program.report, ""
     )
-    cost = method.corrected_npu_cycles or method.cpu_instructions
+    cost = method.corrected_npu_cycles or method.cpu_cycles
     assert method.real_time.share == pytest.approx(50 * cost / method.real_time.clock_hz)
 
 

@@ -87,7 +87,7 @@ def test_the_last_frame_of_a_causal_model_needs_no_other():
 POSITIONS = torch.randn(1, 4, 12)
 ON_A_WINDOW = {
     "instance_norm": (lambda: nn.Sequential(same(4), nn.InstanceNorm1d(4), same(4)), 2),
-    "add": (lambda: Function(lambda conv, x: conv(x) + POSITIONS, same(4)), 2),
+    "add": (lambda: Function(lambda conv, x: (conv(x) + POSITIONS).amax(2), same(4)), None),
     "gru": (lambda: Function(lambda gru, x: gru(x.mT)[1], nn.GRU(4, 3, batch_first=True)), None),
     "rnn_tanh": (lambda: over_time(nn.RNN(4, 3, bidirectional=True)), 2),
 }
@@ -99,6 +99,11 @@ def test_what_cannot_stream_is_named_and_gives_the_latest_window(operator):
     stream = streamed(make(), (1, 4, 12), 2).stream
     assert [(each.follows, each.axis) for each in stream.outputs] == [("window", axis)]
     assert operator in [each.operator for each in stream.recomputed if each.share_of_window == 1]
+
+
+def test_layers_after_a_norm_over_time_compute_only_the_frames_that_are_read():
+    method = streamed(nn.Sequential(nn.InstanceNorm1d(4), nn.Conv1d(4, 4, 3)), (1, 4, 12), 2)
+    assert products(method) == 2 * 4 * 4 * 3
 
 
 def test_outputs_of_both_kinds():
