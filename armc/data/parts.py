@@ -14,6 +14,7 @@ _HIDDEN_DB = 6  # by which the pooled figure must flatter the median sample to m
 _MIN_VALUES = 8  # for a spread that means something
 _FEW_CHANNELS = 8
 _FLOAT_NOISE = 1e-5
+_MANY_CHANNELS, _EMPTY = 32, 2**-13  # as in a spectrum, whose bins past a low-pass filter hold nothing of use
 _DROWNED = 12  # times smaller than the largest channel, with which it shares a scale
 _PROBABILITY_ERROR = 0.03  # a rare class is lost in the first steps of 0..1, and nobody minds
 
@@ -63,6 +64,9 @@ class Channels:
         spread, level = self.variance.sqrt(), (self.squares / self.count).sqrt()
         varies = (spread > _FLOAT_NOISE * level) & (self.zeros < self.count / 2) & (self.count >= _MIN_VALUES)
         is_faint, has_giant = spread * _DROWNED < spread.max(), level.median() * _DROWNED < level.max()
+        if len(level) > _MANY_CHANNELS:
+            peaks = torch.maximum(-self.low, self.high)
+            varies &= peaks > _EMPTY * peaks.max()
         if len(level) > _FEW_CHANNELS:
             return varies & (has_giant | (is_faint & (level * _DROWNED < level.max())))
         # Each of a few is likely a quantity of its own, which its own offset may drown too.

@@ -108,6 +108,13 @@ def test_a_ruined_part_is_found_under_a_good_figure(make, ruin):
     assert parts.snr_db > 20 and (ruin in found if ruin else found is None)
 
 
+def test_empty_bins_of_a_spectrum_are_not_ruined_but_scores_beside_boxes_are():
+    x = torch.randn(64, 84)
+    assert _rounded(x * torch.tensor([1] * 60 + [1e-5] * 24)).ruin(list(range(64))) is None
+    detections = torch.cat([640 * x[:, :4].sigmoid(), (2 * x[:, 4:] - 5).sigmoid()], 1)
+    assert "more ruined" in _rounded(detections).ruin(list(range(64)))
+
+
 def test_a_few_classes_may_tip_over_but_rare_flags_may_not_be_lost():
     def judged(function):
         x = torch.randn(4, 64, 10)
