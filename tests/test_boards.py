@@ -140,6 +140,13 @@ def test_a_size_of_zero_sets_no_limit(command):
     assert list(used(program)) == ["Near", "Bank"] and program.report.gates == []
 
 
+def test_the_manuals_board_is_valid(tmp_path):
+    manual = (Path(__file__).parents[1] / "docs/boards.md").read_text()
+    (tmp_path / "camera.toml").write_text(manual.partition("```toml")[2].partition("```")[0])
+    options = Options(board=tmp_path / "camera.toml")
+    assert (options.setup.weights.name, options.max_sram, options.vela.clock_hz) == ("MRAM", 512 * 1024, 250e6)
+
+
 def test_flags_override_the_board():
     def settings(board, **flags):
         setup = Options(board=board, **flags).setup

@@ -43,7 +43,7 @@ def test_the_manual_leads_to_an_image_that_runs(command):
         else:
             printed = run("sh", "-c", line)
     (shown,) = re.findall(r"```text\n(.*?)```", steps, re.DOTALL)
-    assert "self-test: passed" in shown and printed.rstrip("0123456789\n") == shown.rstrip("0123456789\n")
+    assert "self-test: passed" in shown and printed.startswith(shown) and "the estimate is" in printed
 
 
 def test_report_writes_the_same_c_with_the_same_self_test(command):
