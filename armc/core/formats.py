@@ -12,7 +12,7 @@ from armc.core.errors import UsageError, did_you_mean
 from armc.core.qparams import SMALLEST_SCALE, QParams
 
 _LARGEST_SCALE = 1e30
-_INPUTS_ONLY = ("mean", "std", "rate", "columns", "label", "hop")
+_INPUTS_ONLY = ("pixels", "mean", "std", "rate", "columns", "label", "hop")
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Format:
 
     dtype: str | None = None
     nhwc: bool | None = None
+    pixels: str | None = None  # "bgr" or "rgb565"
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
     scale: float | None = None
@@ -53,13 +54,15 @@ class Format:
         return parsed
 
     def check_for_input(self) -> None:
+        if self.pixels == "rgb565" and (self.dtype not in (None, "uint8") or self.scale or self.nhwc is False):
+            raise UsageError("rgb565 is two bytes for each pixel, so it takes no other type, scale or layout")
         if self.classes is not None:
             raise UsageError("classes belongs in --output-format, not in --input-format")
 
     def check_for_output(self) -> None:
         for name in _INPUTS_ONLY:
             if getattr(self, name) is not None:
-                raise UsageError(f"{name} belongs in --input-format, not in --output-format")
+                raise UsageError(f"{self.pixels or name} belongs in --input-format, not in --output-format")
 
     def _check_scale_and_zero_point(self, text: str) -> None:
         qparams = self.grid
@@ -152,6 +155,8 @@ _WORDS: dict[str, tuple[str, object]] = {
     "float32": ("dtype", "float32"),
     "nhwc": ("nhwc", True),
     "nchw": ("nhwc", False),
+    "bgr": ("pixels", "bgr"),
+    "rgb565": ("pixels", "rgb565"),
 }
 _SETTINGS: dict[str, Callable[[str, str], object]] = {
     "mean": _mean,

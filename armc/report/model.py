@@ -69,6 +69,7 @@ class Port:
     std: list[float] | None = None
     range: list[float] | None = None  # of an input: the least and the most that calibration saw, as stored
     files: FileReading | None = None  # how files of samples are read for an input
+    pixels: str | None = None  # "bgr" or "rgb565", where an input is not red, green and blue
     classes: list[str] | None = None  # of an output, by the samples' folders or labels
 
 

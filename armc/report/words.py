@@ -54,6 +54,8 @@ def encoding(port: Port) -> str:
     parts = []
     if port.layout:
         parts.append(port.layout)
+    if port.pixels:
+        parts.append(port.pixels)
     if port.scale is not None:
         parts.append(f"scale {port.scale:.7g}, zero point {port.zero_point}")
     for name, values in (("mean", port.mean), ("std", port.std)):
