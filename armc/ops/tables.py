@@ -25,6 +25,7 @@ from armc.tosa.integers import as_small_float, small_float_values
 _FLOAT_OPERATORS = ("exp", "log", "tanh", "sigmoid", "erf", "sin", "cos", "rsqrt", "reciprocal", "floor", "ceil", "abs")
 _KNOTS = np.arange(-32768, 32769, 128)
 ZOOM = 32
+_MOST_LEVELS = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +83,12 @@ def tabulate(
         table = fine.encode(sample(function, x.qparams.decode(small_float_values(_KNOTS)))).astype(np.int64)
         lookup = build.lookup if ctx.target.has_int16 else _gathered
         return build.requantize(lookup(as_small_float(x), _limit_slopes(table), fine), out)
-    zooms = [ZOOM] * (x.dtype == "int16")
+    zooms = [ZOOM] if x.dtype == "int16" else []
+    if x.dtype == "int16" and _is_staircase(function, x.qparams):
+        # Straight pieces would give values between its levels, so the operand is rounded to the nearest knot.
+        # The copy keeps the two rescales from being merged into none.
+        knots = build.copied(build.requantize(x, QParams("int16", x.qparams.scale * 128)))
+        zooms, x = [], build.requantize(knots, x.qparams)
     x = build.as_int16(x)  # each code lands on a knot
     grid = x.qparams
 
@@ -107,6 +113,12 @@ def tabulate(
     return build.requantize(
         functools.reduce(lambda total, part: build.elementwise("ADD", [total, part], fine), parts), out
     )
+
+
+def _is_staircase(function: Callable[[Tensor], Tensor], x: QParams) -> bool:
+    """Whether it takes only a few values, as a comparison does."""
+    levels = np.unique(sample(function, x.decode(np.arange(-32768, 32768, 16))))
+    return 1 < len(levels) <= _MOST_LEVELS
 
 
 def _entries_read(domain: Range, x: QParams) -> range:

@@ -50,7 +50,8 @@ def _survey(
     ranged = {node for shared in find_shared(draft).values() for node in shared.observed}
     ranged |= {root(write.inputs[0]) for uses in module.state_nodes.values() for _, write in uses if write.is_float}
     links = equalize.find_links(draft)
-    seen = observe(module, samples, ranged, {equalize.measured_step(link) for link in links})
+    by_channel = {equalize.measured_step(link) for link in links} | equalize.first_operands(module)
+    seen = observe(module, samples, ranged, by_channel)
     _require_every_arm(module, seen)
     return seen, ranged, links
 
@@ -76,7 +77,7 @@ def _conditioned(module: Module, seen: Observations, samples: Iterable[Sample], 
 
 def _require_every_arm(module: Module, seen: Observations) -> None:
     for flow in (flow for method in module.methods for flow in structure(method.graph).flows()):
-        for arm in (arm for arm in flow.arms if arm.when not in seen[flow.condition].range):
+        for arm in (arm for arm in flow.branches if arm.when not in seen[flow.condition].range):
             part = "the body" if flow.fork.is_loop else f"the {arm.name} branch"
             raise ArmcError(
                 f"no calibration sample takes {part} of {flow.fork.origin}, so its ranges are unknown: "

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from armc.ir.graph import Node
-from armc.ir.interfaces import commutes_with_channel_scales
+from armc.ir.interfaces import commutes_with_channel_scales, keeps_channels_apart
 from armc.ir.module import Module
 from armc.ops.convolution import Conv
 from armc.quantization.draft import Draft
@@ -20,6 +20,8 @@ from armc.quantization.observers import Observations, Observer
 
 # A channel stays this far under the tensor's range, since a few samples show its own range only roughly.
 _MARGIN = 2.0
+_QUIET = 4  # times under the deviation of the input's largest feature
+_DEVIATIONS = 2  # that a channel reaches, before the margin
 _MAX_FACTOR = 256.0
 _STRENGTHS = (0.25, 0.5, 0.75, 1.0)
 _MIN_GAIN = 1.25
@@ -59,15 +61,18 @@ def equalized(module: Module, links: Sequence[Link], seen: Observations) -> tupl
     """A new module if any link gains; and for each layer whose weights get much coarser, the layer to blame."""
     layers: dict[Node, Conv] = {}
     changed, coarsened_by = set[str](), dict[str, str]()
+    dormant = _dormant_variances(module, seen)
     for link in links:
         readers = [layers.get(reader, reader.op) for reader in link.readers]
-        if found := _factors(link, readers, seen[measured_step(link)]):
+        found = _factors(link, readers, seen[measured_step(link)], dormant.get(link.steps[0]))
+        if found:
             producer, (factors, is_costly) = link.steps[0], found
             changed.add(producer.name)
             layers[producer] = layers.get(producer, producer.op).then_affine(factors)
             for reader, layer in zip(link.readers, readers, strict=True):
                 layers[reader] = layer.after_scale(1 / factors)
-                coarsened_by |= {reader.name: producer.name} if is_costly else {}
+                if is_costly:
+                    coarsened_by[reader.name] = producer.name
     if not changed:
         return module, {}
     module = module.copy(lambda node, inputs: node.twin(inputs, layers.get(node)))
@@ -76,7 +81,34 @@ def equalized(module: Module, links: Sequence[Link], seen: Observations) -> tupl
     return module.freeze(), coarsened_by
 
 
-def _factors(link: Link, readers: Sequence[Conv], seen: Observer) -> tuple[Tensor, bool] | None:
+def first_operands(module: Module) -> set[Node]:
+    """What the first layers read: the inputs, perhaps moved."""
+    return {node.inputs[0] for node in module.nodes() if node.op.has_free_weights and not node.inputs[0].unmoved.inputs}
+
+
+def _dormant_variances(module: Module, seen: Observations) -> dict[Node, Tensor]:
+    """For each channel: how much more it would vary if the input's quiet features grew as large as its others.
+
+    The input's own scale allows that, so equalization must leave room for it.
+    """
+    dormant: dict[Node, Tensor] = {}
+    for node in first_operands(module):
+        channels = seen[node].channels
+        if channels and seen[node].is_finite:
+            largest = channels.variance.max()
+            dormant[node] = largest * (channels.variance * _QUIET**2 < largest)
+    for node in module.nodes():
+        sources = [dormant[x] for x in node.inputs if x in dormant]
+        if not sources or node in dormant:
+            continue
+        if node.op.has_free_weights:
+            dormant[node] = (node.op.weight.square() * node.op.per_input(sources[0])).sum((1, 2, 3))
+        elif keeps_channels_apart(node):
+            dormant[node] = sources[0]
+    return dormant
+
+
+def _factors(link: Link, readers: Sequence[Conv], seen: Observer, dormant: Tensor | None) -> tuple[Tensor, bool] | None:
     """For each channel, if they pay; and whether they more than double the noise of the readers' weights."""
     if not seen.is_finite or not seen.channels or seen.channels.count < _MIN_VALUES:
         return None
@@ -84,9 +116,12 @@ def _factors(link: Link, readers: Sequence[Conv], seen: Observer) -> tuple[Tenso
     ceiling = min([high, *(step.op.limits[1] for step in link.steps if step.op.limits)])
     if ceiling <= 0 or ceiling == low:
         return None
-    below = torch.where(channels.low < 0, low / channels.low, math.inf)
+    extra = _DEVIATIONS * dormant.sqrt() if dormant is not None else torch.zeros(())
+    lowest = channels.low - extra if low < 0 else channels.low
+    below = torch.where(lowest < 0, low / lowest, math.inf)
+    above = ceiling / (channels.high.clamp(min=0) + extra)
     margin = _MARGIN * channels.doubt
-    room = (torch.minimum(ceiling / channels.high.clamp(min=0), below) / margin).nan_to_num(1, 1).clamp(1, _MAX_FACTOR)
+    room = (torch.minimum(above, below) / margin).nan_to_num(1, 1).clamp(1, _MAX_FACTOR)
     step = (high - min(low, 0)) / 255
 
     def noises(factors: Tensor) -> tuple[float, float]:

@@ -82,9 +82,12 @@ def sloping_part(response: Response, low: float, high: float, headroom: float) -
     """The range with some headroom, but without the ends on which a function no longer changes, to 16 bits."""
     tolerance = float(np.ptp(response(np.linspace(low, high, 4097)))) * 2**-16
     low, high = min(low, 0) * headroom, max(high, 0) * headroom
+    first, last = low, high
     for _ in range(2):  # the slope of a very wide range lies between a few points, and is then looked at closely
-        low, high = _without_flat_ends(response, low, high, tolerance)
-    return low, high
+        first, last = _without_flat_ends(response, first, last, tolerance)
+    # A step must lie well inside, or rounding the scale could leave no value beyond it.
+    margin = max(max(-first, last) / 64, (high - low) / 2**14)
+    return max(first - margin, low), min(last + margin, high)
 
 
 def _without_flat_ends(response: Response, low: float, high: float, tolerance: float) -> tuple[float, float]:

@@ -42,7 +42,7 @@ def applications(nodes: list[Node]) -> list[list[Node]]:
     uses = defaultdict[Hashable, list[Node]](list)
     for node in nodes:
         digest = hashlib.sha1(node.op.weight.contiguous().numpy()).digest()
-        uses[digest, node.op.bias.numpy().tobytes(), node.inputs[0].shape[-1]].append(node)
+        uses[digest, node.op.weight.shape, node.op.bias.numpy().tobytes(), node.inputs[0].shape[-1]].append(node)
     return list(uses.values())
 
 

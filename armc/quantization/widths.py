@@ -124,7 +124,7 @@ def _widen_iterations(draft: Draft) -> None:
     """A loop's errors add up from trip to trip, and one scale serves them all. With no layer in it, bits are cheap."""
     flows = (flow for method in draft.module.methods for flow in structure(method.graph).flows())
     for flow in (flow for flow in flows if flow.fork.is_loop):
-        (body,) = flow.arms.values()
+        (body,) = flow.branches.values()
         if all(isinstance(step, Node) and not step.op.products(step) for step in body.steps):
             draft.preferred_wide.update(x for x in (*flow.variables, *body.steps) if isinstance(x, Node) and x.is_float)
             for first, _ in flow.variables.values():

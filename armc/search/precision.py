@@ -119,7 +119,7 @@ class Precision:
             return candidate
         self.options.trial("fitting the weights")
         plan, target = candidate.plan, self.options.resolved_target
-        fitting = FittingSet(plan.module, self.halves.fitted)
+        fitting = FittingSet(plan.module, self.halves.fitted, is_brief=True)
         aims = find_aims(plan, fitting, ROWS_OF_A_LAYER)
         wishes = {
             name: LayerWish.finest(aim)

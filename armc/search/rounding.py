@@ -21,7 +21,7 @@ class CompensatedRounding:
     """It goes by what each layer reads in the float model, so one serves all the plans of a module."""
 
     def __init__(self, plan: Plan, samples: Samples) -> None:
-        self._aims = find_aims(plan, FittingSet(plan.module, samples), ROWS_OF_A_LAYER)
+        self._aims = find_aims(plan, FittingSet(plan.module, samples, is_brief=True), ROWS_OF_A_LAYER)
         self._rounded: dict[tuple[str, bytes], Conv] = {}
 
     def __call__(self, plan: Plan) -> Plan:
