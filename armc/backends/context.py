@@ -82,9 +82,12 @@ def _tightened(ctx: Lowering, vela: Vela, region: Region) -> Region:
     """With less scratch, if that costs nothing else."""
     old = _cost(region)
     other = _rebuilt(ctx, replace(vela, arena_cache_size=int(old.scratch * _TIGHTER)), region, {})
-    if not other or (new := _cost(other)).scratch > old.scratch * (1 - _NEGLIGIBLE):
+    if not other:
         return region
-    return other if new.cycles <= old.cycles and new.flash <= old.flash * (1 + _NEGLIGIBLE) else region
+    new = _cost(other)
+    is_smaller = new.scratch <= old.scratch * (1 - _NEGLIGIBLE)
+    is_free = new.cycles <= old.cycles and new.flash <= old.flash * (1 + _NEGLIGIBLE)
+    return other if is_smaller and is_free else region
 
 
 def _within(ctx: Lowering, vela: Vela, region: Region, limit: int) -> Region:

@@ -77,7 +77,8 @@ def compile_tosa(
 
 def find_converter() -> str:
     folders = os.pathsep.join((sysconfig.get_path("scripts"), os.environ.get("PATH", "")))
-    if converter := shutil.which("model-converter", path=folders):
+    converter = shutil.which("model-converter", path=folders)
+    if converter:
         return converter
     raise ArmcError("the vgf target needs Arm's model converter. In armc's folder, run: pip install \".[vgf]\"")
 

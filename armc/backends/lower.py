@@ -90,8 +90,9 @@ def lower(ctx: Lowering, nodes: Sequence[Node]) -> Region:
         for made in ordered([value], lowered):
             lowered.add(made)
             made.origins = node.origins
-            for operand in made.inputs if ctx.target.npu and made.op != "RESHAPE" else ():
-                build.viewed(operand).read_as = build.viewed(operand).read_as or operand.shape
+            if ctx.target.npu and made.op != "RESHAPE":
+                for operand in made.inputs:
+                    build.viewed(operand).read_as = build.viewed(operand).read_as or operand.shape
     if refusals:
         raise Refused(refusals)
 

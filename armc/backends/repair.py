@@ -22,12 +22,17 @@ def build_region(ctx: Lowering, vela: Vela | None, nodes: list[Node]) -> Region:
     tried: set[tuple[Site, str]] = set()
 
     def fault_of(part: list[Node]) -> Refusal | None:
-        return outcome if isinstance(outcome := _attempt(ctx, vela, part), Refusal) else None
+        outcome = _attempt(ctx, vela, part)
+        return outcome if isinstance(outcome, Refusal) else None
 
-    while isinstance(whole := _attempt(ctx, vela, nodes, is_whole=True), Refusal):
+    while True:
+        whole = _attempt(ctx, vela, nodes, is_whole=True)
+        if isinstance(whole, Region):
+            return whole
         if not isinstance(whole, Miscompiled):
             alone = {node: fault_of([node]) for node in nodes if not isinstance(node.op, Reshape)}
-            if refusals := {node: why for node, why in alone.items() if why and not isinstance(why, Miscompiled)}:
+            refusals = {node: why for node, why in alone.items() if why and not isinstance(why, Miscompiled)}
+            if refusals:
                 raise Refused(refusals)
         end = bisect.bisect(range(1, len(nodes)), False, key=lambda end: fault_of(nodes[:end]) is not None)
         culprit, before = nodes[end], ctx.choose.overrides
@@ -39,14 +44,14 @@ def build_region(ctx: Lowering, vela: Vela | None, nodes: list[Node]) -> Region:
         else:
             ctx.choose.overrides = before
             raise Refused({culprit: whole})
-    return whole
 
 
 def _attempt(ctx: Lowering, vela: Vela | None, nodes: list[Node], *, is_whole: bool = False) -> Region | Refusal:
     try:
         region = lower(ctx, nodes)
         region.compile(ctx.target, vela)
-        if is_whole and vela and (better := reconsidered(ctx, vela, region)) is not region:
+        better = reconsidered(ctx, vela, region) if is_whole and vela else region
+        if better is not region:
             with contextlib.suppress(Miscompiled):
                 if ctx.checks_streams:
                     better.check()

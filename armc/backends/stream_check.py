@@ -82,8 +82,8 @@ def _probes(graph: Graph[Value], sources: Sequence[Node]) -> Iterator[list[np.nd
         if not source.is_float:
             low, high = source.plan.seen or (example.min(), example.max())
             return qparams.encode(random.integers(int(low), int(high), port.shape, endpoint=True))
-        loudness = 1 if number % 3 == 2 else 0.3
-        return qparams.encode(loudness * random.uniform(*qparams.bounds, port.shape))
+        share_of_range = 1 if number % 3 == 2 else 0.3
+        return qparams.encode(share_of_range * random.uniform(*qparams.bounds, port.shape))
 
     for number in range(2 * _MOST_CASES):
         yield [probe(port, source, number) for port, source in zip(graph.inputs, sources, strict=True)]

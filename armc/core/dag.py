@@ -154,7 +154,8 @@ class Graph(Generic[V]):
     def _drop_unused(root: V) -> list[V]:
         dropped, stack = [], [] if root.is_live else [root]
         while stack:
-            dropped.append(node := stack.pop())
+            node = stack.pop()
+            dropped.append(node)
             for source in node.inputs:
                 source.users.remove(node)
                 if not source.is_live:
@@ -167,7 +168,10 @@ class Graph(Generic[V]):
         while changed:
             changed = False
             for node in self.nodes():
-                while node.is_live and (found := _first_match(rules, node)):
+                while node.is_live:
+                    found = _first_match(rules, node)
+                    if not found:
+                        break
                     rule, new = found
                     self.replace(node, new)
                     self.rewrites.append(rule)
@@ -176,6 +180,7 @@ class Graph(Generic[V]):
 
 def _first_match(rules: Sequence[Rule[V]], node: V) -> tuple[Rule[V], V] | None:
     for rule in rules:
-        if (new := rule(node)) is not None:
+        new = rule(node)
+        if new is not None:
             return rule, new
     return None

@@ -260,7 +260,7 @@ class Divided(Affine):
 
 @dataclass(frozen=True)
 class Clamp(ChannelWise):
-    """Its producer takes over its grid, so that saturation usually does the work."""
+    """Its producer takes over its scale and zero point, so that saturation usually does the work."""
 
     low: float = -math.inf
     high: float = math.inf
@@ -350,17 +350,14 @@ def _fits(fixed: Tensor, x: Tensor) -> bool:
     return all(size in (1, whole) for size, whole in zip(fixed.shape, x.shape, strict=True))
 
 
-def _first(*results: Callable[[], Tensor | None]) -> Tensor:
-    return next(result for each in results if (result := each()) is not None)
-
-
 @converts("add")
 def add(x: Tensor, other: Operand, alpha: float = 1) -> Tensor:
     x, y = promoted(x, other)
     if x.dtype == torch.bool:
         return x | y
     y = y if alpha == 1 else y * alpha
-    return _first(lambda: affine(x, offset=y), lambda: affine(y, offset=x), lambda: Add()(x, y))
+    shifted = affine(x, offset=y) if isinstance(x, Traced) else affine(y, offset=x)
+    return Add()(x, y) if shifted is None else shifted
 
 
 @converts("sub")
@@ -369,7 +366,8 @@ def sub(x: Operand, other: Operand, alpha: float = 1) -> Tensor:
     y = y if alpha == 1 else y * alpha
     if not isinstance(y, Traced) and y.is_floating_point():
         return x + -y
-    return _first(lambda: affine(y, -1.0, x), lambda: Sub()(x, y))
+    mirrored = affine(y, -1.0, x)
+    return Sub()(x, y) if mirrored is None else mirrored
 
 
 @converts("rsub")
@@ -387,7 +385,8 @@ def mul(x: Tensor, other: Operand) -> Tensor:
     x, y = promoted(x, other)
     if x.dtype == torch.bool:
         return x & y
-    return _first(lambda: affine(x, y), lambda: affine(y, x), lambda: Mul()(x, y))
+    scaled = affine(x, y) if isinstance(x, Traced) else affine(y, x)
+    return Mul()(x, y) if scaled is None else scaled
 
 
 @converts("pow", "a computed exponent needs a base that is not negative")

@@ -32,7 +32,7 @@ from armc.tosa.integers import LARGEST_POWER, apply, clamped
 class Conv(ChannelWise, Windowed):
     weight: Tensor  # [out, height, width, in / groups]
     bias: Tensor
-    scales: Tensor | None = None  # set once the weights lie on their grid, and may no longer be changed
+    scales: Tensor | None = None  # set once the weights are rounded, and may no longer be changed
     window: Window = Window()
     groups: int = 1
     coarse_steps: Tensor | None = None  # for each channel, where the user has rounded or clustered the weights
@@ -280,7 +280,7 @@ def _with_bias(layer: Any, bias: Tensor | None, outputs: int) -> Tensor:
 
 @converts("linear", "a computed weight makes it a matmul")
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    plain = weight.dim() == 2 and weight.numel() and (bias is None or bias.dim() <= 1)
+    plain = weight.dim() == 2 and weight.numel() > 0 and (bias is None or bias.dim() <= 1)
     if isinstance(weight, Traced) or not isinstance(x, Traced) or not x.is_floating_point() or not plain:
         product = x @ weight.t()
         return product if bias is None else product + bias

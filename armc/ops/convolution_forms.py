@@ -23,7 +23,8 @@ MAX_TRIAL_WEIGHTS = 2**19
 
 def convolution(ctx: Lowering, x: Value, kernel: ConvParams) -> Value:
     channels, outputs = x.shape[3], len(kernel.weight)
-    if (stride := kernel.window.strides(x, kernel.taps)) != kernel.window.stride:
+    stride = kernel.window.strides(x, kernel.taps)
+    if stride != kernel.window.stride:
         x, pad = kernel.window.fit(x, kernel.taps)
         kernel = replace(kernel, window=replace(kernel.window, stride=stride, pad=pad))
     window = kernel.window

@@ -148,7 +148,8 @@ def div(x: Tensor, other: Operand, *, rounding_mode: str | None = None) -> Tenso
 
 
 def _quotient(x: Tensor, y: Tensor) -> Tensor:
-    if isinstance(y, Traced) or (product := affine(x, y.reciprocal())) is None:
+    product = None if isinstance(y, Traced) else affine(x, y.reciprocal())
+    if product is None:
         return Div()(x, y)
     factor = node_of(product).op
     return Divided(factor.scale, factor.offset, y if factor.axis is not None else y[(slice(1),) * y.dim()])(x)

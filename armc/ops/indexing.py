@@ -206,7 +206,7 @@ def embedding_bag(
     has_end: bool = False,
     padding: int | None = None,
 ) -> Any:
-    bags = len(offsets) - has_end
+    bags = len(offsets) - 1 if has_end else len(offsets)
     rows = embedding(table, indices) if weights is None else embedding(table, indices) * weights[:, None]
     if (
         not isinstance(offsets, Traced)
@@ -261,8 +261,9 @@ def _linear_index(x: Tensor, indices: Sequence[Tensor | None], wrap_single: bool
         else:
             expanded.append(index)
     used = {axis: index for axis, index in enumerate(expanded) if index is not None}
-    if len(used) == 1 and not wrap_single and isinstance(only := next(iter(used.values())), Traced):
-        return list(used), only
+    first = next(iter(used.values()))
+    if len(used) == 1 and not wrap_single and isinstance(first, Traced):
+        return list(used), first
     terms = []
     for axis, index in used.items():
         stride = math.prod(x.shape[later] for later in used if later > axis)

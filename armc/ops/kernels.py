@@ -52,7 +52,7 @@ class Window:
 
 @dataclass(frozen=True)
 class ConvParams:
-    """result = convolution(x, weight * scales) + bias, stored on the grid `out`."""
+    """result = convolution(x, weight * scales) + bias, quantized as `out` says."""
 
     weight: np.ndarray  # [out, height, width, in / groups]: whole numbers, unless the target is float
     scales: np.ndarray

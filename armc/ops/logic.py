@@ -129,8 +129,9 @@ class Select(Op):
 
 def extreme_for_a_choice(node: Node) -> Node | None:
     """where(x > y, x, y)   becomes   maximum(x, y), which is one operation in the place of six"""
-    if not isinstance(node.op, Select) or not isinstance((test := node.inputs[0]).op, Compare):
+    if not isinstance(node.op, Select) or not isinstance(node.inputs[0].op, Compare):
         return None
+    test = node.inputs[0]
     if test.op.relation == "EQUAL" or set(test.inputs) != set(node.inputs[1:]):
         return None
     return (Maximum() if test.inputs[0] is node.inputs[1] else Minimum()).on(*node.inputs[1:])

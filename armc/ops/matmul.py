@@ -76,8 +76,9 @@ class MatMul(Op):
             # The U55 holds one int32 product for each element of the left operand, and that usually sets the peak.
             forms["matmul of the transposes"] = transposed
             batch = x.shape[0]
-            if parts := next((n for n in range(2, _MOST_PARTS + 1) if batch % n == 0), None):
-                for size in dict.fromkeys([batch // parts, *[1] * (batch <= _MOST_SINGLES)]):
+            parts = next((n for n in range(2, _MOST_PARTS + 1) if batch % n == 0), None)
+            if parts:
+                for size in [batch // parts, 1] if batch <= _MOST_SINGLES else [batch // parts]:
                     forms[f"matmul in parts, {size} at a time"] = functools.partial(in_parts, size=size)
         return build.reshape(ctx.choose(forms, x, y, max_slowdown=1.1, scratch_weight=0.5), node.shape)
 

@@ -80,7 +80,7 @@ class Concat(OnAxis):
 
 @dataclass(frozen=True)
 class Pad(OnAxis, ChannelWise):
-    """With zeros. Any other value is a Concat, so that the grid makes room for it."""
+    """With zeros. Any other value is a Concat, so that the range makes room for it."""
 
     before: int
     after: int

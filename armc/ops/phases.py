@@ -1,6 +1,6 @@
 """Sines and cosines of a position times a frequency, as in rotary embeddings.
 
-The angle grows with the position, so no grid holds it finely enough. In fixed point, the low bits of the product
+The angle grows with the position, so no scale holds it finely enough. In fixed point, the low bits of the product
 are the angle less its whole turns.
 """
 
@@ -61,12 +61,14 @@ def _as_product(angle: Node) -> tuple[Node, Tensor] | None:
     is_linear = isinstance(op, (Affine, Mul, Div, Permute, Reshape, Concat, Expand))
     if len(operands) != 1 or not angle.is_float or not is_linear:
         return None
-    if not (found := _as_product(operands[0])):
+    found = _as_product(operands[0])
+    if not found:
         return None
     positions, frequencies = found
     if isinstance(op, Affine) and not op.offset.any():
         return positions, frequencies * op.scale
-    if isinstance(op, Mul) and (constants := [x.example for x in angle.inputs if x.is_constant]):
+    constants = [x.example for x in angle.inputs if x.is_constant]
+    if isinstance(op, Mul) and constants:
         return positions, frequencies * constants[0] * op.factor
     if isinstance(op, Div) and angle.inputs[1].is_constant:
         return positions, frequencies / angle.inputs[1].example

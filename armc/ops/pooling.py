@@ -1,4 +1,4 @@
-"""Pooling and resizing. The primitives are channels-last."""
+"""Pooling and unpooling. The primitives are channels-last."""
 
 import functools
 import math
@@ -110,8 +110,12 @@ class Axis:
 
     @property
     def count(self) -> int:
-        count = (self.size + 2 * self.pad - self.reach + (self.stride - 1) * self.ceil_mode) // self.stride + 1
-        return count - (self.ceil_mode and (count - 1) * self.stride >= self.size + self.pad)
+        room = self.size + 2 * self.pad - self.reach
+        if not self.ceil_mode:
+            return room // self.stride + 1
+        count = math.ceil(room / self.stride) + 1
+        starts_in_padding = (count - 1) * self.stride >= self.size + self.pad
+        return count - 1 if starts_in_padding else count
 
     @property
     def after(self) -> int:
@@ -332,7 +336,7 @@ def _register_pools(rank: int) -> None:
     def avg_pool(*args: Any) -> Any:
         return _avg_pool(rank, *args)
 
-    @converts(f"adaptive_avg_pool{rank}d" + f" _adaptive_avg_pool{rank}d" * (rank > 1))
+    @converts(f"adaptive_avg_pool{rank}d _adaptive_avg_pool{rank}d" if rank > 1 else "adaptive_avg_pool1d")
     def adaptive_avg_pool(x: Tensor, sizes: Sequence[int]) -> Tensor:
         return _adaptive(x, sizes, largest=False)
 

@@ -31,7 +31,9 @@ def _kernel_names() -> dict[str, list[str]]:
 @functools.cache
 def kernel_for(func: OpOverload) -> OpOverload | None:
     """The out variant of an ATen operator, if ExecuTorch has a portable kernel for it."""
-    name = func.overloadpacket.__name__ + "_copy" * func.is_view
+    name = func.overloadpacket.__name__
+    if func.is_view:
+        name += "_copy"
 
     def signature(overload: OpOverload) -> list[tuple[str, str]]:
         formals = schema(overload).arguments

@@ -111,7 +111,8 @@ def _sum(ctx: Lowering, x: Value, out: QParams) -> Value:
         return QParams.covering(count * x.qparams.bounds[0], count * x.qparams.bounds[1], "int16")
 
     def in_parts(x: Value) -> Value:
-        part = factor if (factor := largest_factor(count, 512)) >= 64 else 256
+        factor = largest_factor(count, 512)
+        part = factor if factor >= 64 else 256
         pieces = build.reshape(build.pad(x, 1, 0, -count % part), (-1, part, inner))
         return _sum(ctx, build.reshape(_sum(ctx, pieces, partial(part)), (outer, -1, inner)), out)
 
@@ -145,7 +146,7 @@ def _sum(ctx: Lowering, x: Value, out: QParams) -> Value:
             forms["sum as a depthwise convolution, whole"] = lambda x: window(
                 build.reshape(x, picture), (height, width), out
             )
-        for first in [(1, width), *[(height, 1)] * (height <= MAX_HEIGHT)]:
+        for first in [(1, width), (height, 1)] if height <= MAX_HEIGHT else [(1, width)]:
             forms[f"sum in two steps, {first}"] = functools.partial(in_two_steps, first=first)
     return ctx.choose(forms, x)
 
@@ -174,7 +175,8 @@ class ReduceMinMax(Reduction):
             return rows_last(build.reshape(along(build.reshape(x, (outer, -1, depth))), (outer, depth, 1)))
 
         def by_halves(x: Value, left: int = 1) -> Value:
-            while (size := x.shape[1]) > left:  # the halves overlap if the size is odd
+            while x.shape[1] > left:
+                size = x.shape[1]  # the halves overlap if it is odd
                 halves = [build.narrow(x, 1, start, size - size // 2) for start in (0, size // 2)]
                 x = build.elementwise("MAXIMUM" if self.largest else "MINIMUM", halves, x.qparams)
             return x
@@ -202,7 +204,8 @@ class ReduceMinMax(Reduction):
         if inner == 1:
             for depth in sorted({largest_factor(count, limit) for limit in (8, 16)} - {1, count}):
                 forms[f"extreme in two steps, {depth}"] = functools.partial(in_two_steps, depth=depth)
-        elif (plane := _plane(x))[0] > 1:
+        elif _plane(x)[0] > 1:
+            plane = _plane(x)
             forms["extreme in two steps"] = lambda x: along(along(build.reshape(x, (outer, *plane, inner))), 2)
         return ctx.choose(forms, x)
 
@@ -390,7 +393,8 @@ def cumsum(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
 def _register_with_mean(name: str, spread: Callable[..., Any]) -> None:
     @converts(name)
     def with_mean(x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if (result := spread(x, *args, **kwargs)) is NotImplemented:
+        result = spread(x, *args, **kwargs)
+        if result is NotImplemented:
             return result
         return result, mean(x, args[0] if args else None, kwargs.get("keepdim", False))
 

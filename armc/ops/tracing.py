@@ -61,7 +61,8 @@ class Tracer:
         if schema(func).is_mutable:
             return self._write(func, args, kwargs)
         result = self._convert(func, args, kwargs)
-        if func.is_view and isinstance(base := args[0], Traced):
+        if func.is_view and isinstance(args[0], Traced):
+            base = args[0]
             base.aliases = base.aliases or [base]
             for view in pytree.tree_leaves(result):
                 if isinstance(view, Traced) and view is not base:
@@ -89,12 +90,14 @@ class Tracer:
         conversion = CONVERSIONS.get(name) if func.namespace in ("aten", "quantized_decomposed") else None
         if conversion and conversion.function and (not refusal or conversion.is_direct):
             try:
-                if (result := conversion.function(*args, **kwargs)) is not NotImplemented:
+                result = conversion.function(*args, **kwargs)
+                if result is not NotImplemented:
                     return result
             except Refusal as found:
                 refusal = found
-        if not refusal and (result := as_table(func, args, kwargs, quantized=self.quantized)) is not None:
-            return result
+        table = None if refusal else as_table(func, args, kwargs, quantized=self.quantized)
+        if table is not None:
+            return table
         if torch.Tag.dynamic_output_shape in func.tags and not _has_fixed_shape(name, args):
             raise Untraceable(f"the shape of {name}'s result depends on the data, and a .pte needs static shapes")
         if torch.Tag.data_dependent_output in func.tags:
@@ -116,7 +119,9 @@ class Tracer:
         """No target and no CPU kernel takes complex numbers, so each operator on them becomes real ones."""
         function = ON_PAIRS.get(func.overloadpacket.__name__)
         result = function(func, *args, **kwargs) if function else NotImplemented
-        if result is NotImplemented and (result := self._decompose(func, args, kwargs)) is NotImplemented:
+        if result is NotImplemented:
+            result = self._decompose(func, args, kwargs)
+        if result is NotImplemented:
             raise Untraceable("armc has no form of it for complex numbers: apply it to their .real and .imag")
         return result
 
@@ -131,7 +136,8 @@ class Tracer:
         try:
             for decomposition in decompositions(func):
                 try:
-                    if (result := decomposition(*args, **kwargs)) is not NotImplemented:
+                    result = decomposition(*args, **kwargs)
+                    if result is not NotImplemented:
                         return result
                 except NotImplementedError:
                     continue

@@ -56,7 +56,8 @@ def transpose(ctx: Lowering, x: Value, perm: Sequence[int]) -> Value:
         return build.transpose(x, perm)
     forms: dict[str, Form] = {"transpose": lambda x: build.transpose(x, merged)}
     own = build.viewed(x).shape
-    if len(own) in (3, 4) and own != build.four_axes(shape) and (finer := build.split_axes(shape, merged, own)):
+    finer = build.split_axes(shape, merged, own)
+    if finer and len(own) in (3, 4) and own != build.four_axes(shape):
         forms["transpose of the axes as they are"] = lambda x: Value(
             "TRANSPOSE", [build.as_produced(x)], x.qparams, perm=finer
         )
@@ -160,7 +161,8 @@ def _swap_forms(outer: int, rows: int, columns: int, inner: int, x: Value) -> di
     if rows <= 16 and outer <= 8 and x.qparams.is_narrow:
         for block in (n for n in (1, 2, 4, 8, 16) if columns % n == 0 and 4 <= n * inner <= 32):
             forms[f"transpose by convolution, {block} at a time"] = functools.partial(by_convolution, block=block)
-    if outer == inner == 1 and columns > 64 and (tile := largest_factor(columns, math.isqrt(columns))) > 1:
+    tile = largest_factor(columns, math.isqrt(columns))
+    if outer == inner == 1 and columns > 64 and tile > 1:
         forms["transpose in tiles"] = functools.partial(in_tiles, tile=tile)
     return forms
 

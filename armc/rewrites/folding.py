@@ -12,6 +12,7 @@ from armc.ops.reductions import Sum
 from armc.ops.tables import Table
 from armc.ops.transposes import Permute, transposed
 from armc.ops.views import Reshape, reshaped
+from armc.rewrites.matching import operand_if
 
 _MAX_STRETCH = 16
 
@@ -39,9 +40,9 @@ def _may_be_rounded(node: Node) -> bool:
 
 def merge_scales_and_offsets(node: Node) -> Node | None:
     """(x * a + b) * c + d   becomes   x * (a * c) + (b * c + d)"""
-    if not isinstance(op := node.op, Affine):
+    if not isinstance(node.op, Affine):
         return None
-    (inner,) = node.inputs
+    op, (inner,) = node.op, node.inputs
     if bool((op.scale == 1).all()) and not bool(op.offset.any()):
         return inner
     if not isinstance(inner.op, Affine) or not inner.is_private:
@@ -64,24 +65,25 @@ def constant_divisor_as_a_factor(node: Node) -> Node | None:
 
 def square_of_a_root(node: Node) -> Node | None:
     """sqrt(x) ** 2   becomes   x, as for the power of a complex number"""
-    if not is_square(node) or node.op.factor != 1 or not isinstance((root := node.inputs[0]).op, Table):
+    if not is_square(node) or node.op.factor != 1 or not isinstance(node.inputs[0].op, Table):
         return None
+    root = node.inputs[0]
     return root.inputs[0] if root.op.name == "sqrt" else None
 
 
 def merge_clamps(node: Node) -> Node | None:
-    if not isinstance(op := node.op, Clamp) or not isinstance((inner := node.inputs[0]).op, Clamp):
+    inner = operand_if(node, Clamp, Clamp)
+    if not inner:
         return None
+    op = node.op
     low, high = (min(max(end, op.low), op.high) for end in (inner.op.low, inner.op.high))
     return Clamp(low, high).on(*inner.inputs)
 
 
 def scale_and_offset_into_the_layer_before(node: Node) -> Node | None:
     """conv(x, w, b) * s + t   becomes   conv(x, w * s, b * s + t), as for batch norm"""
-    if not isinstance(op := node.op, Affine) or not op.is_on_channels:
-        return None
-    (layer,) = node.inputs
-    if not layer.is_private or not isinstance(layer.op, Conv):
+    op, layer = node.op, operand_if(node, Affine, Conv)
+    if not layer or not layer.is_private or not op.is_on_channels:
         return None
     if layer.op.has_free_weights:
         folded = layer.op.then_affine(op.scale.flatten(), op.offset.flatten())
@@ -99,7 +101,8 @@ def scale_and_offset_into_the_layer_after(node: Node) -> Node | None:
     seen = inner = node.inputs[0]
     if isinstance(seen.op, Reshape) and seen.inputs[0].is_private and seen.inputs[0].shape[-1:] == seen.shape[-1:]:
         (inner,) = seen.inputs
-    if not isinstance(op := inner.op, Affine) or not op.is_on_channels or seen.exits:
+    op = inner.op
+    if not isinstance(op, Affine) or not op.is_on_channels or seen.exits:
         return None
     if not all(user.op.has_free_weights for user in seen.users):
         return None
@@ -115,17 +118,15 @@ def scale_and_offset_into_the_layer_after(node: Node) -> Node | None:
 
 def factor_into_the_scales(node: Node) -> Node | None:
     """A positive constant factor before or after a product or a sum costs nothing there."""
-    if (
-        (factor := _positive_factor(node))
-        and isinstance((inner := node.inputs[0]).op, (Mul, MatMul, Sum))
-        and inner.is_private
-    ):
+    factor, inner = _positive_factor(node), operand_if(node, Affine, (Mul, MatMul, Sum))
+    if factor and inner and inner.is_private:
         return replace(inner.op, factor=inner.op.factor * factor).on(*inner.inputs)
     if isinstance(node.op, (Mul, MatMul, Sum)):
         for at, operand in enumerate(node.inputs):
             moves = [operand] if isinstance(operand.op, (Permute, Reshape)) else []
             source = operand.inputs[0] if moves else operand
-            if factor := _positive_factor(source):
+            factor = _positive_factor(source)
+            if factor:
                 plain = moves[0].op.on(source.inputs[0]) if moves else source.inputs[0]
                 return replace(node.op, factor=node.op.factor * factor).on(
                     *node.inputs[:at], plain, *node.inputs[at + 1 :]
@@ -135,7 +136,8 @@ def factor_into_the_scales(node: Node) -> Node | None:
 
 def padding_into_the_convolution(node: Node) -> Node | None:
     """conv(pad(x))   becomes   conv(x) with more padding of its own"""
-    if type(op := node.op) is not Conv or not isinstance((pad := node.inputs[0]).op, Pad) or pad.op.axis not in (1, 2):
+    op, pad = node.op, operand_if(node, Conv, Pad)
+    if not pad or type(op) is not Conv or pad.op.axis not in (1, 2):
         return None
     axis, amounts = pad.op.axis - 1, list(op.window.pad)
     amounts[2 * axis] += pad.op.before
@@ -147,9 +149,11 @@ def padding_into_the_convolution(node: Node) -> Node | None:
 
 def transpose_into_the_weights(node: Node) -> Node | None:
     """linear(flatten(permute(x)))   becomes   linear(flatten(x)) with its columns reordered"""
-    if not isinstance(node.op, Linear) or not isinstance((view := node.inputs[0]).op, Reshape):
+    view = operand_if(node, Linear, Reshape)
+    if not view:
         return None
-    if not isinstance((moved := view.inputs[0]).op, Permute) or not moved.is_private:
+    (moved,) = view.inputs
+    if not isinstance(moved.op, Permute) or not moved.is_private:
         return None
     if not all(isinstance(user.op, Linear) for user in view.users):
         return None
@@ -164,8 +168,9 @@ def transpose_into_the_weights(node: Node) -> Node | None:
 
 
 def packed_layer_split(node: Node) -> Node | None:
-    """slice(f(conv(x, w)))   becomes   f(conv(x, slice(w))), so that each part has a grid and a place of its own"""
-    if not isinstance(op := node.op, Slice):
+    """slice(f(conv(x, w)))   becomes   f(conv(x, slice(w))), so that each part has a scale and a place of its own"""
+    op = node.op
+    if not isinstance(op, Slice):
         return None
     layer = packed = node.inputs[0]
     if isinstance(packed.op, (Table, Clamp)) and packed.inputs[0].is_private:
@@ -183,9 +188,8 @@ def packed_layer_split(node: Node) -> Node | None:
 
 def weighted_sum_as_a_layer(node: Node) -> Node | None:
     """sum(x * w + b)   becomes   linear(x, w, sum(b)), over the last axis"""
-    if not isinstance(node.op, Sum) or node.op.axes != (node.rank - 1,) or not (terms := node.inputs[0]).is_private:
-        return None
-    if not isinstance(terms.op, Affine) or terms.op.axis != node.rank - 1:
+    terms, last = operand_if(node, Sum, Affine), node.rank - 1
+    if not terms or not terms.is_private or node.op.axes != (last,) or terms.op.axis != last:
         return None
     weight, bias = terms.op.scale.reshape(1, 1, 1, -1), terms.op.offset.sum().reshape(1)
     return Linear(weight * node.op.factor, bias * node.op.factor).on(*terms.inputs)

@@ -5,7 +5,6 @@ channels-last and leave it so, which makes the transposes between them cancel.
 """
 
 import itertools
-import math
 from dataclasses import dataclass
 
 from armc.core.dag import Graph, Origin
@@ -48,7 +47,8 @@ class _Layout:
         return 0 if stored.is_constant or key in self.copies or is_reshape(stored.shape, move) else stored.size
 
     def store(self, node: Node, perm: Shape) -> Node:
-        if (key := self.move(node, perm)) not in self.copies:
+        key = self.move(node, perm)
+        if key not in self.copies:
             self.copies[key] = copy = transposed(*key)
             if copy.inputs and not copy.origins:
                 copy.inherit(
@@ -65,12 +65,11 @@ class _Layout:
             return _View(
                 first.stored, tuple(first.perm[axis] for axis in node.op.perm), (*first.origins, *node.origins)[-4:]
             )
-        if isinstance(node.op, Reshape) and (perm := _through_reshape(node.inputs[0].shape, first.perm, node.shape)):
-            return _View(
-                self.like(node, reshaped(first.stored, [node.shape[axis] for axis in inverse(perm)])),
-                perm,
-                first.origins,
-            )
+        if isinstance(node.op, Reshape):
+            owed = _through_reshape(node.inputs[0].shape, first.perm, node.shape)
+            if owed:
+                stored = reshaped(first.stored, [node.shape[axis] for axis in inverse(owed)])
+                return _View(self.like(node, stored), owed, first.origins)
         perm = self.choose(node)
         if perm is None:
             inputs = [self.store(x, _identity(x.rank)) for x in node.inputs]
@@ -106,8 +105,14 @@ def _through_reshape(old: Shape, perm: Shape, new: Shape) -> Shape | None:
     groups: list[tuple[int, list[int]]] = []
     while sources:
         merged, made = [sources.pop(0)], [results.pop(0)]
-        while (taken := math.prod(old[axis] for axis in merged)) != (given := math.prod(new[axis] for axis in made)):
-            merged.append(sources.pop(0)) if taken < given else made.append(results.pop(0))
+        taken, given = old[merged[0]], new[made[0]]
+        while taken != given:
+            if taken < given:
+                merged.append(sources.pop(0))
+                taken *= old[merged[-1]]
+            else:
+                made.append(results.pop(0))
+                given *= new[made[-1]]
         places = [stored.index(axis) for axis in merged]
         if any(after != before + 1 for before, after in itertools.pairwise(places)):
             return None

@@ -10,6 +10,7 @@ from armc.ops.movement import Concat, Expand, Pad, Slice
 from armc.ops.tables import Table
 from armc.ops.transposes import Permute, transposed
 from armc.ops.views import Reshape, reshaped
+from armc.rewrites.matching import operand_if
 
 
 def merge_reshapes(node: Node) -> Node | None:
@@ -27,7 +28,8 @@ def merge_reshapes(node: Node) -> Node | None:
 
 def merge_transposes(node: Node) -> Node | None:
     """permute(permute(x, p), q)   becomes   permute(x, p[q])"""
-    if isinstance(node.op, Permute) and isinstance((inner := node.inputs[0]).op, Permute):
+    inner = operand_if(node, Permute, Permute)
+    if inner:
         return transposed(inner.inputs[0], [inner.op.perm[axis] for axis in node.op.perm])
     return None
 
@@ -51,8 +53,8 @@ def source_axis(view: Node, axis: int) -> int | None:
 
 def activation_before_reshape(node: Node) -> Node | None:
     """f(reshape(x))   becomes   reshape(f(x)), which brings f next to the layer that it may fold into"""
-    op = node.op
-    if not isinstance(op, (Affine, Clamp, Table)) or not isinstance((view := node.inputs[0]).op, Reshape):
+    op, view = node.op, operand_if(node, (Affine, Clamp, Table), Reshape)
+    if not view:
         return None
     (source,) = view.inputs
     if not view.is_private or not source.is_private or not source.inputs:
@@ -96,7 +98,8 @@ def _reaches_layer(node: Node) -> bool:
 
 def slice_before_reshape(node: Node) -> Node | None:
     """slice(reshape(x))   becomes   reshape(slice(x)), when that lets a packed layer be split"""
-    if not isinstance(node.op, Slice) or node.op.step != 1 or not isinstance((view := node.inputs[0]).op, Reshape):
+    view = operand_if(node, Slice, Reshape)
+    if not view or node.op.step != 1:
         return None
     (source,), axis = view.inputs, source_axis(view, node.op.axis)
     if axis is None or source.shape[axis] % view.shape[node.op.axis] or view.exits:
@@ -109,7 +112,8 @@ def slice_before_reshape(node: Node) -> Node | None:
 
 def merge_slices(node: Node) -> Node | None:
     """slice(slice(x))   becomes   slice(x), and a slice inside one part of a concatenation reads that part"""
-    if not isinstance(op := node.op, Slice):
+    op = node.op
+    if not isinstance(op, Slice):
         return None
     (inner,) = node.inputs
     if isinstance(inner.op, Slice) and inner.op.axis == op.axis:

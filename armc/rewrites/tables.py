@@ -37,8 +37,10 @@ def one_table_for_a_chain(node: Node) -> Node | None:
     # The deepest root that serves, though a shallower one may be the only one that all the operands share.
     for depth in (3, 2, 1, 0):
         steps, roots = _steps(node, depth)
-        if len(roots) == 1 and (root := roots.pop()).is_float and (len(steps) > 1 or len(node.inputs) > 1):
-            return Table(_Chain(steps, root)).on(root)
+        if len(roots) == 1 and (len(steps) > 1 or len(node.inputs) > 1):
+            (root,) = roots
+            if root.is_float:
+                return Table(_Chain(steps, root)).on(root)
     return None
 
 

@@ -104,7 +104,7 @@ class Autotuner:
                 if site and rivals:
                     self.rivals[site] = rivals
         finally:
-            self.next_site = site and site._replace(number=site.number + 1)
+            self.next_site = site._replace(number=site.number + 1) if site else None
         if site and len(forms) > 1:
             self.chosen[site] = name
             self.passed_over[site] = [other for other in forms if other != name]
@@ -117,7 +117,8 @@ class Autotuner:
         name = self.overrides[site] if self.overrides.get(site) in names else names[0]
         self.chosen[site], self.passed_over[site] = name, [other for other in names if other != name]
         self.rivals[site] = [Rival(other, None) for other in self.passed_over[site]]
-        self.used += [name] * (name != names[0])
+        if name != names[0]:
+            self.used.append(name)
         return name
 
     def _trial(self, form: Form, operands: Sequence[Value]) -> Graph[Value]:
@@ -151,12 +152,14 @@ class Autotuner:
             return next(iter(trials)), []
         best, lowest, allowed, prices = None, math.inf, math.inf, dict[str, Cost]()
         margin = MARGIN if self.optimize else _MARGIN_OVER_PLAIN
-        for name, cost in zip(trials, self.costs(list(trials.values())) if self.costs else (), strict=True):
+        costs = self.costs(list(trials.values())) if self.costs else []
+        for name, cost in zip(trials, costs, strict=True):
             if isinstance(cost, Refusal):
                 refusals.append(cost)
                 continue
             prices[name] = cost
-            if (weight := cost.weighed(scratch_weight)) < lowest * margin and cost.cycles <= allowed:
+            weight = cost.weighed(scratch_weight)
+            if weight < lowest * margin and cost.cycles <= allowed:
                 allowed = allowed if best else cost.cycles * max_slowdown
                 best, lowest = name, weight
         if best is None:

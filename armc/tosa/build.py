@@ -89,8 +89,8 @@ def _is_usable(shape: Shape) -> bool:
 def on_axis(x: Value, axis: int) -> tuple[Value, int]:
     """The tensor in the shape to work on, and the place there of the given axis."""
     wanted = around(x.shape, axis)
-    for shape in (settled_shape(x), four_axes(x.shape)):
-        for at in reversed(range(len(shape) * _is_usable(shape))):
+    for shape in filter(_is_usable, (settled_shape(x), four_axes(x.shape))):
+        for at in reversed(range(len(shape))):
             if around(shape, at) == wanted:
                 return reshape(x, shape), at
     return (reshape(x, (1, 1, *wanted[:2])), 3) if wanted[2] == 1 else (reshape(x, (1, *wanted)), 2)
@@ -131,7 +131,7 @@ def rescale(x: Value, factors: npt.ArrayLike, qparams: QParams, **attrs: bool) -
 
 
 def requantize(x: Value, qparams: QParams) -> Value:
-    """The same real values on another grid."""
+    """The same real values with other qparams."""
     if x.qparams == qparams:
         return x
     if x.op == "CONST":
@@ -250,7 +250,8 @@ def elementwise(op: str, operands: Sequence[Value], qparams: QParams, **attrs: o
     sizes: list[int] = []
     patterns: list[list[bool]] = []
     for axis in (axis for axis, size in enumerate(shape) if size > 1):
-        if patterns[-1:] != [pattern := [x.shape[axis] > 1 for x in operands]]:
+        pattern = [x.shape[axis] > 1 for x in operands]
+        if not patterns or patterns[-1] != pattern:
             patterns.append(pattern)
             sizes.append(1)
         sizes[-1] *= shape[axis]

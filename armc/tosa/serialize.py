@@ -59,7 +59,8 @@ class _Writer:
         """Readers that want the same shape share one RESHAPE, and one that only changes the scale is none."""
         source = node.inputs[0]
         self.views.setdefault((self.names[source], source.shape), self.names[source])
-        if (key := (self.names[source], node.shape)) not in self.views:
+        key = (self.names[source], node.shape)
+        if key not in self.views:
             self.operator(node)
             self.views[key] = self.names[node]
         self.names[node] = self.views[key]

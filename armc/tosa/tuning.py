@@ -44,7 +44,10 @@ def for_stripes(choices: Choices, rivals: Mapping[Site, list[Rival]]) -> list[Ch
     """Changes that may let Vela run more layers in stripes, each with those before it."""
     whole = {site: _WHOLE for site, name in choices.items() if name == _IN_SLICES}
     order = {site: _BRANCH_FIRST for site, others in rivals.items() if any(x.name == _BRANCH_FIRST for x in others)}
-    return [*[whole] * bool(whole), *[whole | order] * bool(order)]
+    attempts: list[Choices] = [whole] if whole else []
+    if order:
+        attempts.append(whole | order)
+    return attempts
 
 
 def _order_operands(graph: Graph[Value], choose: Autotuner, site: Site) -> None:
@@ -60,7 +63,10 @@ def _order_operands(graph: Graph[Value], choose: Autotuner, site: Site) -> None:
         for name, is_deeper_first in orders.items()
         if any((depths[x.inputs[0]] > depths[x.inputs[1]]) != is_deeper_first for x in sums)
     ]
-    if others and (name := choose.untried(site, ["operands as written", *others])) in orders:
+    if not others:
+        return
+    name = choose.untried(site, ["operands as written", *others])
+    if name in orders:
         for node in sums:
             node.inputs = tuple(sorted(node.inputs, key=depths.__getitem__, reverse=orders[name]))
 
@@ -115,8 +121,9 @@ def copy_as_multiplication(node: Value) -> Value | None:
         and _stands_alone(node.inputs[0])
     ):
         return build.times_one(node.inputs[0], node.attrs["factors"][0], node.qparams)
-    if node.op == "TABLE" and _stands_alone(x := node.inputs[0]):
-        return build.unary("TABLE", build.times_one(x, 1, x.qparams), node.qparams, node.inputs[1])
+    if node.op == "TABLE" and _stands_alone(node.inputs[0]):
+        x, table = node.inputs
+        return build.unary("TABLE", build.times_one(x, 1, x.qparams), node.qparams, table)
     if node.op == "CONCAT" and any(_stands_alone(x) and x.shape[-1] >= _CHANNEL_BLOCK for x in node.inputs):
         parts = [
             build.reshape(build.times_one(x, 1, x.qparams), x.shape) if _stands_alone(x) else x for x in node.inputs
@@ -132,7 +139,8 @@ def _bytes(node: Value) -> int:
 def _widening_chain(convolution: Value) -> list[Value]:
     """A convolution, and after it a layer that keeps the channels apart, each with its activations."""
     chain = [convolution]
-    while chain[-1].is_private and (user := chain[-1].users[0]).op in (*_ACTIVATIONS, *_PER_CHANNEL):
+    while chain[-1].is_private and chain[-1].users[0].op in (*_ACTIVATIONS, *_PER_CHANNEL):
+        user = chain[-1].users[0]
         if user.shape[3] != convolution.shape[3] or (
             user.op in _PER_CHANNEL and any(x.op in _PER_CHANNEL for x in chain)
         ):
@@ -150,7 +158,7 @@ def _footprint(chain: Sequence[Value], slices: int) -> int:
 def _slice_widest_layers(graph: Graph[Value], choose: Autotuner) -> None:
     """An expansion that a depthwise layer or a pool shrinks again need never be held whole."""
     nodes = graph.nodes()
-    chains = [chain for node in nodes if node.op == "CONV2D" and (chain := _widening_chain(node))]
+    chains = list(filter(None, (_widening_chain(node) for node in nodes if node.op == "CONV2D")))
     counts = {
         chain[0]: [n for n in (1, 2, 3, 4, 6) if n == 1 or chain[0].shape[3] % (n * _CHANNEL_BLOCK) == 0]
         for chain in chains

@@ -223,12 +223,10 @@ def _on_its_own(rescale: Value) -> Value:
 @_workaround("lost clamp", _all)
 def rescale_after_a_plain_result(node: Value) -> Value | None:
     """A producer with no scale of its own takes a RESCALE on, and then saturates after it instead of before it."""
-    if (
-        not _is_loose(node)
-        or not (x := node.inputs[0]).qparams.is_narrow
-        or x.qparams.zero_point
-        or not _is_unshared(x)
-    ):
+    if not _is_loose(node):
+        return None
+    (x,) = node.inputs
+    if not x.qparams.is_narrow or x.qparams.zero_point or not _is_unshared(x):
         return None
     producer = build.viewed(x)
     if producer.op == "RESCALE":
@@ -302,7 +300,10 @@ def _cannot_both_be_loaded(first: Value, second: Value) -> bool:
 @_workaround("shared rescale", _all)
 def reshape_before_shared_rescale(node: Value) -> Value | None:
     """Each reader gets a RESCALE of its own, which takes the old shape and gives the reader's."""
-    if node.op != "RESHAPE" or _is_transparent(node) or not _is_loose(rescale := node.inputs[0]) or rescale.exits:
+    if node.op != "RESHAPE" or _is_transparent(node):
+        return None
+    (rescale,) = node.inputs
+    if not _is_loose(rescale) or rescale.exits:
         return None
     if any(user.op != "RESHAPE" or user.shape != node.shape for user in rescale.users) or _is_unshared(node):
         return None
@@ -374,8 +375,9 @@ def padding_as_constants(node: Value) -> Value | None:
 
 
 def _undone_transpose_of_output(node: Value) -> Value | None:
-    if node.op != "TRANSPOSE" or (first := node.inputs[0]).op != "TRANSPOSE":
+    if node.op != "TRANSPOSE" or node.inputs[0].op != "TRANSPOSE":
         return None
+    (first,) = node.inputs
     (x,) = first.inputs
     is_undone = np.array_equal(np.take(first.attrs["perm"], node.attrs["perm"]), range(node.rank))
     return x if is_undone and build.viewed(x).exits else None
@@ -396,7 +398,8 @@ def copy_transposed_outputs(graph: Graph[Value]) -> None:
 def copy_masks_that_leave(graph: Graph[Value]) -> None:
     """Inside the NPU, true is -1. Vela makes it 1 in an output, for the readers inside too."""
     for at, output in enumerate(graph.outputs):
-        if output.dtype == "bool" and (source := build.viewed(output)).op != "INPUT" and any(_readers_of_bytes(source)):
+        source = build.viewed(output)
+        if output.dtype == "bool" and source.op != "INPUT" and any(_readers_of_bytes(source)):
             _give_a_copy(graph, at)
 
 
@@ -406,7 +409,8 @@ def _readers_of_bytes(node: Value) -> Iterator[Value]:
 
 
 def _give_a_copy(graph: Graph[Value], at: int) -> None:
-    source = build.viewed(output := graph.outputs[at])
+    output = graph.outputs[at]
+    source = build.viewed(output)
     graph.outputs[at] = build.reshape(build.copied(source), output.shape, output.qparams)
     for made in (x for x in ordered(graph.outputs[at : at + 1]) if not x.origins):
         made.origins = source.origins
@@ -418,7 +422,8 @@ def distinguish_tied_layers(graph: Graph[Value]) -> None:
     """Layers with equal weights and scales get the first one's bias. A last bit of a multiplier tells them apart."""
     tied = defaultdict[object, dict[bytes, list[Value]]](lambda: defaultdict(list))
     for node in graph.nodes():
-        if node.op == "RESCALE" and (layer := build.viewed(node.inputs[0])).op in _LAYERS:
+        if node.op == "RESCALE" and build.viewed(node.inputs[0]).op in _LAYERS:
+            layer = build.viewed(node.inputs[0])
             weight, bias = (x.attrs["values"].tobytes() for x in layer.inputs[1:])
             tied[weight, *map(tuple, fixed_points(node))][bias].append(node)
     for by_bias in tied.values():
@@ -435,7 +440,7 @@ def _nudged(node: Value, number: int, count: int) -> Value:
     for channel in usable:
         number, digit = divmod(number, base)
         multipliers[channel] += 2 * digit
-    return Value("RESCALE", node.inputs, node.qparams, factors=np.ldexp(multipliers, -shifts))
+    return Value("RESCALE", node.inputs, node.qparams, **node.attrs | {"factors": np.ldexp(multipliers, -shifts)})
 
 
 WORKAROUNDS.append(Workaround("tied biases", _all, distinguish_tied_layers))

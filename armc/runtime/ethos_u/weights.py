@@ -71,7 +71,8 @@ def reader(op: Operation, shape: tuple[int, ...], stride: Pair, dilation: Pair) 
 
     def read(memory: Memory) -> np.ndarray:
         streams, is_fast = encoded(op, memory), op["WEIGHT_FORMAT.is_fast"]
-        if (key := (streams, is_fast, shape, order)) not in memory.decoded:  # not by address, which DMAs reuse
+        key = (streams, is_fast, shape, order)  # not the address, which DMAs reuse
+        if key not in memory.decoded:
             if is_fast:
                 listed = _fast_streams(streams[0], order, shape[3])
             else:
@@ -115,7 +116,8 @@ def _in_order(streams: Sequence[np.ndarray], order: Order, shape: tuple[int, ...
     for number, stream in enumerate(streams):
         at, own = 0, np.array(order.outputs[number], int)
         for part, taps, start, loops in order.bricks(number, inputs):
-            brick = stream[at : (at := at + int(np.prod(loops)))]
+            size = int(np.prod(loops))
+            brick, at = stream[at : at + size], at + size
             if at > len(stream):
                 break
             brick = brick.reshape(loops).transpose(1, 4, 2, 0, 3, 5).reshape(loops[1] * loops[4], len(taps), -1)
