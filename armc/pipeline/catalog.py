@@ -33,18 +33,22 @@ def operator_rows(target: Target) -> list[tuple[str, str, str]]:
     return [(family, ", ".join(names), limits) for (family, limits), names in sorted(groups.items())]
 
 
+def _limits_on_any_target(name: str) -> str:
+    limits = {title: _limits(name, find_target(target)) for title, target in _PAGE_TARGETS.items()}
+    if len(set(limits.values())) == 1:
+        return next(iter(limits.values()))
+    return "; ".join(f"{title}: {text}" for title, text in limits.items() if text)
+
+
 def markdown_tables() -> str:
-    groups = defaultdict[tuple[str, ...], list[str]](list)
-    for name in sorted(_public_names()):
-        limits = {title: _limits(name, find_target(target)) for title, target in _PAGE_TARGETS.items()}
-        note = (
-            next(iter(limits.values()))
-            if len(set(limits.values())) == 1
-            else "; ".join(f"{title}: {text}" for title, text in limits.items() if text)
-        )
-        groups[CONVERSIONS[name].family, note].append(f"`{name}`")
-    lines = ["| family | operators | limits |", "|---|---|---|"]
-    lines += [f"| {family} | {', '.join(names)} | {note} |" for (family, note), names in sorted(groups.items())]
+    """The operators that have limits, and the Cortex-M kernels."""
+    groups = defaultdict[str, list[str]](list)
+    for name in sorted(_public_names(), key=lambda name: (CONVERSIONS[name].family, name)):
+        limits = _limits_on_any_target(name)
+        if limits:
+            groups[limits].append(f"`{name}`")
+    lines = ["| operators | limits |", "|---|---|"]
+    lines += [f"| {', '.join(names)} | {limits} |" for limits, names in groups.items()]
     lines += ["", "| Cortex-M kernel | serves |", "|---|---|"]
     lines += [f"| {kernel} | {serves} |" for kernel, serves, _ in operator_rows(find_target("cortex-m55"))]
     return "\n".join(lines) + "\n"
