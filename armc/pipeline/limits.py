@@ -9,7 +9,7 @@ from typing import Any
 from armc.backends.builds import Build
 from armc.core.errors import ArmcError, Refusal
 from armc.options import Options
-from armc.report import words
+from armc.report import board_fit, words
 from armc.report.model import Report, Setting
 from armc.targets import TARGETS
 from armc.targets.vela import Vela, VelaResult
@@ -66,6 +66,9 @@ def best_settings(
             other = replace(options, **changes)
             assert other.vela
             tried = report_of(built.with_vela(other.vela, other), other)
+            memory = tried.memory_for(options.as_firmware)
+            if other.setup and not board_fit.fits(other.setup, memory, {}, as_firmware=options.as_firmware):
+                continue
             for at, (before, after) in enumerate(zip(now.methods, tried.methods, strict=True)):
                 known, cycles = best[at], after.corrected_npu_cycles or 0
                 if cycles < (known.npu_cycles if known else (before.corrected_npu_cycles or 0) * (1 - _LEAST_GAIN)):
@@ -82,7 +85,7 @@ def _candidates(report: Report, vela: Vela, options: Options) -> Iterator[tuple[
         yield "--optimise Performance", {"optimise": "Performance"}
     elif options.arena_cache_size is not None:
         yield "no --arena-cache-size", {"arena_cache_size": None}
-    elif not may_move:  # the chip is seldom free to choose, so this is the last resort
+    elif not may_move and not options.board:  # the chip is seldom free to choose, so this is the last resort
         size = (vela.npu.family, 2 * vela.npu.macs * vela.npu.cores)
         for each in TARGETS:
             if each.npu and (each.npu.family, each.npu.macs * each.npu.cores) == size:
