@@ -76,7 +76,8 @@ def _layer(
 ) -> tuple[list[Tensor], State]:
     """Blocks are [steps, batch, features]."""
     input_weight, hidden_weight, *rest = weights
-    input_bias, hidden_bias, *projection = rest if has_biases else (None, None, *rest)
+    input_bias, hidden_bias = rest[:2] if has_biases else (None, None)
+    projection = rest[2:] if has_biases else rest
     layer, order = object(), slice(None, None, -1 if backwards else 1)
 
     def share(role: str, tensor: Tensor) -> Tensor:

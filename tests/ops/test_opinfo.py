@@ -17,7 +17,6 @@ NOT_DELEGATED = {
     "addcdiv-float32": [REFUSED, REFUSED],
     "msort-float32": [CPU, CPU],
     "kthvalue-float32": [CPU, CPU],
-    "atan2-float32": [NPU, CPU],  # Vela miscompiles this broadcast
     "sort-int64": [CPU, CPU],
     "div-int64": [CPU, NPU],
     "floor_divide-int64": [CPU, NPU],

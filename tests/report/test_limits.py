@@ -1,4 +1,3 @@
-import pytest
 import torch
 from rich.console import Console
 from torch import nn
@@ -17,13 +16,13 @@ def compiled(module, shape, target=U55, **options):
 
 def test_a_model_that_waits_for_flash_is_told_what_sram_would_give():
     layer = nn.Linear(256, 256)
-    report, in_sram = (compiled(layer, (1, 256), memory_mode=mode) for mode in (None, "Sram_Only"))
+    report, in_sram = (compiled(layer, (1, 256), memory_mode=mode, strip=True) for mode in (None, "Sram_Only"))
     (costly,) = [each for each in report.main.layers if each.npu_cycles]
     assert (costly.bound, costly.floor_cycles, report.main.floor_cycles) == ("weight fetch", 512, 512)
     assert report.main.delegates[0].cycles_by_use["weight fetch"] > 0.7 * report.main.npu_cycles
     better = report.main.best_setting
     assert (better.flags, better.npu_cycles) == ("--memory-mode Sram_Only", in_sram.main.npu_cycles)
-    assert better.sram_bytes == pytest.approx(in_sram.memory.sram_bytes, abs=200)  # less the verified figures
+    assert better.sram_bytes == in_sram.memory.sram_bytes
     for view in (terminal.render(report, "m.pte", Console(width=120)), html_page(report, "m.pte")):
         assert f"With --memory-mode Sram_Only: {better.npu_cycles:,} cycles" in view and "weight fetch" in view
 

@@ -72,7 +72,7 @@ def elementwise(op: Operation) -> output.Step:
 def _result_scale(op: Operation, mode: str) -> Scale:
     scale = output.output_scale(op)
     if mode == "MUL" and feature_maps.dtype_of(op, "IFM") == np.int32:  # a product of 64 bits can only be shifted
-        return plain_scale(1, scale.shift, scale.rounding)
+        return plain_scale(1, op["OFM_SCALE.shift"], scale.rounding)
     return scale
 
 
