@@ -9,6 +9,7 @@ import torch
 
 from armc.core.errors import UsageError, did_you_mean
 from armc.data.samples import Samples, Slot, describe
+from armc.frontend import camera_inputs
 from armc.ir.graph import Node
 from armc.ir.module import Method, Module, Port, State
 from armc.ops.arithmetic import Affine
@@ -120,7 +121,7 @@ def _shape_method(method: Method, options: Options, quantized: bool) -> list[Slo
             graph.outputs[index] = permuted(graph.outputs[index], (0, 2, 3, 1))
     graph.link()
     for index, port in enumerate(method.inputs):
-        if port.format.nhwc or port.format.normalises:
+        if port.format.nhwc or port.format.normalises or port.format.pixels:
             _replace_input(method, index, *_formatted(port, graph.inputs[index]))
     return slots
 
@@ -145,6 +146,8 @@ def _assign_formats(
     given = {find_port(flag, name, ports): Format.parse(spec) for name, spec in specs.items()}
     for index, (port, node) in enumerate(zip(ports, nodes, strict=False)):
         format = _over_own(flag, given.get(index, Format()), port)
+        if format.pixels:
+            format = camera_inputs.completed(format, port.name, node)
         if options.int_io and node.is_float and not format.dtype:
             format = replace(format, dtype="int16" if options.int16 else "int8")
         if options.nhwc_io and node.rank == 4 and format.nhwc is None:
@@ -183,7 +186,8 @@ def _formatted(port: Port, old: Node) -> tuple[Node, Node]:
     """The new input, and the model's own tensor computed from it."""
     assert port.slot
     new = Node(old.op, (), port.from_model(old.example))
-    tensor = permuted(new, (0, 3, 1, 2)) if port.format.nhwc else new
+    tensor = camera_inputs.in_rgb(new, port.format) if port.format.pixels else new
+    tensor = permuted(tensor, (0, 3, 1, 2)) if port.format.nhwc else tensor
     if port.format.normalises:
         mean, std = port.slot.per_channel(port.format.mean, 0), port.slot.per_channel(port.format.std, 1)
         tensor = Affine(*torch.broadcast_tensors(1 / std, -mean / std)).on(tensor)

@@ -10,6 +10,7 @@ from torch import Tensor
 from armc.core.dag import Graph, Origin
 from armc.core.errors import Refusal
 from armc.core.qparams import QParams
+from armc.data import cameras
 from armc.data.samples import Sample, Slot, method_of
 from armc.ir.flow import Branch, Iteration, Merge, structure
 from armc.ir.graph import Node, Shape, Visitor
@@ -31,6 +32,10 @@ class Port:
         """The real values that this port holds for one of the model's tensors."""
         if self.slot and self.format.normalises:
             tensor = tensor * self.slot.per_channel(self.format.std, 1) + self.slot.per_channel(self.format.mean, 0)
+        if self.format.pixels:
+            tensor = cameras.to_camera(tensor, self.format.pixels)
+        if self.format.pixels == cameras.RGB565:  # its bytes are last already
+            return tensor
         return tensor.permute(0, 2, 3, 1).contiguous() if self.format.nhwc else tensor
 
     def in_model_layout(self, tensor: Tensor) -> Tensor:
