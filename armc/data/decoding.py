@@ -15,7 +15,7 @@ from armc.core.formats import Format
 from armc.core.qparams import QParams
 from armc.core.remarks import Remarks
 from armc.core.words import plural
-from armc.data import labels, media, pixels, recordings
+from armc.data import cameras, labels, media, pixels, recordings
 from armc.data.folders import listed
 from armc.data.slots import Misfit, Slot, checked, type_name
 from armc.data.tables import Table, read_table
@@ -64,6 +64,8 @@ class Decoder:
         return self._pixel_ranges[slot.name]
 
     def picture(self, path: Path, slot: Slot, where: str) -> Tensor:
+        if slot.format.pixels and slot.files:  # a compiled program takes what the camera would make of it
+            return cameras.to_camera(self.picture(path, cameras.in_rgb(slot), where), slot.format.pixels)
         picture = torch.tensor(media.read_picture(path, slot, where, self.remarks, self._deep_peaks))
         channels, height, width, _ = media.picture_axes(slot, where)
         how = f": upright, {'grey' if channels == 1 else 'RGBA'[:channels]}, resized to {height}x{width}"
@@ -169,7 +171,10 @@ class Decoder:
             tensor = self._from_integers(tensor, slot, where)
         if slot.takes_reals and qparams and tensor.is_floating_point():
             return self._codes(checked(tensor, replace(slot, dtype=torch.float64), where), slot, qparams)
-        return checked(tensor, slot, where)
+        tensor = checked(tensor, slot, where)
+        if slot.format.pixels == cameras.RGB565 and not slot.files:
+            return cameras.as_the_camera_sees(tensor, slot, where)
+        return tensor
 
     def _from_integers(self, tensor: Tensor, slot: Slot, where: str) -> Tensor:
         kind, qparams = type_name(tensor.dtype), slot.format.grid

@@ -16,7 +16,7 @@ from armc.core.errors import ArmcError
 from armc.core.remarks import Remarks
 from armc.core.sources import user_code
 from armc.core.torch_private import pytree
-from armc.data import labels, media, recordings
+from armc.data import cameras, labels, media, recordings
 from armc.data.arrays import SUFFIXES, opened
 from armc.data.decoding import Decoder
 from armc.data.folders import and_more, listed, sample_files, unzipped, with_classes
@@ -275,6 +275,7 @@ class Reader:
         label = labels.as_label(label)
         if not self.slots:
             yield Item([], label, 1)
+        arrays = [cameras.from_camera(*pair) for pair in zip(arrays, self.slots, strict=False)]
         given, arrays = arrays, [self._in_shape(*pair) for pair in zip(arrays, self.slots, strict=False)]
         is_recording = bool(arrays) and arrays[0] is not given[0]
         if is_recording and isinstance(label, Tensor) and label.shape == (len(given[0]),):  # one for each instant

@@ -150,7 +150,7 @@ def _steps(sample: Sample, slots: Sequence[Slot]) -> list[Sample]:
 
 def _slot(port: Port, tensor: Tensor) -> Slot:
     files = port.files or FileReading()
-    format = Format(rate=files.rate, hop=files.hop)
+    format = Format(pixels=port.pixels, rate=files.rate, hop=files.hop)
     if port.scale:
         format = replace(format, dtype=tensor.dtype, scale=port.scale, zero_point=port.zero_point)
     if port.mean or port.std:  # then it takes pixels in 0..1
