@@ -1,6 +1,6 @@
 """What the CPU does in a method: kernel calls, calls to delegates, and a conversion wherever two units meet."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -13,7 +13,7 @@ from armc.core.dag import EDGE, ordered
 from armc.core.errors import ArmcError, AtTheEdge, Refusal, Untraceable
 from armc.core.qparams import QParams
 from armc.ir.flow import Enter
-from armc.ir.graph import Input, Node, Traced, node_of
+from armc.ir.graph import Input, Node, Op, Traced, node_of
 from armc.kernels import conversions
 from armc.ops.portable import Call, Portable
 from armc.ops.prequantized import Dequantize, Quantize, Requantize
@@ -40,15 +40,33 @@ def _clipping_qparams(node: Node, qparams: QParams) -> QParams | None:
 
 
 def _conversion_arguments(qparams: QParams) -> tuple[float, int, int, int, int]:
-    return qparams.scale, qparams.zero_point, *qparams.limits, SCALAR_TYPES[qparams.dtype][0]
+    return float(qparams.scale), qparams.zero_point, *qparams.limits, SCALAR_TYPES[qparams.dtype][0]
+
+
+OwnForm = Callable[["Host", Node], None]
+_OWN_FORMS: dict[type[Op], OwnForm] = {}
+
+
+def only_in_c(kind: type[Op]) -> Callable[[OwnForm], OwnForm]:
+    """Registers how a Cortex-M's C runs a primitive that the .pte runs in float.
+
+    The function appends its steps to the host's method, and puts the node's result among `reals` or `stores`.
+    """
+
+    def register(form: OwnForm) -> OwnForm:
+        _OWN_FORMS[kind] = form
+        return form
+
+    return register
 
 
 class Host(Emitter):
-    """A node has up to two forms: `real`, in the model's own type, and `stored`, as delegates and CMSIS-NN take it."""
+    """A node has up to two forms: `real`, in the model's own type, and `stored`, as delegates and kernels take it."""
 
-    def __init__(self, placement: Placement, options: Options) -> None:
+    def __init__(self, placement: Placement, options: Options, *, for_pte: bool) -> None:
+        """`for_pte` keeps to the kernels that ExecuTorch has."""
         super().__init__()
-        self.placement, self.options = placement, options
+        self.placement, self.options, self.for_pte = placement, options, for_pte
         self.reals: dict[Node, Tensor] = {}
         self.stores: dict[Node, Tensor] = {}
         self.calls: dict[Call, list[Tensor]] = {}
@@ -135,35 +153,55 @@ class Host(Emitter):
             )
 
     def run_node(self, node: Node) -> None:
-        placement = self.placement
-        if node.op.is_view and node not in placement.on_cmsis:
-            return
-        if node in placement.on_cmsis:
+        """Its operands are converted first, so that its own steps are the last ones."""
+        placement, steps = self.placement, self.method.steps
+        has_kernel = node in placement.on_kernels and not (self.for_pte and node in placement.only_in_c)
+        first = len(steps)
+        if self._has_own_form(node):
+            _OWN_FORMS[type(node.op)](self, node)
+        elif has_kernel:
             operands = [self.stored(x) for x in node.inputs]
+            first = len(steps)
+            self.stores[node] = cortex_m.substitute(self._kernels(), node, operands)
         elif node in placement.on_quantized:
             operands = [self._quantized_operand(node, x) for x in node.inputs]
-        else:
-            operands = [self.real(x) for x in node.inputs]
-        first = len(self.method.steps)
-        if node in placement.on_cmsis:
-            assert self.options.core
-            self.stores[node] = cortex_m.substitute(cortex_m.Kernels(self, self.options.core), node, operands)
-        elif node in placement.on_quantized:
+            first = len(steps)
+            operands = [self._requantized(node, *pair) for pair in zip(node.inputs, operands, strict=True)]
             self.stores[node] = self._trace(node, operands)
-        elif isinstance(node.op, Portable):
-            self.reals[node] = self._call(node, operands)
-        else:
-            self.reals[node] = self._trace(node, operands)
-        self._attribute(self.method.steps[first:], node)
+        elif not node.op.is_view:
+            operands = [self.real(x) for x in node.inputs]
+            first = len(steps)
+            run = self._call if isinstance(node.op, Portable) else self._trace
+            self.reals[node] = run(node, operands)
+        self._attribute(steps[first:], node)
+
+    def _has_own_form(self, node: Node) -> bool:
+        return type(node.op) in _OWN_FORMS and self.options.resolved_target.core is not None and not self.for_pte
+
+    def _kernels(self) -> cortex_m.Kernels:
+        assert self.options.core
+        return cortex_m.Kernels(self, self.options.core)
 
     def _quantized_operand(self, node: Node, operand: Node) -> Tensor:
         if operand not in node.op.carried(node):
             return self.real(operand)
         return constant(node.qparams.encode(operand.example.numpy())) if operand.is_constant else self.stored(operand)
 
+    def _requantized(self, node: Node, operand: Node, tensor: Tensor) -> Tensor:
+        """With the scale and zero point of the node that carries its values."""
+        if operand not in node.op.carried(node) or operand.is_constant or operand.qparams == node.qparams:
+            return tensor
+        if self.for_pte and "int16" in (operand.qparams.dtype, node.qparams.dtype):
+            return self.with_qparams(operand, node.qparams)
+        return cortex_m.requantize(self._kernels(), cortex_m.Quantized(tensor, operand.qparams), node.qparams).tensor
+
     def _attribute(self, steps: Sequence[Step], node: Node) -> None:
         """The steps are the node's own work. A copy among them is a conversion, unless copying is all that it does."""
-        if isinstance(self.placement.refusals.get(node), AtTheEdge):
+        if self._has_own_form(node):
+            role = Role.LAYER
+        elif self.for_pte and node in self.placement.only_in_c:
+            role = Role.FALLBACK
+        elif isinstance(self.placement.refusals.get(node), AtTheEdge):
             role = Role.CONVERSION
         elif self.placement.falls_back(node, self.options.resolved_target):
             role = Role.FALLBACK
@@ -177,7 +215,8 @@ class Host(Emitter):
     def _call(self, node: Node, operands: Sequence[Tensor]) -> Tensor:
         call = node.op.call
         if call not in self.calls:
-            if unknown := [dtype for dtype, _ in call.results if dtype_name(dtype) not in SCALAR_TYPES]:
+            unknown = [dtype for dtype, _ in call.results if dtype_name(dtype) not in SCALAR_TYPES]
+            if unknown:
                 raise ArmcError(
                     f"{', '.join(map(str, node.origins[:1]))} gives {unknown[0]}, which armc does not support"
                 )

@@ -1,12 +1,12 @@
 """Branches and loops as ExecuTorch's one jump, which is taken if its condition is false.
 
     jump condition, A                flag = condition; variables = first values
-    the true arm                  A: jump flag, B
+    the true branch                  A: jump flag, B
     jump False, B                    the body; flag = again; variables = next values
- A: the false arm                    jump False, A
+ A: the false branch                    jump False, A
  B:                               B:
 
-So each arm lies between one forward jump and that jump's destination, which is how the report finds it.
+So each branch lies between one forward jump and that jump's destination, which is how the report finds it.
 """
 
 from dataclasses import dataclass
@@ -24,9 +24,9 @@ from armc.schedule import Jump, Tensor
 class _OpenFlow:
     buffers: dict[Node, Tensor]  # for each merge and variable
     flag: Tensor
-    reals: dict[Node, Tensor]  # the forms that exist whichever arm runs
+    reals: dict[Node, Tensor]  # the forms that exist whichever branch runs
     stores: dict[Node, Tensor]
-    jump: int = 0  # where the current arm's is
+    jump: int = 0  # where the current branch's is
 
 
 class Jumps:
@@ -36,15 +36,15 @@ class Jumps:
 
     def open(self, at: Boundary) -> None:
         host, flow = self.host, at.flow
-        if at.arm.when:
+        if at.branch.when:
             flag, buffers = host.real(flow.condition), _buffers(flow)
             if flow.fork.is_loop:
                 flag = host.copy(flag, flag.dtype)
                 self._assign({buffers[gate]: self._form(first, gate) for gate, (first, _) in _carried(flow).items()})
             self.flows[flow] = _OpenFlow(buffers, flag, dict(host.reals), dict(host.stores))
         known = self.flows[flow]
-        self.steps.append(Jump(known.flag if at.arm.when else False))
-        if not at.arm.when:
+        self.steps.append(Jump(known.flag if at.branch.when else False))
+        if not at.branch.when:
             self._aim_here(known.jump)
         known.jump = len(self.steps) - 1
         self._publish({gate: known.buffers[gate] for gate in (flow.variables if flow.fork.is_loop else ())})
@@ -56,12 +56,12 @@ class Jumps:
             self._assign(host.simultaneous(updates | {known.flag: host.real(flow.again)}))
             self.steps.append(Jump(False, known.jump))
         else:
-            results = {known.buffers[gate]: self._form(gate.inputs[2 - at.arm.when], gate) for gate in flow.merges}
+            results = {known.buffers[gate]: self._form(gate.inputs[2 - at.branch.when], gate) for gate in flow.merges}
             self._produce_in_place(results, known.jump)
             self._assign({buffer: result for buffer, result in results.items() if result.storage is not buffer.storage})
         self._aim_here(known.jump)
         host.reals, host.stores = dict(known.reals), dict(known.stores)
-        if flow.fork.is_loop or not at.arm.when:
+        if flow.fork.is_loop or not at.branch.when:
             self._publish({gate: known.buffers[gate] for gate in flow.merges})
 
     def _aim_here(self, place: int) -> None:
@@ -82,7 +82,7 @@ class Jumps:
             (self.host.reals if _is_real(gate) else self.host.stores)[gate] = buffer
 
     def _produce_in_place(self, results: dict[Tensor, Tensor], start: int) -> None:
-        """A result that the arm itself computes needs no copy."""
+        """A result that the branch itself computes needs no copy."""
         method = self.host.method
         before = (x for each in self.steps[:start] for x in each.tensors)
         taken = {x.storage for x in (*method.inputs, *method.state, *before, *results)}

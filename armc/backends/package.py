@@ -15,15 +15,23 @@ from armc.schedule import Role, Schedule, Tensor
 
 
 def package(module: ir.Module, placements: Sequence[Placement], options: Options) -> list[Schedule]:
-    methods = [_method(*pair, options) for pair in zip(module.methods, placements, strict=True)]
-    arenas.plan_program(methods)
+    def schedules(*, for_pte: bool) -> list[Schedule]:
+        pairs = zip(module.methods, placements, strict=True)
+        found = [_method(source, Host(placement, options, for_pte=for_pte)) for source, placement in pairs]
+        arenas.plan_program(found)
+        return found
+
+    methods = schedules(for_pte=False)
+    if any(isinstance(step, Call) and step.is_only_in_c for method in methods for step in method.steps):
+        for method, twin in zip(methods, schedules(for_pte=True), strict=True):
+            method.in_pte = twin
     for source in module.methods:
         methods += _parameter_methods(source, f"{source.name}_" if len(module.methods) > 1 else "")
     return methods
 
 
-def _method(source: ir.Method, placement: Placement, options: Options) -> Schedule:
-    host, graph = Host(placement, options), source.graph
+def _method(source: ir.Method, host: Host) -> Schedule:
+    placement, graph = host.placement, source.graph
     method = host.method
     method.name = source.name
     for node in graph.inputs:

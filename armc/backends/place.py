@@ -12,8 +12,9 @@ from armc.backends.lower import Refused, Region
 from armc.backends.repair import build_region
 from armc.core.dag import Graph
 from armc.core.errors import ArmcError, AtTheEdge, Refusal
-from armc.ir.flow import Arm, Block, Enter, Flow, made_by, structure
+from armc.ir.flow import Block, Branch, Enter, Flow, made_by, structure
 from armc.ir.graph import Lowering, Node
+from armc.kernels import Call
 from armc.ops.movement import Pad
 from armc.ops.portable import Portable, kernel_for
 from armc.ops.prequantized import Requantize
@@ -26,10 +27,10 @@ from armc.tosa.autotuner import Autotuner, Choices, Costs
 
 @dataclass(frozen=True)
 class Boundary:
-    """Where an arm of a branch or a loop begins or ends."""
+    """Where a branch, or the body of a loop, begins or ends."""
 
     flow: Flow
-    arm: Arm
+    branch: Branch
     opens: bool
 
 
@@ -37,8 +38,9 @@ class Boundary:
 class Placement:
     steps: list[Region | Node | Boundary]  # in the order in which they run
     refusals: dict[Node, Refusal]  # why each of these is not where the user would want it
-    on_cmsis: set[Node] = field(default_factory=set)
-    on_quantized: set[Node] = field(default_factory=set)  # portable kernels that move int8 values about
+    on_kernels: set[Node] = field(default_factory=set)  # a Cortex-M's integer kernels
+    only_in_c: set[Node] = field(default_factory=set)  # those among them whose kernels ExecuTorch lacks
+    on_quantized: set[Node] = field(default_factory=set)  # portable kernels that move quantized values about
 
     @property
     def regions(self) -> list[Region]:
@@ -49,11 +51,12 @@ class Placement:
         return {site: form for region in self.regions for site, form in region.choices.items()}
 
     def falls_back(self, node: Node, target: Target) -> bool:
-        """Whether a node that runs on the CPU was meant for a delegate, or on a Cortex-M for an int8 kernel."""
+        """Whether a node that runs on the CPU was meant for a delegate, or on a Cortex-M to run in integers."""
         refusal = self.refusals.get(node)
         if not refusal or isinstance(refusal, AtTheEdge) or node.op.is_view:
             return False
-        return not (target.core and (node in self.on_cmsis or node in self.on_quantized))
+        has_floats = any(each.is_float for each in (node, *node.inputs))
+        return not target.core or (has_floats and node not in self.on_kernels and node not in self.on_quantized)
 
 
 def costs_for(options: Options) -> Costs | None:
@@ -86,34 +89,39 @@ def place(
         except Refused as refused:
             refusals |= refused.refusals
     placement = Placement(steps, refusals)
-    _choose_cpu_kernels(placement, options.core)
+    _choose_cpu_kernels(placement, options)
     return placement
 
 
 def _flattened(block: Block, parts_of: Callable[[Block], Sequence[Any]]) -> Iterator[Any]:
-    """The parts of a block, with those of each arm between its boundaries."""
+    """The parts of a block, with those of each branch between its boundaries."""
     for part in parts_of(block):
         if not isinstance(part, Flow):
             yield part
             continue
-        for arm, inner in part.arms.items():
-            yield from (Boundary(part, arm, True), *_flattened(inner, parts_of), Boundary(part, arm, False))
+        for branch, inner in part.branches.items():
+            yield from (Boundary(part, branch, True), *_flattened(inner, parts_of), Boundary(part, branch, False))
 
 
-def _choose_cpu_kernels(placement: Placement, core: Core | None) -> None:
+def _choose_cpu_kernels(placement: Placement, options: Options) -> None:
+    core, is_cortex_m = options.core, options.resolved_target.core is not None
     on_cpu = [step for step in placement.steps if isinstance(step, Node) and not step.plan.refusal]
     refusals, misfits = placement.refusals, {}
     for node in on_cpu:
         is_rescale = isinstance(node.op, Requantize) and node.qparams != node.inputs[0].qparams
         if core and (not node.op.is_view or (is_rescale and node.inputs[0] not in refusals)):
-            if misfit := _cmsis_refusal(node, core):
+            try:
+                calls = _kernel_calls(node, core, allows_int16=is_cortex_m)
+            except Refusal as misfit:
                 misfits[node] = misfit
                 if not node.op.moves_data:
                     refusals.setdefault(node, misfit)
-            else:
-                placement.on_cmsis.add(node)
-    for node in (node for node in on_cpu if node not in placement.on_cmsis):
-        if _can_stay_quantized(node, placement):
+                continue
+            placement.on_kernels.add(node)
+            if any(call.is_only_in_c for call in calls):
+                placement.only_in_c.add(node)
+    for node in (node for node in on_cpu if node not in placement.on_kernels):
+        if _can_stay_quantized(node, placement, requantizes=is_cortex_m):
             placement.on_quantized.add(node)
         elif node in misfits:
             refusals.setdefault(node, misfits[node])
@@ -152,30 +160,33 @@ def _rescales_past_gate(node: Node, refused: Container[Node]) -> bool:
     return source.op.is_gate and is_quantized and node.op == Requantize() and node.qparams != source.qparams
 
 
-def _cmsis_refusal(node: Node, core: Core) -> Refusal | None:
-    try:
-        cortex_m.substitute(cortex_m.Kernels(Emitter(), core), node, [Tensor("int8", x.shape) for x in node.inputs])
-    except Refusal as refusal:
-        return refusal
-    return None
+def _kernel_calls(node: Node, core: Core, *, allows_int16: bool) -> list[Call]:
+    """A trial. Raises Refusal."""
+    if not allows_int16 and any(each.qparams.dtype == "int16" for each in (node, *node.inputs)):
+        raise Refusal("beside an NPU, the CPU's integer kernels take int8 and not int16")
+    emitter = Emitter()
+    operands = [Tensor(x.qparams.dtype if x.qparams.is_narrow else "int8", x.shape) for x in node.inputs]
+    cortex_m.substitute(cortex_m.Kernels(emitter, core), node, operands)
+    return [step for step in emitter.method.steps if isinstance(step, Call)]
 
 
-def _can_stay_quantized(node: Node, placement: Placement) -> bool:
+def _can_stay_quantized(node: Node, placement: Placement, *, requantizes: bool) -> bool:
     """Worth it where the operands are quantized already, or where every reader wants them so."""
 
     def is_in_float(node: Node) -> bool:
         if isinstance(node.op, Reshape):
             return is_in_float(node.inputs[0])
         return not node.inputs or (
-            node in placement.refusals and node not in placement.on_cmsis and node not in placement.on_quantized
+            node in placement.refusals and node not in placement.on_kernels and node not in placement.on_quantized
         )
 
     carried = node.op.carried(node)
     # Padding adds the real value zero, which a portable kernel would take for a quantized value.
     if not node.op.moves_data or node.op.is_view or isinstance(node.op, Pad) or not carried or not node.is_float:
         return False
-    if not node.qparams.is_narrow or any(x.qparams != node.qparams for x in carried if not x.is_constant):
+    unlike = [x.qparams for x in carried if not x.is_constant and x.qparams != node.qparams]
+    if not node.qparams.is_narrow or any(not (requantizes and qparams.is_narrow) for qparams in unlike):
         return False
-    is_wanted = not any(user in placement.refusals and user not in placement.on_cmsis for user in node.users)
+    is_wanted = not any(user in placement.refusals and user not in placement.on_kernels for user in node.users)
     is_wanted &= bool(node.users) or not any(x.inputs for x in carried)
     return is_wanted or not any(map(is_in_float, carried))

@@ -53,7 +53,6 @@ class Code:
         self.constants: dict[bytes, str] = {}  # their names
         self.helpers: dict[str, None] = {}  # their definitions, in order
         self.estimated_bytes = 0
-        self.uses_cmsis_nn = False  # no longer
         self.uses_math = False  # the C library's
         self.functions: set[str] = set()  # the generated ones and the library's, each counted once
         self._has_declarations = False

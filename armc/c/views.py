@@ -137,9 +137,9 @@ def _move(c: Code, target: View, source: View, places: list[str], run: int, is_a
     mover = _mover(c, target, source)
     if run < _SHORTEST_GENERATED_COPY:
         return f"{mover}({places[0]}, {places[1]}, {run});", Cost.of_c(_ELEMENT)
-    if mover == "memmove" or c.family is None:
+    if c.family is None or (mover == "memmove" and _start(c, target) > _start(c, source)):
         return f"{mover}({places[0]}, {places[1]}, {run});", Cost.of_c(_LIBRARY_CALL + run)
-    kernel = codegen.generate(codegen.layers.Copy(run, is_aligned), c.family)
+    kernel = codegen.generate(codegen.layers.Copy(run, is_aligned), c.family)  # it copies forwards
     return f"{c.define(kernel)}({cast('const int8_t', places[1])}, {cast('int8_t', places[0])});", kernel.cost
 
 
@@ -182,6 +182,12 @@ def _loops(views: Sequence[View]) -> Loops:
 def _term(counter: str, stride: int) -> str:
     scaled = counter if abs(stride) == 1 else f"{abs(stride)} * {counter}"
     return f" {'+' if stride > 0 else '-'} {scaled}" if stride else ""
+
+
+def _start(c: Code, view: View) -> int:
+    """Within its array."""
+    _, offset = c.layout.place(view.tensor) or ("", 0)
+    return offset + view.offset
 
 
 def _mover(c: Code, target: View, source: View) -> str:

@@ -1,6 +1,6 @@
 """What the C allows the memory planner: the CPU's tensors lie in the NPU's scratch, and results overwrite operands."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from armc.c.code import CACHE_LINE, Layout
 from armc.c_writer import npu_jobs
@@ -15,9 +15,10 @@ from armc.schedule.memory import Block, extent, place
 _COPY_IN, _RUN, _COPY_OUT = range(3)
 
 
-def lay_out(schedules: Sequence[Schedule]) -> Layout:
-    """The methods take turns in one arena."""
+def lay_out(schedules: Sequence[Schedule], homes: Mapping[Storage, Storage]) -> Layout:
+    """The methods take turns in one arena. `homes` gives the state in which some buffers lie instead."""
     state_offsets, initial_values, state_bytes = _lay_out_state(schedules)
+    state_offsets |= {buffer: state_offsets[state] for buffer, state in homes.items()}
     offsets: dict[Storage, int] = {}
     scratch = working = 0
     for schedule in schedules:

@@ -8,6 +8,7 @@ from armc.c.code import Code, Inexpressible
 from armc.c_writer import npu_jobs
 from armc.c_writer.fusion import Folded, fuse
 from armc.c_writer.layout import lay_out
+from armc.c_writer.state_updates import update_in_place
 from armc.codegen import Cost
 from armc.core.errors import ArmcError, first_line
 from armc.kernels import Call, Kernel
@@ -38,7 +39,8 @@ def print_c(schedules: Sequence[Schedule], family: str | None, prefix: str) -> P
     for schedule in schedules:
         _check(schedule)
     lowered = [_with_generated_kernels(schedule, family) for schedule in schedules]
-    c = Code(lay_out(lowered), prefix, family)
+    homes = {buffer: state for schedule in lowered for buffer, state in update_in_place(schedule).items()}
+    c = Code(lay_out(lowered, homes), prefix, family)
     bodies = [_body(c, schedule) for schedule in lowered]
     for offset, initial in c.layout.state.items():
         if len(set(initial)) == 1:

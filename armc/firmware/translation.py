@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from armc.c.code import Code
 from armc.c_writer.statements import needs_the_record, print_c
 from armc.core.dag import Origin
-from armc.pte import reader
 from armc.report.memory import fast_scratch_of_c, memory_of_c
 from armc.report.model import Memory, MethodReport, Report
+from armc.report.reading import schedules_in
 from armc.schedule import Schedule
 
 
@@ -33,7 +33,7 @@ class Translation:
 
 def translate(data: bytes, report: Report, prefix: str) -> Translation:
     """Raises ArmcError if the program has no such form."""
-    by_name = {schedule.name: schedule for schedule in reader.read(reader.unbundled(data))}
+    by_name = {schedule.name: schedule for schedule in schedules_in(data)}
     schedules = [by_name[facts.name] for facts in report.methods]
     for schedule, facts in zip(schedules, report.methods, strict=True):
         for index, layer in enumerate(facts.layers):  # so that an error can name it
@@ -49,8 +49,3 @@ def translate(data: bytes, report: Report, prefix: str) -> Translation:
     ]
     memory = memory_of_c(printed.code, report.system, fast_bytes)
     return Translation(printed.code, functions, printed.reset, memory, fast_bytes)
-
-
-def footprint(data: bytes, report: Report) -> Memory | None:
-    """Moved: `report_of` fills it in."""
-    return report.firmware

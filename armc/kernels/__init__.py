@@ -18,6 +18,7 @@ from armc.kernels import (  # noqa: F401
     reductions,
     resampling,
     statistics,
+    wide,
 )
 from armc.kernels.call import KERNELS, Call, Kernel
 from armc.kernels.portable import Portable

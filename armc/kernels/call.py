@@ -49,9 +49,14 @@ class Call(Step):
         return False
 
     @property
-    def is_int8_kernel(self) -> bool:
+    def is_integer_kernel(self) -> bool:
         """Whether it is among those that a Cortex-M's layers are meant to run on."""
         return False
+
+    @property
+    def is_only_in_c(self) -> bool:
+        """Whether ExecuTorch lacks the kernel."""
+        return self.kernel.startswith("armc::")
 
     def loops(self, family: str) -> Loops | None:
         """The path that ExecuTorch's kernel takes on this family of cores, and how often each of its loops turns."""
@@ -112,8 +117,8 @@ class Kernel(Call):
         return tensors_in([getattr(self, "scratch", None), self.out])
 
     @property
-    def is_int8_kernel(self) -> bool:
-        return self.NAME.startswith("cortex_m::")
+    def is_integer_kernel(self) -> bool:
+        return self.NAME.startswith("cortex_m::") or self.is_only_in_c
 
     def prepare(self, family: str) -> None:
         """Checks its limits, and sizes its scratch for this family of cores. Raises Refusal."""
@@ -130,7 +135,7 @@ class Kernel(Call):
     @functools.cached_property
     def layer(self) -> Layer | None:
         is_int8 = all(tensor.dtype == "int8" for tensor in (*self.operands, self.out))
-        return self.as_layer() if is_int8 or not self.is_int8_kernel else None
+        return self.as_layer() if is_int8 or self.is_only_in_c else None
 
     def reference(self, read: Callable[[Tensor], np.ndarray]) -> list[np.ndarray] | None:
         return [codegen.reference(self.layer, *map(read, self.operands))] if self.layer else None
@@ -146,7 +151,7 @@ def _signature(kernel: Any) -> dict[str, Any]:
 def _has_type(value: object, wanted: Any) -> bool:
     if typing.get_origin(wanted) is list:
         return isinstance(value, list) and all(isinstance(each, typing.get_args(wanted)) for each in value)
-    return isinstance(value, wanted)
+    return isinstance(value, (int, float) if wanted is float else wanted)
 
 
 def no_scratch() -> Tensor:

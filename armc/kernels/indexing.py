@@ -42,7 +42,7 @@ def _index(c: Code, x: Tensor, indices: list[Tensor | None], out: Tensor) -> Non
     assign(c, View.of(out), source, gathers=lookups)
 
 
-@portable("aten::index_put.out")
+@portable("aten::index_put.out", is_in_place=True)
 def _index_put(c: Code, x: Tensor, indices: list[Tensor | None], values: Tensor, adds: bool, out: Tensor) -> None:
     assign(c, View.of(out), View.of(x))
     target, lookups = _indexed(out, indices, wraps=True)
@@ -68,14 +68,14 @@ def _gather(c: Code, x: Tensor, axis: int, indices: Tensor, _: bool, out: Tensor
     assign(c, View.of(out), source, gathers=lookups)
 
 
-@portable("aten::scatter.src_out")
+@portable("aten::scatter.src_out", is_in_place=True)
 def _scatter(c: Code, x: Tensor, axis: int, indices: Tensor, values: Tensor, out: Tensor, adds: bool = False) -> None:
     assign(c, View.of(out), View.of(x))
     target, lookups = _along(out, axis, indices)
     assign(c, target, _corner(values, indices.shape), scatters=lookups, adds=adds)
 
 
-portable("aten::scatter_add.out")(functools.partial(_scatter, adds=True))
+portable("aten::scatter_add.out", is_in_place=True)(functools.partial(_scatter, adds=True))
 
 
 @portable("aten::masked_scatter.out")
@@ -95,7 +95,7 @@ def _masked_scatter(c: Code, x: Tensor, mask: Tensor, values: Tensor, out: Tenso
     for_each(c, [View.of(out), View.of(mask).broadcast(out.shape)], statements)
 
 
-@portable("aten::scatter.value_out")
+@portable("aten::scatter.value_out", is_in_place=True)
 def _scatter_value(c: Code, x: Tensor, axis: int, indices: Tensor, value: float, out: Tensor) -> None:
     assign(c, View.of(out), View.of(x))
     target, lookups = _along(out, axis, indices)

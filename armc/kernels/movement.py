@@ -114,7 +114,7 @@ def _slice_loops(x: Tensor, axis: int, _start: Any, _stop: Any, step: int, out: 
     return "slice", [*loop(len(x.shape)), *nest([rows], memcpy_loop(out.nbytes // rows))]
 
 
-@portable("aten::slice_copy.Tensor_out", loops=_slice_loops)
+@portable("aten::slice_copy.Tensor_out", loops=_slice_loops, is_in_place=True)
 def _slice(c: Code, x: Tensor, axis: int, start: int | None, stop: int | None, step: int, out: Tensor) -> None:
     assign(c, View.of(out), View.of(x).sliced(axis, slice(start, stop, step)))
 
@@ -129,14 +129,14 @@ def _narrow(c: Code, x: Tensor, axis: int, start: int, length: int, out: Tensor)
     assign(c, View.of(out), View.of(x).sliced(axis, slice(start, None)).sliced(axis, slice(length)))
 
 
-@portable("aten::slice_scatter.out")
+@portable("aten::slice_scatter.out", is_in_place=True)
 def _slice_scatter(c: Code, x: Tensor, part: Tensor, axis: int, *rest: Any) -> None:
     *places, out = rest
     assign(c, View.of(out), View.of(x))
     assign(c, View.of(out).sliced(axis, slice(*places)), View.of(part))
 
 
-@portable("aten::select_scatter.out")
+@portable("aten::select_scatter.out", is_in_place=True)
 def _select_scatter(c: Code, x: Tensor, part: Tensor, axis: int, index: int, out: Tensor) -> None:
     assign(c, View.of(out), View.of(x))
     assign(c, View.of(out).selected(axis, index), View.of(part))
@@ -239,13 +239,18 @@ def _repeat(c: Code, x: Tensor, repeats: list[int], out: Tensor) -> None:
     assign(c, target, source)
 
 
+def _appends(parts: list[Tensor], axis: int, out: Tensor) -> bool:
+    """Then the first part is one run of bytes at the start of the result."""
+    return out.around(axis)[0] == 1 and parts[0].dtype == out.dtype
+
+
 def _cat_loops(parts: list[Tensor], axis: int, out: Tensor) -> Loops:
     rows = size(out, 0, axis)
     copies = [sum(turns) for turns in zip(*(memcpy_loop(part.nbytes // rows) for part in parts), strict=True)]
     return "cat", [1, len(parts), len(parts) * len(out.shape), *nest([rows], copies)]
 
 
-@portable("aten::cat.out", loops=_cat_loops)
+@portable("aten::cat.out", loops=_cat_loops, is_in_place=_appends)
 def _cat(c: Code, parts: list[Tensor], axis: int, out: Tensor) -> None:
     at = 0
     for part in (part for part in parts if part.nbytes):

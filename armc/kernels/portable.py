@@ -25,9 +25,8 @@ class Form:
     write: Callable[..., None]  # after the code
     loops: Callable[..., Loops] | None = None
     reference: Callable[..., list[np.ndarray]] | None = None  # where PyTorch's results would differ from the C's
-    # Its first result may overwrite an operand of that shape...
-    is_elementwise: bool = False  # from the last element to the first
-    is_in_place: bool = False  # from the first to the last
+    is_elementwise: bool = False  # and runs backwards, so its result may start at or after an operand of its shape
+    is_in_place: bool | Callable[..., bool] = False  # its first result may start at or before its first operand
 
 
 FORMS: dict[str, Form] = {}
@@ -75,9 +74,9 @@ class Portable(Call):
         return self.operator.endswith(_CONVERSIONS) and len(layouts) == len(shapes)
 
     @property
-    def is_int8_kernel(self) -> bool:
-        moves_int8 = self.operator.endswith(_MOVERS) and [x.dtype for x in self.writes[-1:]] == ["int8"]
-        return moves_int8 or self.name.startswith("cortex_m::")
+    def is_integer_kernel(self) -> bool:
+        gives_codes = any(x.dtype in ("int8", "int16") for x in self.writes[-1:])
+        return (gives_codes and self.operator.endswith(_MOVERS)) or self.name.startswith("cortex_m::")
 
     def loops(self, family: str) -> Loops | None:
         form = FORMS.get(self.name)
@@ -92,11 +91,13 @@ class Portable(Call):
 
     def overlaps(self) -> list[Overlap]:
         form = FORMS.get(self.name)
-        if not form or not (form.is_elementwise or form.is_in_place):
+        if not form or not self.reads or not self.writes:
             return []
         out = self.writes[0]
-        if form.is_in_place:
-            return [Overlap(out, self.reads[0])]
+        if not form.is_elementwise:
+            is_in_place = form.is_in_place(*self.arguments[:-1]) if callable(form.is_in_place) else form.is_in_place
+            is_row_major = not any(tensor.dim_order for tensor in self.tensors)
+            return [Overlap(out, self.reads[0])] if is_in_place and is_row_major else []
         alike = [x for x in self.reads if (x.shape, x.dim_order) == (out.shape, out.dim_order)]
         return [Overlap(x, out) for x in alike if x.nbytes <= out.nbytes]
 

@@ -1,5 +1,6 @@
 """From a build to its schedules and its record, and from those to a .pte and to the report."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import metadata
@@ -11,11 +12,12 @@ from armc.pipeline import repeats
 from armc.pipeline.describe import describe
 from armc.pipeline.preparing import Prepared
 from armc.pte import reader, writer
-from armc.pte.roles import methods_for_roles
-from armc.report import board_fit, record
+from armc.report import board_fit, record, tflite_file
 from armc.report.model import Report
 from armc.report.reading import report_on, system_of
 from armc.schedule import Schedule
+from armc.tflite import writer as tflite_writer
+from armc.tflite.schedules import NoSuchForm
 
 
 @dataclass(frozen=True)
@@ -55,21 +57,30 @@ def assemble(built: Build, prepared: Prepared, options: Options) -> Assembled:
 def finish(assembled: Assembled, options: Options) -> tuple[bytes, Report]:
     """The report is on the bytes that ship."""
     data = writer.write(_with_record(assembled, options))
-    return data, report_on(reader.read(data), len(data), assembled.record)
+    return data, _report(reader.read(data), len(data), assembled.record, options)
 
 
 def price(built: Build, prepared: Prepared, options: Options) -> Report:
     """The report of a build that is neither written nor verified, for its cycles and its memory."""
     assembled = assemble(built, prepared, options)
     methods = _with_record(assembled, options)
-    return report_on(methods, writer.size_of(methods), assembled.record)
+    return _report(methods, writer.size_of(methods), assembled.record, options)
 
 
 def _with_record(assembled: Assembled, options: Options) -> list[Schedule]:
-    methods = [*assembled.methods, *methods_for_roles(assembled.methods)]
+    methods = list(assembled.methods)
     if not options.strip:
         methods.append(Schedule.constant(record.METHOD, record.encode(assembled.record)))
     return methods
+
+
+def _report(methods: Sequence[Schedule], size: int, known: record.Record, options: Options) -> Report:
+    report = report_on(methods, size, known)
+    if options.as_tflite:
+        with contextlib.suppress(NoSuchForm):  # a search may try such a build, and the driver refuses it if it wins
+            job = tflite_file.job_in(methods, known, strip=options.strip)
+            report.tflite = tflite_file.memory_of(job, len(tflite_writer.write(job)), known.system)
+    return report
 
 
 def _precision(prepared: Prepared, options: Options) -> str:
@@ -80,5 +91,5 @@ def _precision(prepared: Prepared, options: Options) -> str:
 
 def _core_family(built: Build, options: Options) -> str | None:
     """Only a program with Cortex-M kernels is tied to a family of cores."""
-    has_kernels = options.resolved_target.core or any(placement.on_cmsis for placement in built.placements)
+    has_kernels = options.resolved_target.core or any(placement.on_kernels for placement in built.placements)
     return options.core.family if options.core and has_kernels else None

@@ -60,14 +60,14 @@ def _units(placement: Placement, options: Options) -> dict[Node, str]:
             units.update(dict.fromkeys(step.nodes, "npu" if options.vela else "delegate"))
         elif isinstance(step, Node):
             as_planned = options.resolved_target.core and (step in placement.on_quantized or step.op.is_view)
-            units[step] = "cmsis-nn" if step in placement.on_cmsis or as_planned else "portable"
+            units[step] = "cmsis-nn" if step in placement.on_kernels or as_planned else "portable"
     return units
 
 
 def _branch(at: Boundary) -> Branch:
     fork = at.flow.fork
-    trips = at.flow.trip.plan.seen if fork.is_loop else None
-    return Branch(at.arm.name, fork.origin.module, fork.origin.source, int(trips[1]) if trips else None)
+    iterations = at.flow.iteration.plan.seen if fork.is_loop else None
+    return Branch(at.branch.name, fork.origin.module, fork.origin.source, int(iterations[1]) if iterations else None)
 
 
 def _delegate(region: Region) -> Delegate:
@@ -90,6 +90,7 @@ def _port(edge: ir.Port | ir.State, node: Node) -> Port:
     if isinstance(edge, ir.Port):
         port.range = _stored_range(edge, node) if edge.slot else None
         port.layout = "nhwc" if edge.format.nhwc else None
+        port.pixels = edge.format.pixels
         port.mean, port.std = (list(values) if values else None for values in (edge.format.mean, edge.format.std))
     else:
         port.layout = edge.layout

@@ -13,6 +13,7 @@ from armc.pte.buffers import join_buffers
 from armc.pte.flat import Buffer, Damaged, Table
 from armc.pte.format import MAX_FILE_BYTES, VALUE_KINDS, Instruction
 from armc.pte.roles import restore_roles
+from armc.pte.two_forms import with_c_form_first
 from armc.schedule import DTYPES, Delegate, DelegateCall, Jump, Schedule, Step, Storage, Tensor
 from armc.schedule.tensors import OptionalTensors, tensors_in
 
@@ -29,7 +30,9 @@ def load(path: str | os.PathLike[str]) -> bytes:
         if status.st_size > MAX_FILE_BYTES:
             raise ArmcError(f"{path} is over 2 GiB, the most that armc reads")
         with open(path, "rb") as file:
-            _check_identifier(file.read(8), str(path))
+            start = file.read(8)
+        if start[4:] != b"TFL3":  # armc.tflite reads that
+            _check_identifier(start, str(path))
         return Path(path).read_bytes()
     except OSError as error:
         raise ArmcError(f"cannot read {path}: {error.strerror}") from error
@@ -57,11 +60,15 @@ def unbundled(data: bytes, name: str = "the program") -> bytes:
 def read(data: bytes, name: str = "the program") -> list[Schedule]:
     _check_identifier(data, name)
     try:
-        methods = _Program(memoryview(data)).methods()
-        restore_roles(methods)
+        return with_c_form_first(_schedules(data), _schedules)
     except Damaged as fault:
         raise ArmcError(f"{name} is damaged or truncated: {fault}") from fault
-    return methods
+
+
+def _schedules(data: bytes) -> list[Schedule]:
+    schedules = _Program(memoryview(data)).methods()
+    restore_roles(schedules)
+    return schedules
 
 
 def _at(items: Sequence[T], index: int, what: str) -> T:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from armc.kernels import Call
 from armc.pte.flat import Damaged
-from armc.schedule import Role, Schedule, Tensor
+from armc.schedule import Role, Schedule
 
 METHOD = "armc_roles"
 
@@ -18,18 +18,19 @@ def usual_roles(schedule: Schedule) -> list[Role]:
             roles.append(Role.LAYER)
         elif step.only_converts:
             roles.append(Role.CONVERSION)
-        elif step.is_int8_kernel and not has_delegates:
+        elif step.is_integer_kernel and not has_delegates:
             roles.append(Role.LAYER)
         else:
             roles.append(Role.FALLBACK)
     return roles
 
 
-def methods_for_roles(schedules: Sequence[Schedule]) -> list[Schedule]:
-    """A constant method with one byte for each step of the program, if any step has an unusual role."""
+def with_roles(schedules: Sequence[Schedule]) -> list[Schedule]:
+    """And a constant method with one byte for each step of the program, if any step has an unusual role."""
     actual = [step.role for schedule in schedules for step in schedule.steps]
     usual = [role for schedule in schedules for role in usual_roles(schedule)]
-    return [] if actual == usual else [Schedule.constant(METHOD, bytes(actual))]
+    others = [schedule for schedule in schedules if schedule.name != METHOD]
+    return others if actual == usual else [*others, Schedule.constant(METHOD, bytes(actual))]
 
 
 def restore_roles(schedules: Sequence[Schedule]) -> None:
@@ -37,7 +38,7 @@ def restore_roles(schedules: Sequence[Schedule]) -> None:
     roles = [role for schedule in schedules for role in usual_roles(schedule)]
     for schedule in schedules:
         if schedule.name == METHOD:
-            stored = b"".join(each.storage.data or b"" for each in schedule.outputs if isinstance(each, Tensor))
+            stored = schedule.constant_bytes
             if len(stored) != len(steps) or not set(stored) <= set(Role):
                 raise Damaged("it gives roles to other steps than it has")
             roles = [Role(number) for number in stored]

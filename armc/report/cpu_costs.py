@@ -15,7 +15,7 @@ def add_pte_costs(report: MethodReport, schedule: Schedule, family: str) -> None
     """Of ExecuTorch's kernels. They are the method's own figures unless it has a form in C."""
     estimates = [step.instructions(family) if isinstance(step, Call) else 0 for step in schedule.steps]
     _add_instructions(report, schedule, estimates)
-    report.pte_instructions = report.cpu_instructions
+    report.pte_instructions = None if schedule.in_pte else report.cpu_instructions
     if not schedule.delegates:  # beside an NPU, a layer's memory is Vela's scratch, which the record holds
         in_use = bytes_in_use(schedule)
         for layer in report.layers:

@@ -13,7 +13,7 @@ _FIXED_BYTES, _DRIVER_CALL_BYTES = 64, 256
 def memory_of_pte(methods: Sequence[Schedule], delegates: list[Delegate], system: System | None, size: int) -> Memory:
     on_npu = [each for each in delegates if each.backend == "EthosUBackend"]
     constant, working = (None, None) if on_npu and not system else _memories(system)
-    arena, state = _planned_bytes(methods)
+    arena, state = _planned_bytes([method.in_pte or method for method in methods])
     uses = [MemoryUse("program", size, constant), MemoryUse("arena", arena, working)]
     if state:
         uses.append(MemoryUse("state", state, working))

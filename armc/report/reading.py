@@ -10,7 +10,7 @@ from armc.core.errors import ArmcError
 from armc.kernels import Call, calls_by_operator
 from armc.pte import ethos_u, reader
 from armc.pte.flat import Damaged
-from armc.report import record
+from armc.report import record, tflite_file
 from armc.report.cpu_costs import add_c_costs, add_pte_costs
 from armc.report.memory import fast_scratch_of_c, memory_of_c, memory_of_pte
 from armc.report.model import SCHEMA_VERSION, Delegate, Facts, MethodReport, Port, Report, System
@@ -18,18 +18,29 @@ from armc.report.paths import Paths
 from armc.schedule import DelegateCall, Role, Schedule, Step, Tensor
 from armc.targets import find_target
 from armc.targets.vela import STOCK_CONFIG, Vela, configure
+from armc.tflite.job import is_tflite
+
+
+def schedules_in(data: bytes, name: str = "the program") -> list[Schedule]:
+    """Of a .pte, a bundle or a _vela.tflite."""
+    if is_tflite(data):
+        return tflite_file.schedules_in(data, name)
+    return reader.read(reader.unbundled(data, name), name)
 
 
 def report_of(data: bytes, name: str = "the program") -> Report:
     """Of a file."""
     data = reader.unbundled(data, name)
-    methods = reader.read(data, name)
+    methods = schedules_in(data, name)
     try:
-        return report_on(methods, len(data))
+        report = report_on(methods, len(data))
     except Damaged as fault:
         raise ArmcError(f"{name} is damaged or truncated: {fault}") from fault
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as fault:
         raise ArmcError(f"{name} is damaged or truncated: a kernel is called with impossible arguments") from fault
+    if is_tflite(data):
+        tflite_file.adapt(report, data, name)
+    return report
 
 
 def report_on(methods: Sequence[Schedule], size: int, known: record.Record | None = None) -> Report:
@@ -72,6 +83,11 @@ def report_on(methods: Sequence[Schedule], size: int, known: record.Record | Non
         for method_report, method in zip(reports, runnable, strict=True):
             add_pte_costs(method_report, method, family)
     _add_c_form(report, runnable)
+    if any(method.in_pte for method in runnable):
+        report.notes.append(
+            "accuracy and speed are those of the C of --firmware: "
+            "ExecuTorch lacks some of its integer kernels, so the .pte runs those layers in float"
+        )
     return report
 
 
@@ -129,6 +145,7 @@ def _bare_facts(method: Schedule, constants: dict[str, object], *, has_others: b
 
 def _method(method: Schedule, facts: Facts, system: System | None, size: int) -> MethodReport:
     _check_record(method, facts)
+    in_pte = method.in_pte or method
     calls = [step for step in method.steps if isinstance(step, Call)]
     for described, delegate in zip(facts.delegates, method.delegates, strict=True):
         if delegate.backend == "EthosUBackend":
@@ -154,9 +171,9 @@ def _method(method: Schedule, facts: Facts, system: System | None, size: int) ->
         fully_delegated=whole,
         cpu_operators=calls_by_operator(call for call in calls if call.role != Role.CONVERSION),
         edge_operators=calls_by_operator(call for call in calls if call.role == Role.CONVERSION),
-        kernels=sorted({call.kernel for call in calls}),
+        kernels=sorted({step.kernel for step in in_pte.steps if isinstance(step, Call)}),
         memory=memory_of_pte([method], facts.delegates, system, size),
-        arena_bytes=method.arenas[1:],
+        arena_bytes=in_pte.arenas[1:],
         cpu_copy_bytes=paths.most(list(map(_copied_bytes, method.steps))),
         npu_cycles=npu_cycles,
         least_npu_cycles=paths.least(cycles) if has_cycles else None,

@@ -82,12 +82,18 @@ class Schedule:
     steps: list[Step] = field(default_factory=list)
     arenas: list[int] = field(default_factory=lambda: [0])  # the bytes of each in the .pte
     state: list[Tensor] = field(default_factory=list)
+    in_pte: "Schedule | None" = None  # what ExecuTorch runs instead, if only the C has some of these kernels
 
     @staticmethod
     def constant(name: str, value: float | int | bytes) -> "Schedule":
         if isinstance(value, bytes):
             return Schedule(name, outputs=[Tensor.constant(np.frombuffer(value, np.uint8))])
         return Schedule(name, outputs=[value])
+
+    @property
+    def constant_bytes(self) -> bytes:
+        """What `constant` was given, if that was bytes."""
+        return b"".join(tensor.storage.data or b"" for tensor in tensors_in(self.outputs))
 
     @property
     def tensors(self) -> list[Tensor]:

@@ -73,7 +73,7 @@ def test_no_value_is_overwritten_before_its_last_use(seed):
 
 
 def play(schedule, path):
-    layout = lay_out([schedule])
+    layout = lay_out([schedule], {})
     arena, numbers = np.zeros(layout.size, int), {storage: 1000 * n for n, storage in enumerate(layout.offsets, 1)}
 
     def place(tensor, at=None):
@@ -128,13 +128,13 @@ def test_a_chain_that_overwrites_its_inputs_needs_little_more_than_its_widest_te
     tensors = [Tensor("int8", (size,)) for size in (27648, 18432, 18432, 36864, 9216, 18432)]
     leads = [800, 400, 18448, 800, 9232]
     steps = [Overwriting("layer", [x, out], lead) for x, out, lead in zip(tensors, tensors[1:], leads, strict=False)]
-    assert lay_out([Schedule("forward", tensors[:1], tensors[-1:], steps)]).size < 38_000
+    assert lay_out([Schedule("forward", tensors[:1], tensors[-1:], steps)], {}).size < 38_000
 
 
 def test_filling_an_input_spares_an_output_that_may_be_fed_back():
     x, h, gates, new_h = (Tensor("int8", (size,)) for size in (32, 64, 192, 64))
     steps = [Portable("layer", [x, h, gates]), Portable("layer", [gates, new_h])]
-    offsets = lay_out([Schedule("forward", [x, h], [new_h], steps)]).offsets
+    offsets = lay_out([Schedule("forward", [x, h], [new_h], steps)], {}).offsets
     for tensor in (x, h):
         low, high = sorted((tensor, new_h), key=lambda each: offsets[each.storage])
         assert offsets[low.storage] + low.nbytes <= offsets[high.storage]

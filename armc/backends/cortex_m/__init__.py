@@ -1,4 +1,4 @@
-"""CMSIS-NN kernels for primitives: one table of substitutions. Tensors between them are int8 and channels-last."""
+"""Integer kernels for primitives: one table of substitutions. Tensors between them have their channels last."""
 
 from collections.abc import Sequence
 
@@ -16,9 +16,9 @@ def substitute(k: Kernels, node: Node, operands: Sequence[Tensor]) -> Tensor:
     if isinstance(node.op, (Quantize, Dequantize)) and node.op.qparams.dtype == "uint8":
         return converted_bytes(k, node, *operands)
     if type(node.op) not in SUBSTITUTIONS:
-        raise Refusal("CMSIS-NN has no kernel for it")
-    if not all(each.is_float and each.qparams.dtype == "int8" for each in (node, *node.inputs)):
-        raise Refusal("CMSIS-NN's kernels take int8 tensors, not booleans, integers or int16")
+        raise Refusal("there is no integer kernel for it")
+    if not all(each.is_float and each.qparams.is_narrow for each in (node, *node.inputs)):
+        raise Refusal("the integer kernels take quantized tensors, and not booleans or whole numbers")
     codes = [Quantized(tensor, x.qparams) for tensor, x in zip(operands, node.inputs, strict=True)]
     result = SUBSTITUTIONS[type(node.op)][0](k, node, *codes)
     return requantize(k, result, node.qparams).view(*node.shape).tensor

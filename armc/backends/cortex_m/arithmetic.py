@@ -1,13 +1,16 @@
 """Arithmetic on two tensors."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 
+from armc.backends.cortex_m import wide
 from armc.backends.cortex_m.kernels import NO_CLAMP, Kernels, Quantized, multiplier_of, result, substitutes
 from armc.backends.cortex_m.movement import expanded
 from armc.backends.cortex_m.tables import negated, requantize
 from armc.codegen import layers
 from armc.codegen.rescaling import quick_addition
+from armc.core.errors import Refusal
 from armc.ir.graph import Node
 from armc.kernels import Kernel, elementwise
 from armc.ops.arithmetic import Add, Div, Maximum, Minimum, Mul, Sub
@@ -32,6 +35,13 @@ def _broadcasting(
     return Quantized(out, node.qparams)
 
 
+def _whole_and_row(k: Kernels, node: Node, x: Quantized, y: Quantized) -> tuple[Quantized, Quantized]:
+    """The second operand is expanded only if it is not the last axes of the result."""
+    last_axes = tuple(itertools.dropwhile(lambda length: length == 1, y.shape))
+    is_row = node.shape[len(node.shape) - len(last_axes) :] == last_axes
+    return expanded(k, x, node.shape), y if is_row else expanded(k, y, node.shape)
+
+
 def _rescales_of_a_sum(x_scale: float, y_scale: float, out_scale: float) -> list[tuple[int, int]]:
     """A multiplier and a shift for each operand, and for their sum."""
     quick = quick_addition(x_scale / out_scale, y_scale / out_scale)
@@ -44,6 +54,11 @@ def _rescales_of_a_sum(x_scale: float, y_scale: float, out_scale: float) -> list
 
 @substitutes(Add, Sub, kernel="quantized_add", serves="add, sub")
 def _add(k: Kernels, node: Node, x: Quantized, y: Quantized) -> Quantized:
+    if wide.is_wide(x, y, node.qparams):
+        signs = (1, -1 if isinstance(node.op, Sub) else 1)
+        if x.tensor.size < y.tensor.size:
+            x, y, signs = y, x, (signs[1], signs[0])
+        return wide.add(k, *_whole_and_row(k, node, x, y), signs, node.qparams)
     if isinstance(node.op, Sub):
         y = negated(k, y)
     x_rescale, y_rescale, rescale = _rescales_of_a_sum(x.qparams.scale, y.qparams.scale, node.qparams.scale)
@@ -57,6 +72,9 @@ def _add(k: Kernels, node: Node, x: Quantized, y: Quantized) -> Quantized:
 
 @substitutes(Mul, kernel="quantized_mul", serves="mul")
 def _mul(k: Kernels, node: Node, x: Quantized, y: Quantized) -> Quantized:
+    if wide.is_wide(x, y, node.qparams):
+        x, y = sorted((x, y), key=lambda operand: -operand.tensor.size)
+        return wide.multiply(k, *_whole_and_row(k, node, x, y), node.op.factor, node.qparams)
     rescale = k.rescale(x.qparams.scale * y.qparams.scale * node.op.factor / node.qparams.scale, 255**2)
     x_zero, y_zero = x.qparams.zero_point, y.qparams.zero_point
 
@@ -68,6 +86,8 @@ def _mul(k: Kernels, node: Node, x: Quantized, y: Quantized) -> Quantized:
 
 @substitutes(Div, kernel="quantized_div", serves="div")
 def _div(k: Kernels, node: Node, x: Quantized, y: Quantized) -> Quantized:
+    if wide.is_wide(x, y, node.qparams):
+        raise Refusal("the integer kernel divides int8, and not int16")
     x, y = (expanded(k, each, node.shape) for each in (x, y))
     kernel = elementwise.Divide(
         x=x.tensor,
@@ -84,5 +104,8 @@ def _div(k: Kernels, node: Node, x: Quantized, y: Quantized) -> Quantized:
 @substitutes(Maximum, Minimum, kernel="maximum, minimum", serves="maximum, minimum")
 def _extreme(k: Kernels, node: Node, *operands: Quantized) -> Quantized:
     x, y = (expanded(k, requantize(k, each, node.qparams), node.shape).view(1, 1, 1, -1) for each in operands)
+    if wide.is_wide(node.qparams):
+        name = "aten::minimum.out" if isinstance(node.op, Minimum) else "aten::maximum.out"
+        return k.move(name, [x.tensor, y.tensor], x.shape, node.qparams)
     kernel = elementwise.Minimum if isinstance(node.op, Minimum) else elementwise.Maximum
     return k.call(kernel(x.tensor, y.tensor, result(x.shape)), node.qparams)

@@ -9,7 +9,7 @@ from typing import Any
 from armc.backends.emitter import Emitter
 from armc.codegen.rescaling import quick_multipliers
 from armc.core.errors import Refusal, at_most
-from armc.core.qparams import QParams, fixed_point
+from armc.core.qparams import INT8, QParams, fixed_point
 from armc.ir.graph import Op, Shape
 from armc.kernels import Call, Kernel
 from armc.pte import arenas
@@ -30,12 +30,12 @@ class Quantized:
         return self.tensor.shape
 
     def view(self, *shape: int) -> "Quantized":
-        rest = self.tensor.nbytes // max(abs(math.prod(shape)), 1)
+        rest = self.tensor.size // max(abs(math.prod(shape)), 1)
         return replace(self, tensor=self.tensor.view(tuple(rest if size == -1 else size for size in shape)))
 
 
-def result(shape: Sequence[int]) -> Tensor:
-    return Tensor("int8", tuple(shape))
+def result(shape: Sequence[int], qparams: QParams = INT8) -> Tensor:
+    return Tensor(qparams.dtype, tuple(shape))
 
 
 Form = Callable[["Kernels", Quantized], Quantized]
@@ -54,7 +54,7 @@ class Kernels:
 
     def move(self, name: str, args: Sequence[Any], shape: Sequence[int], qparams: QParams) -> Quantized:
         """A call of a portable kernel that only moves values."""
-        return Quantized(self.emitter.call(name, args, "int8", shape), qparams)
+        return Quantized(self.emitter.call(name, args, qparams.dtype, shape), qparams)
 
     def rescale(self, factor: float, largest_sum: int) -> tuple[int, int]:
         """A multiplier and a shift, which is 0 if that will do: the generated kernels are then fastest."""
@@ -75,7 +75,7 @@ class Kernels:
 
     def _price(self, form: Form, x: Quantized) -> float:
         trial = Kernels(Emitter(), self.core)
-        form(trial, Quantized(Tensor("int8", x.shape), x.qparams))
+        form(trial, Quantized(result(x.shape, x.qparams), x.qparams))
         method = trial.emitter.method
         arenas.plan(method)
         calls = [step for step in method.steps if isinstance(step, Call)]

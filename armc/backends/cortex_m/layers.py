@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from armc.backends.cortex_m import wide
 from armc.backends.cortex_m.kernels import NO_CLAMP, Form, Kernels, Quantized, multiplier_of, result, substitutes
 from armc.backends.cortex_m.movement import joined, padded, padded_for_windows, sliced, transposed
 from armc.backends.cortex_m.tables import lookup
@@ -44,6 +45,8 @@ def _is_depthwise(x: Quantized, kernel: ConvParams) -> bool:
 
 
 def convolve(k: Kernels, x: Quantized, kernel: ConvParams) -> Quantized:
+    if wide.is_wide(x, kernel.out):
+        return wide.convolve(k, x, kernel)
     forms: list[Form] = [lambda k, x: _convolve(k, x, kernel)]
     if kernel.groups > 1 and kernel.weight.size * (kernel.groups - 1) <= _MOST_ZERO_WEIGHTS:
         forms.append(lambda k, x: _convolve(k, x, _ungrouped(kernel)))
@@ -155,7 +158,7 @@ def _linear(k: Kernels, node: Node, x: Quantized) -> Quantized:
 def dense(k: Kernels, x: Quantized, kernel: ConvParams) -> Quantized:
     """A 1x1 kernel over the last axis. The linear kernel has one scale for all channels."""
     forms: list[Form] = [lambda k, x: convolve(k, x if len(x.shape) == 4 else x.view(1, -1, 1, x.shape[-1]), kernel)]
-    if np.all(kernel.scales == kernel.scales[0]):
+    if np.all(kernel.scales == kernel.scales[0]) and not wide.is_wide(x, kernel.out):
         forms.insert(0, lambda k, x: _linear_call(k, x, kernel))
     return k.cheapest(forms, x)
 
@@ -200,6 +203,9 @@ def _conv_transpose(k: Kernels, node: Node, x: Quantized) -> Quantized:
 )
 def _affine(k: Kernels, node: Node, x: Quantized) -> Quantized:
     op = node.op
+    if wide.is_wide(x, node.qparams):
+        rows = x if op.axis is None else x.view(*around(x.shape, op.axis))
+        return wide.affine(k, rows, op.scale.numpy(), op.offset.numpy(), node.qparams)
     if op.axis is None:
         return lookup(k, x, op.evaluate, node.qparams)
     outer, channels, inner = around(x.shape, op.axis)
@@ -212,6 +218,8 @@ def _affine(k: Kernels, node: Node, x: Quantized) -> Quantized:
 def _matmul(k: Kernels, node: Node, x: Quantized, y: Quantized) -> Quantized:
     x, y = x.view(-1, *x.shape[-2:]), y.view(-1, *y.shape[-2:])
     y = y if node.op.is_by_rows else transposed(k, y, (0, 2, 1))
+    if wide.is_wide(x, y, node.qparams):
+        return wide.matmul(k, x, y, node.op.factor, node.qparams)
     factor = x.qparams.scale * y.qparams.scale * node.op.factor / node.qparams.scale
     rescale = k.rescale(factor, 255**2 * x.shape[2])
     operands = x.tensor, -x.qparams.zero_point, y.tensor, -y.qparams.zero_point

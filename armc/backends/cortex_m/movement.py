@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from armc.backends.cortex_m.kernels import Form, Kernels, Quantized, result, substitutes
 from armc.backends.cortex_m.tables import requantize
+from armc.backends.cortex_m.wide import is_wide
 from armc.ir.graph import Node, Shape
 from armc.kernels import movement
 from armc.kernels.call import UINT16_MAX
@@ -17,7 +18,7 @@ from armc.tosa.build import around, merge_axes
 def _transposing(shape: Shape, perm: Shape) -> Form:
     def form(k: Kernels, x: Quantized) -> Quantized:
         operand, new_shape = x.view(*shape).tensor, [shape[axis] for axis in perm]
-        if len(perm) > 4:
+        if len(perm) > 4 or is_wide(x):
             return k.move("aten::permute_copy.out", [operand, list(perm)], new_shape, x.qparams)
         return k.call(movement.Transpose(operand, list(perm), result(new_shape)), x.qparams)
 
@@ -40,7 +41,7 @@ def _matrix_forms(k: Kernels, batch: int, rows: int, columns: int) -> list[Form]
 def transposed(k: Kernels, x: Quantized, perm: Sequence[int]) -> Quantized:
     new_shape = [x.shape[axis] for axis in perm]
     shape, perm = merge_axes(x.shape, perm)
-    if perm in ((1, 0), (0, 2, 1)):
+    if perm in ((1, 0), (0, 2, 1)) and not is_wide(x):
         x = k.cheapest(_matrix_forms(k, math.prod(shape[:-2]), *shape[-2:]), x)
     elif len(perm) > 1:
         x = _transposing(shape, perm)(k, x)
@@ -58,7 +59,10 @@ def padded(k: Kernels, x: Quantized, axis: int, before: int, after: int, code: i
     outer, size, inner = around(x.shape, axis)  # with three axes, the kernel has no layout to guess
     size += before + after
     rows, out = x.view(outer, -1, inner).tensor, result((outer, size, inner))
-    longer = k.call(movement.Pad(rows, [0, 0, before, 0], [0, 0, after, 0], code, out), x.qparams)
+    if is_wide(x):
+        longer = k.move("aten::constant_pad_nd.out", [rows, [0, 0, before, after], code], out.shape, x.qparams)
+    else:
+        longer = k.call(movement.Pad(rows, [0, 0, before, 0], [0, 0, after, 0], code, out), x.qparams)
     return longer.view(*x.shape[:axis], size, *x.shape[axis + 1 :])
 
 

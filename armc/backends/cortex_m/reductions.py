@@ -3,10 +3,12 @@
 import numpy as np
 import torch
 
+from armc.backends.cortex_m import wide
 from armc.backends.cortex_m.kernels import NO_CLAMP, Kernels, Quantized, multiplier_of, result, substitutes
 from armc.backends.cortex_m.layers import convolve, dense
 from armc.backends.cortex_m.movement import padded_for_windows, transposed
-from armc.backends.cortex_m.tables import lookup, negated
+from armc.backends.cortex_m.tables import lookup, negated, requantize
+from armc.core.errors import Refusal
 from armc.core.qparams import QParams, fixed_point
 from armc.ir.graph import Node, Shape
 from armc.kernels import reductions
@@ -21,6 +23,8 @@ SOFTMAX_QPARAMS = QParams("int8", 1 / 256, -128)
 
 
 def _max_pool(k: Kernels, x: Quantized, taps: Shape, window: Window, shape: Shape) -> Quantized:
+    if wide.is_wide(x):
+        return wide.pool(k, x, taps, window, shape, takes_largest=True)
     x, padding = padded_for_windows(k, x, taps, window, -128)
     geometry, zero_point = (list(taps), list(window.stride), padding, [1, 1]), x.qparams.zero_point
     kernel = reductions.MaxPool(x.tensor, *geometry, False, zero_point, zero_point, *NO_CLAMP, result(shape))
@@ -35,6 +39,9 @@ def _max_pool2d(k: Kernels, node: Node, x: Quantized) -> Quantized:
 @substitutes(AvgPool, kernel="quantized_avg_pool2d_nhwc", serves="average pooling")
 def _avg_pool2d(k: Kernels, node: Node, x: Quantized) -> Quantized:
     window = node.op.window
+    if wide.is_wide(x, node.qparams):
+        fine = x if wide.is_wide(x) else requantize(k, x, QParams.covering(*x.qparams.bounds, "int16"))
+        return wide.pool(k, fine, node.op.taps, window, node.shape, takes_largest=False)
     ceil_mode = window.pad[1] > window.pad[0] or window.pad[3] > window.pad[2]
     # The kernel miscounts the results of a window that overhangs the whole padded axis, as ceil_mode allows.
     taps = [min(node.op.taps[axis], x.shape[1 + axis] + 2 * window.pad[2 * axis]) for axis in (0, 1)]
@@ -75,12 +82,17 @@ def _extreme(k: Kernels, node: Node, x: Quantized) -> Quantized:
         return largest(k, transposed(k, x, (0, 2, 1, 3)).view(1, 1, x.shape[2], -1))
 
     rows = _gathered(k, node, x)
+    if wide.is_wide(x):
+        name = "aten::amax.out" if node.op.largest else "aten::amin.out"
+        return k.move(name, [rows.tensor, [2], False], (*rows.shape[:2], rows.shape[3]), x.qparams)
     top = k.cheapest([largest, with_rows_as_channels], rows if node.op.largest else negated(k, rows))
     return top if node.op.largest else lookup(k, top, torch.neg, node.qparams)
 
 
 @substitutes(Softmax, kernel="softmax", serves="softmax")
 def _softmax(k: Kernels, node: Node, x: Quantized) -> Quantized:
+    if wide.is_wide(x, node.qparams):
+        raise Refusal("the integer kernel takes and gives int8, and not int16")
     outer, count, inner = around(x.shape, node.op.axis)
     rows = transposed(k, x.view(outer, count, inner), (0, 2, 1)).view(-1, count)
     # Differences are Q5.26 numbers, and those that would overflow count as zero.
