@@ -10,7 +10,8 @@ import numpy as np
 from armc.core.errors import ArmcError
 from armc.pte.flat import Damaged
 from armc.report import record
-from armc.report.model import Facts, Memory, MemoryUse, Report, System
+from armc.report.inputs import FileReading
+from armc.report.model import Facts, Memory, MemoryUse, Port, Report, System
 from armc.schedule import Schedule
 from armc.tflite import reader
 from armc.tflite.job import FIRST_VALUES, Edge, Job, State
@@ -99,7 +100,17 @@ def adapt(report: Report, data: bytes, name: str) -> None:
     method.delegates[0].fast_scratch_bytes = job.fast_scratch_bytes
     method.arena_bytes, method.kernels, method.edge_operators = [], [], {}
     method.cpu_copy_bytes = sum(2 * state.read.nbytes for state in job.state if _is_copied(state))
+    for port in method.inputs:
+        port.files = port.files or _pixels_as_codes(port)
     report.notes += notes_on(job)
+
+
+def _pixels_as_codes(port: Port) -> FileReading | None:
+    """With no record to say otherwise, a picture is fed as SDKs feed it: from the lowest code to the highest."""
+    if port.scale is None or port.dtype not in ("int8", "uint8"):
+        return None
+    zero_pixel = (port.zero_point or 0) - np.iinfo(port.dtype).min
+    return FileReading(pixel_mean=[zero_pixel / 255], pixel_std=[1 / (255 * port.scale)])
 
 
 def notes_on(job: Job) -> Iterator[str]:

@@ -58,9 +58,7 @@ class _File:
         names = [_operator_name(_at(self.codes, each.number(0, "I"), "operator code")) for each in operators]
         on_cpu = ", ".join(dict.fromkeys(name for name in names if name != OPERATOR_NAME))
         if OPERATOR_NAME not in names:
-            raise ArmcError(
-                f"{self.name} is a model that is not yet compiled for an Ethos-U: give it to `armc compile`"
-            )
+            raise ArmcError(f"{self.name} has nothing that is compiled for an Ethos-U: give it to `armc compile`")
         if on_cpu:
             raise ArmcError(
                 f"{self.name} leaves {on_cpu} on the CPU, and armc reads only a _vela.tflite that is all on the NPU. "
@@ -92,6 +90,9 @@ class _File:
     def _tensor(self, index: int) -> Table:
         return _at(self.tensors, index, "tensor")
 
+    def _has_offset(self, index: int) -> bool:
+        return _at(self.offsets, index, "tensor") >= 0
+
     def _shape(self, index: int) -> tuple[int, ...]:
         shape = self._tensor(index).numbers(0, "i")
         if len(shape) > _MOST_AXES or min(shape, default=0) < 0:
@@ -114,7 +115,10 @@ class _File:
         def edge(index: int, *, is_used: bool = True) -> Edge:
             return self._edge(index, operands[2], is_used=is_used)
 
-        inputs = [edge(index, is_used=index in operands) for index in self.subgraph.numbers(1, "i")]
+        inputs = [
+            edge(index, is_used=self._has_offset(index) and index in operands)
+            for index in self.subgraph.numbers(1, "i")
+        ]
         if not set(self.subgraph.numbers(2, "i")) <= set(results):
             raise ArmcError(f"{self.name} has an output that does not come from the NPU, which armc does not read")
         outputs = [edge(index) for index in self.subgraph.numbers(2, "i")]
@@ -128,7 +132,7 @@ class _File:
         name, dtype = tensor.text(3), _DTYPES.get(tensor.number(1, "b"))
         if dtype is None:
             raise ArmcError(f"{self.name}: the tensor {name} has a type that no Ethos-U takes")
-        if is_used and self.offsets[index] < 0:
+        if is_used and not self._has_offset(index):
             raise ArmcError(f"{self.name} keeps {name} outside its scratch, as with Vela's --separate-io-regions")
         offset = self.offsets[index] - max(self.offsets[scratch], 0) if is_used else None
         quantization = tensor.optional(4)
