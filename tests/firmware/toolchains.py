@@ -28,7 +28,7 @@ _SIZE = ctypes.c_size_t
 def vendor(part):
     folder = Path(os.environ.get("ARMC_VENDOR", "")) / part
     if "ARMC_VENDOR" not in os.environ:
-        pytest.skip("ARMC_VENDOR does not name a folder with cmsis-nn and ethos-u-core-driver: see docs/firmware.md")
+        pytest.skip("ARMC_VENDOR does not name a folder with ethos-u-core-driver: see docs/firmware.md")
     assert folder.is_dir(), f"ARMC_VENDOR has no {part}"
     return folder.resolve()
 
@@ -56,9 +56,8 @@ def compiler(core=None, toolchain="gcc"):
 
 
 def compiled(source, core=None, *flags, toolchain="gcc"):
-    """Given only the vendor's include folders, and only those that it asks for. A level in `flags` replaces -O2."""
-    headers = {"arm_nnfunctions.h": "cmsis-nn/Include", "ethosu_driver.h": "ethos-u-core-driver/include"}
-    includes = [f"-I{vendor(folder)}" for header, folder in headers.items() if header in source.read_text()]
+    """A level in `flags` replaces -O2."""
+    includes = [f"-I{vendor('ethos-u-core-driver/include')}"] if "ethosu_driver.h" in source.read_text() else []
     run(*compiler(core, toolchain), *STRICT, *includes, *flags, "-c", source, "-o", source.with_suffix(".o"))
     return source.with_suffix(".o")
 
@@ -85,16 +84,6 @@ def _workshop():
     folder = tempfile.mkdtemp()
     atexit.register(shutil.rmtree, folder)
     return Path(folder)
-
-
-@functools.cache
-def cmsis_nn(core):
-    """As one unit and unoptimized, which is many times quicker to build."""
-    root, unit = vendor("cmsis-nn"), _workshop() / f"cmsis-nn-{core}.c"
-    sources = sorted([*root.glob("Source/*/*_s8*.c"), *root.glob("Source/NNSupportFunctions/arm_q7_*.c")])
-    unit.write_text("".join(f'#include "{x}"\n' for x in sources if not re.search("lstm|svdf|transpose_conv", x.name)))
-    run(*compiler(core), "-Og", "-w", f"-I{root}/Include", "-c", unit, "-o", unit.with_suffix(".o"))
-    return unit.with_suffix(".o")
 
 
 @functools.cache
@@ -135,7 +124,6 @@ class Host:
             f'-D{prefix}_{x.upper()}_DCACHE(at, bytes)=on_cache("{x}", at, bytes)' for x in ("clean", "invalidate")
         ]
         objects = [compiled(source, None, "-include", hooks, *cache, *flags)]
-        objects += [cmsis_nn(None)] if "arm_nnfunctions.h" in source.read_text() else []
         library = tempfile.mkstemp(".so", dir=_workshop())[1]  # a name that was loaded before would not be again
         run(*compiler(), "-shared", "-Wl,-z,defs", *objects, *(_driver() if blobs else ()), "-lm", "-o", library)
         self.library = ctypes.CDLL(library)
@@ -205,10 +193,8 @@ def on_board(source, core, samples, *flags, toolchain="gcc"):
     main = _MAIN.format(name=source.stem, calls=len(samples), function=function, reads=reads, writes=writes)
     (folder / "main.c").write_text(main)
     (folder / "in.bin").write_bytes(b"".join(np.asarray(x).tobytes() for sample in samples for x in sample))
-    objects = [compiled(source, core, *flags, toolchain=toolchain)]
-    if "arm_nnfunctions.h" in source.read_text():
-        objects.append(cmsis_nn(core))
-    return emulate(core, folder, "main.c", *objects), (folder / "out.bin").read_bytes()
+    built = compiled(source, core, *flags, toolchain=toolchain)
+    return emulate(core, folder, "main.c", built), (folder / "out.bin").read_bytes()
 
 
 def emulate(core, folder, *parts):
