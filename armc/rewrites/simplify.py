@@ -8,7 +8,7 @@ from armc.ir.module import Method
 from armc.ops.logic import extreme_for_a_choice
 from armc.ops.matmul import product_by_rows
 from armc.ops.normalization import normalize_after_product
-from armc.rewrites import folding, movement, tables
+from armc.rewrites import folding, movement, reversed_channels, tables
 from armc.rewrites.coarse_weights import note_coarse_weights
 from armc.rewrites.large_constants import large_constant_as_scale_or_offset
 from armc.rewrites.layout import settle_layout
@@ -32,7 +32,7 @@ _REPORTED: dict[Rule[Node], str] = {
 
 def simplify(method: Method, target: Target, *, quantized: bool) -> None:
     graph = method.graph
-    rules: list[Rule[Node]] = [*movement.RULES, *folding.RULES]
+    rules: list[Rule[Node]] = [*movement.RULES, *folding.RULES, *reversed_channels.RULES]
     merge_duplicates(graph)
     graph.rewrite([large_constant_as_scale_or_offset])
     if quantized:

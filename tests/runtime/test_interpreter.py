@@ -105,7 +105,7 @@ def run(blob):
         (0x4000, struct.pack("<HHI", 0x4000, 0, 10**6), "leaves the .* bytes of the scratch"),
         (0x10F, struct.pack("<HH", 0x10F, 2), "bytes of the fast scratch that nothing wrote"),
         (0x11F, struct.pack("<HH", 0x11F, 0), "writes to the constants"),
-        (0x125, struct.pack("<HH", 0x125, 3), "ACTIVATION.function = TANH, which armc does not execute"),
+        (0x125, struct.pack("<HH", 0x125, 3), "own tanh or sigmoid in int8, which armc does not execute"),
         (0x125, struct.pack("<HH", 0x7FF, 0), "unknown command 0x07ff"),
         (0x4021, struct.pack("<HHI", 0x4021, 0, 16), "weights cannot be decoded"),
     ],

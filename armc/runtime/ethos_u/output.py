@@ -23,7 +23,11 @@ _U85_TABLES = {
     "S16_S16": (_INT16, _INT16),
     "S16_S32": (_INT16, _INT32),
 }
-_ACTIVATIONS = ("NONE", *_U85_TABLES, *(f"TABLE_{slot}" for slot in range(8)))
+# Vela uses these two for TensorFlow Lite's int16 layers, such as an LSTM's, and never for armc's graphs. The NPU's own
+# table is not published, so they are the true functions, rounded: the one part of this interpreter that is not exact.
+_BUILT_IN = {"TANH": np.tanh, "SIGMOID": lambda x: (1 + np.tanh(x / 2)) / 2}
+_ONE_BEFORE_BUILT_IN, _ONE_AFTER_BUILT_IN = 0x3000, 0x8000
+_ACTIVATIONS = ("NONE", *_BUILT_IN, *_U85_TABLES, *(f"TABLE_{slot}" for slot in range(8)))
 
 
 class Scale:
@@ -117,6 +121,9 @@ def stored(op: Operation, results: feature_maps.Source) -> Step:
     """The whole step, for results that are scaled already."""
     dtype, zero_point = feature_maps.dtype_of(op, "OFM"), feature_maps.zero_point_of(op, "OFM")
     table, store = table_of(op), feature_maps.sink(op)
+    built_in = _BUILT_IN.get(op["ACTIVATION.function"])
+    if built_in and dtype != _INT16:
+        raise unimplemented(f"the NPU's own tanh or sigmoid in {dtype}")
     low, high = (feature_maps.narrow_number(op[f"ACTIVATION_{end}"], dtype) for end in ("MIN", "MAX"))
     if op.hardware.is_u85:
         clamps = not op["ACTIVATION.wraps"]
@@ -127,6 +134,8 @@ def stored(op: Operation, results: feature_maps.Source) -> Step:
 
     def step(memory: Memory) -> None:
         values = results(memory) + zero_point if zero_point else results(memory)
+        if built_in:
+            values = np.rint(built_in(values / _ONE_BEFORE_BUILT_IN) * _ONE_AFTER_BUILT_IN).astype(np.int64)
         if clamps:
             values = np.minimum(np.maximum(values, low), high)
         elif not op.hardware.is_u85 and not -(2**31) <= values.min() <= values.max() < 2**31:
@@ -154,7 +163,7 @@ class LookupTable(NamedTuple):
 
 def table_of(op: Operation) -> LookupTable | None:
     function = op.one_of("ACTIVATION.function", _ACTIVATIONS)
-    if function == "NONE":
+    if function == "NONE" or function in _BUILT_IN:
         return None
     if op.hardware.is_u85:
         takes, gives = _U85_TABLES[function]
