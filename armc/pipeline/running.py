@@ -22,7 +22,7 @@ from armc.data.slots import Slot, checked, describe
 from armc.pte import reader
 from armc.report.inputs import FileReading
 from armc.report.model import MethodReport, Port, Report
-from armc.report.reading import report_of
+from armc.report.reading import report_of, schedules_in
 from armc.runtime.delegates import runner_for
 from armc.runtime.machine import load_methods
 from armc.schedule import Delegate, Tensor
@@ -38,7 +38,7 @@ class LoadedProgram:
         data = reader.unbundled(data, name)
         self.name, self.report = name, report_of(data, name)
         self._facts = {each.name: each for each in self.report.methods}
-        self._methods = {each.name: each for each in reader.read(data, name) if each.name in self._facts}
+        self._methods = {each.name: each for each in schedules_in(data, name) if each.name in self._facts}
         find_tosa = functools.partial(_find_tosa, report=self.report, source=tosa)
         self._runner_of = functools.cache(lambda delegate: runner_for(delegate, find_tosa))
         with native.helpers():

@@ -5,17 +5,19 @@ from collections.abc import Mapping
 import torch
 
 from armc.core.dag import ordered
-from armc.core.errors import Refusal
+from armc.core.errors import AtTheEdge, Refusal
 from armc.core.qparams import QParams
 from armc.ir.graph import Node, Scaling
 from armc.ops.arithmetic import Add, Affine, Clamp, Sub, is_square
 from armc.ops.convolution import Conv, ConvTranspose, Linear
 from armc.ops.prequantized import Squared
 from armc.ops.reductions import Sum
+from armc.ops.spectra import OnFrames, Spectrogram
 from armc.ops.tables import Table
 from armc.quantization.draft import Draft
 from armc.quantization.observers import Observer
 from armc.quantization.sharing import root
+from armc.quantization.signals import keep_signals_exact, signal_qparams
 from armc.tosa.integers import LARGEST_POWER
 
 _HEADROOM = 4  # which is twice the amplitude
@@ -32,7 +34,9 @@ def _flows(draft: Draft) -> list[Node]:
     """Squares that are added up, and whatever keeps their sums from being negative."""
     found: dict[Node, None] = {}
     for node in (node for node in draft.nodes if node.is_float and draft.seen[node].is_finite):
-        if is_square(node):
+        if isinstance(node.op, Spectrogram):
+            is_power = not node.op.logarithm
+        elif is_square(node):
             is_power = any(
                 isinstance(user.op, Add) or (isinstance(user.op, Sum) and _is_filtered(user)) for user in node.readers
             )
@@ -53,23 +57,22 @@ def _is_filtered(node: Node) -> bool:
 
 def widen_powers(draft: Draft) -> None:
     """Before a root or a logarithm; and before an output, if what was squared has 16 bits anyway."""
+    keep_signals_exact(draft)
     flows, is_fine = _flows(draft), dict[Node, bool]()
     for node in flows:
-        sources = [root(node.inputs[0])] if is_square(node) else node.inputs
-        is_fine[node] = all(x.min_bits > 8 if is_square(node) else is_fine[x] for x in sources)
+        if isinstance(node.op, Spectrogram):
+            is_fine[node] = True
+        elif is_square(node):
+            source = root(node.inputs[0])
+            is_filtered = isinstance(source.op, Conv) and source.inputs[0].shape[-1] == 1  # a transform as a layer
+            is_fine[node] = source.min_bits > 8 or (is_filtered and draft.target.core is not None)
+        else:
+            is_fine[node] = all(is_fine[x] for x in node.inputs)
     for node in reversed(flows):
         if (node.exits and is_fine[node]) or any(isinstance(x.op, Table) or x in draft.powers for x in node.users):
             draft.powers.add(node)
-    if not draft.target.has_int16:
-        kept = [node for node in draft.powers if is_fine[node]]
-        tables = [user for node in kept for user in node.users if isinstance(user.op, Table)]
-        signal = ordered(
-            kept, {node for node in draft.nodes if node.min_bits <= 8 and node not in kept and not node.only_moves}
-        )
-        draft.hard.refuse(
-            [*(x for x in signal if x.inputs), *tables],
-            Refusal(f"a spectrum needs more than {draft.target.name}'s 8 bits"),
-        )
+    if not draft.target.has_int16 or draft.target.core:
+        _keep_in_float(draft, [node for node in draft.powers if is_fine[node]])
     for table in (user for node in draft.powers for user in node.users if isinstance(user.op, Table)):
         moved = table
         while moved.is_private and moved.users[0].only_moves:
@@ -77,6 +80,20 @@ def widen_powers(draft: Draft) -> None:
         if _is_mostly_faint(draft.seen[moved], _FAINT_IN_8_BITS):
             draft.preferred_wide.add(table)
     draft.preferred_wide |= draft.powers | {node.inputs[0] for node in draft.powers if is_square(node)}
+
+
+def _keep_in_float(draft: Draft, powers: list[Node]) -> None:
+    """With what they are made from, as far back as a transform, and with the tables that read them."""
+    tables = [user for node in powers for user in node.users if isinstance(user.op, Table)]
+    ends = {node for node in draft.nodes if node.min_bits <= 8 and node not in powers and not node.only_moves}
+    ends |= {x for node in draft.nodes if isinstance(node.op, OnFrames) for x in node.inputs}
+    steps = [node for node in ordered(powers, ends) if node.inputs]
+    draft.hard.refuse((x for x in steps if x.only_moves and draft.target.core), AtTheEdge("it moves a spectrum"))
+    draft.hard.refuse([*steps, *tables], _too_narrow(draft))
+
+
+def _too_narrow(draft: Draft) -> Refusal:
+    return Refusal(f"a spectrum needs more bits than {draft.target.name}'s integer kernels have")
 
 
 def root_of_a_power(output: Node, seen: Mapping[str, Observer]) -> Node | None:
@@ -115,7 +132,9 @@ def widen_features(draft: Draft) -> None:
     """A model that is only a front end gives 16 bits, whose headroom holds sound much quieter than calibration's."""
     features = set[Node]()
     for node in (node for node in draft.nodes if node.is_float and node.inputs and node not in draft.powers):
-        if isinstance(node.op, Table):
+        if isinstance(node.op, Spectrogram):
+            is_feature = node.op.logarithm is not None
+        elif isinstance(node.op, Table):
             is_feature = node.inputs[0] in draft.powers or (node.inputs[0] in features and node.inputs[0].bounds)
         else:
             is_linear = node.op.scaling is not Scaling.OWN or isinstance(node.op, (Add, Sub, Affine, Linear))
@@ -127,14 +146,15 @@ def widen_features(draft: Draft) -> None:
             draft.features.add(node)
     draft.preferred_wide |= draft.features
     for node in (node for node in draft.nodes if node in draft.features and not draft.target.has_int16):
-        refusal = draft.hard.refusals.get(node.inputs[0])
-        if refusal:
-            draft.hard.refuse([node], refusal)
+        if node.inputs[0] in draft.hard.refusals:
+            draft.hard.refuse([node], _too_narrow(draft))
 
 
 def _in_32_bits(draft: Draft, qparams: Mapping[Node, QParams]) -> list[Node]:
     """Those that come from squares and end in tables by way of each other alone."""
     hard = draft.hard
+    if draft.target.core:  # whose kernels have 16 bits at the most
+        return []
     kept = {
         node
         for node in draft.powers
@@ -170,4 +190,5 @@ def power_qparams(draft: Draft, qparams: Mapping[Node, QParams]) -> dict[Node, Q
     for node in (node for node in reversed(reach) if isinstance(node.op, (Add, Sum))):
         for term in (x for x in node.inputs if x.is_private and (is_square(x) or isinstance(x.op, Add))):
             reach[term] = reach[node] / getattr(node.op, "factor", 1)
-    return {node: QParams("int32", value / LARGEST_POWER) for node, value in reach.items()}
+    sums = {node: QParams("int32", value / LARGEST_POWER) for node, value in reach.items()}
+    return sums | signal_qparams(draft, qparams)

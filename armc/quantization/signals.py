@@ -1,0 +1,55 @@
+"""On a Cortex-M: the samples on their way to a transform, and those that are kept for the next call, lose no bits."""
+
+from collections.abc import Iterator, Mapping
+
+from armc.core.errors import AtTheEdge
+from armc.core.qparams import QParams
+from armc.ir.graph import Node
+from armc.ops.prequantized import Requantize
+from armc.ops.spectra import OnFrames
+from armc.quantization.draft import Draft
+from armc.quantization.sharing import root
+
+_IN_FLOAT = AtTheEdge("it moves the samples of a transform, which takes floats as they are")
+
+
+def keep_signals_exact(draft: Draft) -> None:
+    for pcm, path in _paths(draft):
+        if pcm:
+            draft.hard.stored_as.update(dict.fromkeys(path, "int16"))
+        else:
+            draft.hard.refuse(path, _IN_FLOAT)
+
+
+def signal_qparams(draft: Draft, qparams: Mapping[Node, QParams]) -> dict[Node, QParams]:
+    """With the input's own scale all the way, each step is a plain copy."""
+    found = {}
+    for pcm, path in _paths(draft):
+        if pcm:
+            roots = set(map(root, path))
+            found |= {node: qparams[pcm] for node in draft.nodes if node.is_float and root(node) in roots}
+    return found
+
+
+def _paths(draft: Draft) -> Iterator[tuple[Node | None, list[Node]]]:
+    """For each transform: the int16 input of which its samples are plain copies, if any, and the moves before it."""
+    writes = {read: [write for _, write in uses] for uses in draft.module.state_nodes.values() for read, _ in uses}
+    inputs = {node for method in draft.module.methods for node in method.graph.inputs[: len(method.inputs)]}
+    for transform in (node for node in draft.nodes if isinstance(node.op, OnFrames)):
+        path: list[Node] = []
+        sources: set[Node] = set()
+        waiting = list(transform.inputs)
+        while waiting:
+            node = waiting.pop()
+            if node in path or node.is_constant:
+                continue
+            if node in writes:
+                waiting += writes[node]
+            elif node.op == Requantize() or (node.op.moves_data and not node.op.is_gate):
+                waiting += node.op.carried(node)
+            else:
+                sources.add(node)
+                continue
+            path.append(node)
+        is_pcm = len(sources) == 1 and sources <= inputs and draft.hard.stored_as.get(next(iter(sources))) == "int16"
+        yield (sources.pop() if is_pcm else None), path
