@@ -45,9 +45,6 @@ class Branch:
         return 1 + (self.fork.inside.depth if self.fork.inside else 0)
 
 
-Arm = Branch  # until the callers have the new name
-
-
 @dataclass(frozen=True, eq=False)
 class Opening(Op):
     """A boundary whose result is in the branch."""
@@ -151,9 +148,6 @@ class Flow:
     @property
     def iteration(self) -> Node:
         return self.closings[0].inputs[2]
-
-    arms = property(lambda self: self.branches)  # until the callers have the new names
-    trip = property(lambda self: self.iteration)
 
     @property
     def merges(self) -> list[Node]:

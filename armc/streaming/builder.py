@@ -2,6 +2,7 @@
 the inputs computes those that are new and takes the others from state."""
 
 import itertools
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -15,7 +16,7 @@ from armc.ops.transposes import Permute
 from armc.ops.views import Reshape
 from armc.ops.whole_recurrent import Recurrent
 from armc.streaming.frames import Piece, gathered, joined, resized, sliced
-from armc.streaming.history import StreamState
+from armc.streaming.history import Ring, StreamState, ring_pays
 from armc.streaming.rules import FrameByFrame, Recurring, Rule, Want
 from armc.streaming.timelines import Timelines
 
@@ -84,6 +85,7 @@ class Builder:
         self._work: dict[Node, _Work] = {}
         self._padded: set[Node] = set()  # on a recording: their frames before the start are read, as zeros
         self._pieces: dict[Node, list[Piece]] = {}  # what is computed, then any state, then what was gathered
+        self._rings: dict[Node, Ring] = {}
         self._started: dict[int, list[Piece]] = {}
         self._placed: set[Node] = set(graph.nodes())
 
@@ -212,10 +214,19 @@ class Builder:
 
     def _read_history(self, node: Node, axis: int, kept: range) -> Piece:
         name, initial = self._name_for(node), self._first_history(node, axis, kept)
+        read, step = sorted(frame for frame in self._asked[node] if frame in kept), self._step(node)
+        has_rows = math.prod(node.shape[:axis]) == 1 and node.is_float
+        if has_rows and ring_pays(self.tracer.target, initial.numel() // len(kept), len(kept), len(read), step):
+            self._rings[node] = Ring(self.state, name, Piece(constant(initial), axis, kept), read, step)
+            return self._rings[node].piece
         return Piece(self.state.new(f"{name}.past", initial), axis, kept)
 
     def _write_history(self, node: Node, kept: range) -> None:
         step = self._step(node)
+        if node in self._rings:
+            for write in self._rings[node].write(self._gather(node, range(kept.stop, kept.stop + step))):
+                self._attributed(write, self._reader_of(node))
+            return
         write = self._gather(node, range(kept.start + step, kept.stop + step))
         self.state.writes[self._pieces[node][1].tensor] = self._attributed(write, self._reader_of(node))
 

@@ -70,6 +70,15 @@ def test_a_call_computes_one_frame_and_reads_only_the_taps_on_a_core():
     assert [node.inputs[0].size for node in method.graph.nodes() if isinstance(node.op, Conv)] == [12, 12]
 
 
+@pytest.mark.parametrize("head", [nn.Identity, mean_over_time])
+def test_a_long_history_of_which_little_is_read_is_a_ring_on_a_core(head):
+    model = nn.Sequential(causal(256, 3, 20) if head is nn.Identity else same(256), head())
+    assert [state.name.rpartition(".")[2] for state in streamed(model, (1, 256, 48), 3, target=M55).states[:2]] == [
+        "ring",
+        "rows",
+    ]
+
+
 def test_only_the_frames_that_depend_on_the_padding_are_computed_again():
     method = streamed(nn.Sequential(same(4), same(4), mean_over_time()), (1, 4, 40), 2)
     shares = {each.module: each.share_of_window for each in method.stream.recomputed}
