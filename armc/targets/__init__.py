@@ -84,10 +84,7 @@ TARGETS = (
     *(_ethos_u(55, macs, "Ethos_U55_High_End_Embedded", "Shared_Sram") for macs in (32, 64, 128, 256)),
     *(_ethos_u(65, macs, "Ethos_U65_High_End", "Dedicated_Sram_384KB") for macs in (256, 512)),
     *(_ethos_u(85, macs, "Ethos_U85_SYS_DRAM_Mid", "Sram_Only") for macs in (128, 256, 512, 1024, 2048)),
-    *(
-        Target(name, f"CMSIS-NN, {core.family} family", None, core=core, has_int16=False)
-        for name, core in CORES.items()
-    ),
+    *(Target(name, f"Cortex-M core of the {core.family} family", None, core=core) for name, core in CORES.items()),
     Target("TOSA-1.0+INT", "TOSA, int8", "TOSABackend", has_int16=False, tosa_spec="TOSA-1.0+INT"),
     Target("TOSA-1.0+INT+int16", "TOSA, int8 and int16", "TOSABackend", tosa_spec="TOSA-1.0+INT+int16"),
     Target("TOSA-1.0+FP", "TOSA, float32", "TOSABackend", has_int=False, has_float=True, tosa_spec="TOSA-1.0+FP"),
