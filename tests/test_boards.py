@@ -113,6 +113,7 @@ def test_weights_go_to_the_next_place_with_room_and_with_none_the_gate_fails(com
     assert program.report.system.system_config == "Ethos_U55_Deep_Embedded" and program.report.system.clock_hz == 125e6
     assert program.report.main.best_setting is None, "the weights would not fit the SRAM"
     assert "no room in Near" in program.report.notes[0] and '"far"' in written(program, Path("c")).read_text()
+    assert 'section("far")' in program.header()
     program.save("m.pte")
     status, said = command("report m.pte --board own.toml --html m.html")
     assert status == 0 and "of 64.0 KiB (guessed)" in said and "Guessed for this board: the core's clock" in said
@@ -181,6 +182,8 @@ def test_cmsis_toolboxs_file_gives_the_target_and_velas_settings(tmp_path):
     options = Options(board=file)
     assert (options.target, options.core.name, options.max_sram) == ("ethos-u55-256", "cortex-m55", None)
     assert (options.vela.system_config, options.vela.memory_mode, options.vela.clock_hz) == ("Board", "Base", 160e6)
+    file.write_text(MLOPS.replace("=Base", "=Base --optimise Size"))
+    assert "also gives Vela --optimise" in Options(board=file).setup.place.notes
     file.write_text(MLOPS.partition("  npu:")[0].replace("M55", "M0+"))
     assert Options(board=file).target == "cortex-m0plus"
 

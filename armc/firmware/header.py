@@ -17,13 +17,37 @@ def c_header(data: bytes, report: Report, name: str, section: str | None = None)
     check_names(name, section)
     if is_tflite(data):
         raise UsageError("--header is for ExecuTorch's runtime, which takes no .tflite. --firmware takes either")
-    data, method, system = reader.unbundled(data), report.main, report.system
-    programs, prefix = {each.name: each for each in reader.read(data)}, name.upper().removesuffix("_PTE")
-    uses = {use.name: use.bytes for use in report.memory.uses}
+    data, prefix = reader.unbundled(data), name.upper().removesuffix("_PTE")
+    schedules = {each.name: each for each in reader.read(data)}
+    if report.board and not section:
+        section = report.board.sections.get("constants")
+    lines = [
+        "/* An ExecuTorch program, written by armc. */",
+        f"#ifndef {prefix}_PTE_H",
+        f"#define {prefix}_PTE_H",
+        "",
+        "#include <stdint.h>",
+        "",
+        *_settings(prefix, data, report),
+        "/* real = (stored - ZERO_POINT) * SCALE */",
+        *_edges(prefix, report.main, schedules[report.main.name]),
+        *_state(prefix, name, report, schedules),
+        *_methods(prefix, report, schedules),
+        "/* The NPU reads this in place, so it must be 16-byte aligned, in memory that the NPU can reach. */",
+        *_array(name, data, section),
+        "",
+        "#endif",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _settings(prefix: str, data: bytes, report: Report) -> Iterator[str]:
+    """Those of the runner's build."""
+    system, uses = report.system, {use.name: use.bytes for use in report.memory.uses}
     general = {
         "TARGET": report.target,
-        "SYSTEM_CONFIG": system and system.system_config,
-        "MEMORY_MODE": system and system.memory_mode,
+        "SYSTEM_CONFIG": system.system_config if system else None,
+        "MEMORY_MODE": system.memory_mode if system else None,
         "CORE_FAMILY": report.core_family,
         "PTE_SIZE": len(data),
         "SHA256": hashlib.sha256(data).hexdigest(),
@@ -33,37 +57,38 @@ def c_header(data: bytes, report: Report, name: str, section: str | None = None)
         "SCRATCH_SIZE": uses.get("scratch", 0),
         "FAST_SCRATCH_SIZE": uses.get("fast_scratch", 0),
     }
-    lines = ["/* An ExecuTorch program, written by armc. */", f"#ifndef {prefix}_PTE_H", f"#define {prefix}_PTE_H", ""]
-    lines += ["#include <stdint.h>", "", *_defines(prefix, general), ""]
-    lines += ["/* The least pool sizes. The arena holds the state too; the runtime's own structures come on top. */"]
-    lines += [*_defines(prefix, pools), "", "/* The kernels to link, as EXECUTORCH_SELECT_OPS_LIST takes them. */"]
-    lines += [
-        *_defines(
-            prefix, {"KERNELS": ",".join(sorted({kernel for each in report.methods for kernel in each.kernels}))}
-        ),
-        "",
-        "/* real = (stored - ZERO_POINT) * SCALE */",
-    ]
-    lines += _edges(prefix, method, programs[method.name])
+    kernels = sorted({kernel for method in report.methods for kernel in method.kernels})
+    yield from _defines(prefix, general)
+    yield "\n/* The least pool sizes. The arena holds the state too; the runtime's own structures come on top. */"
+    yield from _defines(prefix, pools)
+    yield "\n/* The kernels to link, as EXECUTORCH_SELECT_OPS_LIST takes them. */"
+    yield from _defines(prefix, {"KERNELS": ",".join(kernels)})
+    yield ""
+
+
+def _state(prefix: str, name: str, report: Report, schedules: Mapping[str, Schedule]) -> Iterator[str]:
     states: dict[str, tuple[Port, Tensor]] = {}
-    for each in report.methods:
-        for port, tensor in zip(each.state, programs[each.name].state, strict=False):
+    for method in report.methods:
+        for port, tensor in zip(method.state, schedules[method.name].state, strict=False):
             states.setdefault(port.name, (port, tensor))
-    lines += _defines(prefix, {"STATE_COUNT": len(states)})
+    yield from _defines(prefix, {"STATE_COUNT": len(states)})
     for index, (port, tensor) in enumerate(states.values()):
-        lines += _port(f"{prefix}_STATE{index}", port, tensor)
+        yield from _port(f"{prefix}_STATE{index}", port, tensor)
         if tensor.storage.data is not None:
-            lines += _array(f"{name}_state{index}_reset", bytes(tensor.storage.data), None)
-    lines.append("")
-    if len(report.methods) > 1:
-        lines += ["/* Give all the methods the same arenas, and load each of them before the first call. */"]
-        lines += [*_defines(prefix, {"METHOD_COUNT": len(report.methods)}), ""]
-        for index, each in enumerate(report.methods):
-            own = f"{prefix}_METHOD{index}"
-            lines += _defines(own, {"NAME": each.name, "ARENA_SIZES": each.arena_bytes})
-            lines += _edges(own, each, programs[each.name])
-    lines += ["/* The NPU reads this in place, so it must be 16-byte aligned, in memory that the NPU can reach. */"]
-    return "\n".join([*lines, *_array(name, data, section), "", "#endif", ""])
+            yield from _array(f"{name}_state{index}_reset", bytes(tensor.storage.data), None)
+    yield ""
+
+
+def _methods(prefix: str, report: Report, schedules: Mapping[str, Schedule]) -> Iterator[str]:
+    if len(report.methods) == 1:
+        return
+    yield "/* Give all the methods the same arenas, and load each of them before the first call. */"
+    yield from _defines(prefix, {"METHOD_COUNT": len(report.methods)})
+    yield ""
+    for index, method in enumerate(report.methods):
+        own = f"{prefix}_METHOD{index}"
+        yield from _defines(own, {"NAME": method.name, "ARENA_SIZES": method.arena_bytes})
+        yield from _edges(own, method, schedules[method.name])
 
 
 def _edges(prefix: str, method: MethodReport, program: Schedule) -> Iterator[str]:
@@ -78,7 +103,14 @@ def _edges(prefix: str, method: MethodReport, program: Schedule) -> Iterator[str
 
 def _port(prefix: str, port: Port, tensor: Tensor) -> Iterator[str]:
     yield from _defines(
-        prefix, {"NAME": port.name, "LAYOUT": port.layout, "RANK": len(port.shape), "BYTES": tensor.nbytes}
+        prefix,
+        {
+            "NAME": port.name,
+            "LAYOUT": port.layout,
+            "PIXELS": port.pixels,
+            "RANK": len(port.shape),
+            "BYTES": tensor.nbytes,
+        },
     )
     yield f"#define {prefix}_TYPE {c_type(tensor.dtype)}"
     yield from _defines(prefix, {"SHAPE": port.shape or [1], "SCALE": port.scale, "ZERO_POINT": port.zero_point})

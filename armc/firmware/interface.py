@@ -132,6 +132,8 @@ def _pointer(c: Code, name: str, facts: Facts, port: Port, tensor: Tensor, eleme
     summary = f"{literal(port.name)}: {tensor.dtype}, {words.shape(tensor.shape)}"
     if port.layout or tensor.dim_order:
         summary += ", channels last"
+    if port.pixels:
+        summary += ", as RGB565 with the low byte first" if port.pixels == "rgb565" else ", blue first"
     if streamed:
         summary += f". A call {stream_views.port_sentence(streamed)}."
     return Pointer(

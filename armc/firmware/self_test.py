@@ -8,6 +8,11 @@ import numpy as np
 
 from armc.c.code import Code
 from armc.firmware.interface import Entry, Pointer
+from armc.kernels.conversions import Dequantize, PortableDequantize
+from armc.schedule import Schedule, Tensor
+
+# A layer in float may round a value the other way than the host does, and a later layer may widen that.
+_TOLERATED_STEPS = 2
 
 
 @dataclass(frozen=True)
@@ -54,16 +59,22 @@ def self_test(c: Code, entries: Sequence[Entry], cases: Sequence[Case]) -> SelfT
         for pointer, pattern in zip(call.entry.inputs, case.patterns, strict=True):
             if pattern.size:
                 call.inputs.append((pointer, array_of(pattern)))
-        for pointer, values in zip(call.entry.outputs, case.outputs, strict=True):
+        for index, (pointer, values) in enumerate(zip(call.entry.outputs, case.outputs, strict=True)):
             if values.size:
                 array = None if c.is_exact else array_of(values)
-                call.outputs.append(Expected(pointer, zlib.crc32(values.tobytes()), array, _tolerance(values)))
+                results = [other.outputs[index] for other in cases if other.method == case.method]
+                step = _step_of(pointer.tensor, call.entry.function.method, results)
+                call.outputs.append(Expected(pointer, zlib.crc32(values.tobytes()), array, _TOLERATED_STEPS * step))
         calls.append(call)
     return SelfTest(calls, arrays, zlib.crc32(b"".join(c.constants)))
 
 
-def _tolerance(values: np.ndarray) -> float:
-    """Two steps of int8: of the codes themselves, or of the range that the values span, or that a softmax does."""
-    if values.dtype.kind != "f":
-        return 2.0
-    return float(np.float32(2 / 255 * max(float(np.ptp(values)), 1.0)))
+def _step_of(output: Tensor, method: Schedule, results: Sequence[np.ndarray]) -> float:
+    """Between two neighbouring values of an output. For one that was never quantized, as if it had 8 bits."""
+    if not output.dtype.startswith("float"):
+        return 1.0
+    for step in method.steps:
+        if isinstance(step, (Dequantize, PortableDequantize)) and step.out.storage is output.storage:
+            return 1.01 * step.scale  # the products with the scale are rounded too
+    values = np.concatenate(results)
+    return float(np.abs(values[np.isfinite(values)]).max(initial=0)) / 128

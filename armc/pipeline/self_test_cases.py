@@ -17,8 +17,8 @@ from armc import native
 from armc.core.errors import ArmcError
 from armc.firmware import project
 from armc.firmware.self_test import Case
-from armc.pte import reader
 from armc.report.model import MethodReport, Port, Report
+from armc.report.reading import schedules_in
 from armc.runtime.delegates import runner_for
 from armc.runtime.machine import load_methods
 from armc.schedule import Schedule, Tensor
@@ -53,7 +53,7 @@ def firmware_files(
 
 
 def self_test_cases(data: bytes, report: Report, note: Callable[[str], None]) -> list[Case]:
-    by_name = {method.name: method for method in reader.read(reader.unbundled(data))}
+    by_name = {method.name: method for method in schedules_in(data)}
     methods = [by_name[facts.name] for facts in report.methods]
     with native.helpers():
         trials = _run(methods, _calls(methods, report.methods))

@@ -2,11 +2,9 @@
 
 import dataclasses
 import difflib
-import itertools
 import math
 import os
 import re
-import shlex
 import tomllib
 import types
 import typing
@@ -16,11 +14,12 @@ from typing import Any
 
 from armc.core.errors import ArmcError, UsageError, did_you_mean, first_line
 from armc.targets import find_core, find_target
-from armc.targets.board import KINDS, Board
+from armc.targets.board import KINDS, Board, Place
 
 FOLDER = Path(__file__).with_name("boards")
 _MOST_BYTES = 2**20
-_WANTED = {str: "text in quotes", float: "a number that is not negative", list: "a list", dict: "a table"}
+_MLOPS_FLAGS = ("accelerator-config", "system-config", "memory-mode")
+_WANTED = {str: "text in quotes", float: "a number of 0 or more, with no quotes", list: "a list", dict: "a table"}
 
 
 def names() -> list[str]:
@@ -158,20 +157,22 @@ def _read_mlops(path: Path) -> Board:
     if npu and not target:
         target = f"{npu}-{value('npu', 'macs') or 256}"
         guessed = [] if value("npu", "macs") else ["target"]
-    target = target or core
-    if not target:
+    if not core:
         raise UsageError(
-            f"{path.name} has no `cbuild-mlops:` with a processor or an NPU. "
+            f"{path.name} has no `cbuild-mlops:` with a processor's type. "
             "CMSIS-Toolbox writes SOLUTION.cbuild-mlops.yml for a solution with an `mlops:` node."
         )
+    others = ", ".join(f"--{flag}" for flag in flags if flag not in _MLOPS_FLAGS)
+    notes = f"{path.name} also gives Vela {others}, which armc takes only from its own flags." if others else ""
     try:
         return Board(
             name=path.name.partition(".")[0],
-            target=find_target(target).name,
-            core=find_core(core).name if core else None,
+            target=find_target(target or core).name,
+            core=find_core(core).name,
             config=str(path.parent / ini) if ini else None,
             system_config=flags.get("system-config"),
             memory_mode=flags.get("memory-mode"),
+            weights=[Place(notes=notes)],
             guessed=guessed,
             path=path,
         )
@@ -180,9 +181,9 @@ def _read_mlops(path: Path) -> Board:
 
 
 def _vela_flags(options: str, path: Path) -> dict[str, str]:
-    """Each has one value, after a space or an equals sign."""
-    try:
-        words = shlex.split(options.replace("=", " "))
-    except ValueError as error:
-        raise UsageError(f"{path.name}: vela.options cannot be read: {error}") from error
-    return {flag[2:]: value for flag, value in itertools.pairwise(words) if flag.startswith("--")}
+    """A value follows its flag after a space or an equals sign."""
+    before, *parts = f" {' '.join(options.split())}".split(" --")
+    if before.strip():
+        raise UsageError(f"{path.name}: vela.options holds {before.strip()!r}, which is no flag of Vela's")
+    pairs = (part.replace("=", " ", 1).partition(" ") for part in parts)
+    return {flag: value.strip(" \"'") for flag, _, value in pairs}
