@@ -88,7 +88,8 @@ class Jumps:
         taken = {x.storage for x in (*method.inputs, *method.state, *before, *results)}
         inside = [x for each in self.steps[start:] for x in each.tensors]
         for buffer, result in results.items():
-            if (old := result.storage) not in taken and old.arena is not None:
+            old = result.storage
+            if old not in taken and old.arena is not None:
                 for tensor in (x for x in (result, *inside) if x.storage is old):
                     tensor.storage = buffer.storage
 

@@ -69,9 +69,9 @@ class Code:
         self.lines.append(line)
         self._has_declarations = True
 
-    def add(self, *lines: str) -> None:
+    def add(self, *lines: str, code_bytes: int = _STATEMENT_BYTES) -> None:
         self.lines += lines
-        self.estimated_bytes += _STATEMENT_BYTES
+        self.estimated_bytes += code_bytes
 
     def call(self, function: str, *args: object) -> None:
         self.add(*_wrapped(f"{function}(", args, ");"))

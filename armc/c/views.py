@@ -17,6 +17,7 @@ Loops = list[tuple[int, list[int]]]  # the length of each, and every view's stri
 # What GCC makes of these loops at -O2, in instructions.
 _ELEMENT, _LOOKUP, _LOOP, _LIBRARY_CALL = 2, 6, 3, 25
 _SHORTEST_GENERATED_COPY = 5  # bytes. The compiler moves fewer with a load and a store
+_LINE_BYTES = 20
 _CASTABLE = ("bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64")
 
 
@@ -160,12 +161,12 @@ def _places(c: Code, views: Sequence[View], loops: Loops) -> list[str]:
 
 def _nest(c: Code, loops: Loops, body: list[str], *, declares: bool = False) -> None:
     heads = [f"for (int32_t i{n} = 0; i{n} < {length}; i{n}++) {{" for n, (length, _) in enumerate(loops)]
+    code_bytes = _LINE_BYTES * (len(body) + len(loops))
     if declares and not heads:
         heads = ["{"]
     for head in reversed(heads):
-        c.add()
         body = [head, *(f"    {line}" for line in body), "}"]
-    c.add(*body)
+    c.add(*body, code_bytes=code_bytes)
 
 
 def _loops(views: Sequence[View]) -> Loops:

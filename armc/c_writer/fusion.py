@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from armc import codegen
 from armc.codegen import layers
 from armc.kernels.generated import Generated
 from armc.kernels.movement import Pad, Transpose
@@ -34,6 +35,8 @@ def fuse(schedule: Schedule) -> None:
             if is_overwritten or not _absorb(step, steps[source]):
                 break
             steps[source] = Folded()
+        if isinstance(step, Generated):
+            _spare_a_row_of_ones(step)
         last_write.update({tensor.storage: at for tensor in step.writes})
 
 
@@ -73,10 +76,28 @@ def _with_padding(layer: layers.Layer, pad: Pad) -> layers.Layer | None:
 def _as_sum(layer: layers.Layer, transpose: Transpose) -> layers.Layer | None:
     """linear(x.mT, ones)  ->  x.sum(-2), which is how a mean reaches ExecuTorch's kernels"""
     rank = len(transpose.order)
-    if not isinstance(layer, layers.Convolution) or transpose.order != [*range(rank - 2), rank - 1, rank - 2]:
+    if transpose.order != [*range(rank - 2), rank - 1, rank - 2]:
         return None
-    outer, count, channels = transpose.x.around(-2)
-    is_sum = layer.weights.shape == (1, 1, 1, count) and np.all(layer.weights == 1) and layer.window == layers.Window()
-    if not is_sum or layer.input_shape != (*layer.output_shape[:3], count):
+    return _sum_for(layer, *transpose.x.around(-2))
+
+
+def _spare_a_row_of_ones(step: Generated) -> None:
+    """linear(x, ones)  ->  x.sum(-1), if that saves more bytes of flash than it costs cycles"""
+    if isinstance(step.layer, layers.Convolution):
+        as_sum = _sum_for(step.layer, *Tensor("int8", step.layer.input_shape).around(-1))
+        if as_sum:
+            step.layer = min(step.layer, as_sum, key=lambda layer: _price(codegen.generate(layer, step.family)))
+
+
+def _price(kernel: codegen.Kernel) -> float:
+    return kernel.cost.cycles + sum(len(each.data) for each in kernel.arguments if isinstance(each, codegen.Constant))
+
+
+def _sum_for(layer: layers.Layer, outer: int, count: int, channels: int) -> layers.Layer | None:
+    """If the layer adds up rows of `count` values."""
+    if not isinstance(layer, layers.Convolution) or layer.weights.shape != (1, 1, 1, count):
+        return None
+    is_pointwise = layer.window == layers.Window() and layer.input_shape == (*layer.output_shape[:3], count)
+    if not is_pointwise or not np.all(layer.weights == 1):
         return None
     return layers.Sum(outer, count, channels, int(layer.bias[0]), layer.input_zero_point, layer.rescale)

@@ -126,12 +126,14 @@ def _layers(method: ir.Method, placement: Placement, schedule: Schedule, units: 
             layers[places[step.origin]].steps.append(at)
     bounds = defaultdict[int, Counter[str]](Counter)
     for region in placement.regions:
-        if region.compiled and (vela := region.compiled.vela):
+        vela = region.compiled.vela if region.compiled else None
+        if vela:
             operators = {row["id"]: int(row["ext_key"]) for row in vela.tables.get("source", [])}
             for row in vela.tables.get("perf", []):
                 value = region.tosa.operators[operators.get(row["source_id"], -1)]
                 origin = next((each for each in (value.origins if value else ()) if each in places), EDGE)
-                if (place := places.setdefault(origin, len(layers))) == len(layers):
+                place = places.setdefault(origin, len(layers))
+                if place == len(layers):
                     layers.append(Layer(origin.operator, "", "", "npu", []))
                 layer = layers[place]
                 bounds[place][bound_of(row, vela.settings) if products[place] else "elementwise"] += int(

@@ -149,13 +149,15 @@ class Table:
         return self.at + self.slots[slot] if slot < len(self.slots) and self.slots[slot] else None
 
     def _vector(self, slot: int) -> tuple[int, int]:
-        if (at := self._field(slot)) is None:
+        at = self._field(slot)
+        if at is None:
             return 0, 0
         start = self.buffer.follow(at)
         return start + 4, self.buffer.unpack("I", start)[0]
 
     def number(self, slot: int, format: str) -> Any:
-        return 0 if (at := self._field(slot)) is None else self.buffer.unpack(format, at)[0]
+        at = self._field(slot)
+        return 0 if at is None else self.buffer.unpack(format, at)[0]
 
     def numbers(self, slot: int, format: str) -> tuple[Any, ...]:
         return self.buffer.unpack(format, *self._vector(slot))
@@ -164,14 +166,17 @@ class Table:
         return self.buffer.span(*self._vector(slot))
 
     def text(self, slot: int) -> str:
-        self.buffer.spend(len(blob := self.blob(slot)))
+        blob = self.blob(slot)
+        self.buffer.spend(len(blob))
         return bytes(blob).decode(errors="replace")
 
     def optional(self, slot: int) -> "Table | None":
-        return None if (at := self._field(slot)) is None else Table(self.buffer, self.buffer.follow(at))
+        at = self._field(slot)
+        return None if at is None else Table(self.buffer, self.buffer.follow(at))
 
     def table(self, slot: int) -> "Table":
-        if (table := self.optional(slot)) is None:
+        table = self.optional(slot)
+        if table is None:
             raise Damaged("a table that it needs is missing")
         return table
 

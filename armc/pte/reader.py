@@ -107,13 +107,15 @@ class _Program:
         self.mutable = [self.pieces(each) for each in root.tables(6)]
 
     def pieces(self, table: Table | None) -> list[memoryview]:
-        if not table or not (offsets := table.numbers(1, "Q")) or not self.segments:
+        offsets = table.numbers(1, "Q") if table else ()
+        if not table or not offsets or not self.segments:
             return []
         segment = _at(self.segments, table.number(0, "I"), "segment")
         return [segment[offset:] for offset in offsets]
 
     def methods(self) -> list[Schedule]:
-        if not (plans := self.root.tables(1)):
+        plans = self.root.tables(1)
+        if not plans:
             raise Damaged("it has no method")
         return [self.method(plan) for plan in plans]
 

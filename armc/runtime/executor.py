@@ -68,7 +68,7 @@ class Executor:
                 self._entered[at] += 1
                 if iterations > MAX_TRIPS:
                     raise ArmcError(
-                        f"a loop in {self.method.name} has not ended after {MAX_TRIPS:,} trips. "
+                        f"a loop in {self.method.name} has not ended after {MAX_TRIPS:,} iterations. "
                         "Rounding can keep a condition true for ever: bound the loop with a counter too."
                     )
             elif isinstance(step, DelegateCall):
