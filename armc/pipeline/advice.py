@@ -7,6 +7,7 @@ from dataclasses import replace
 from armc.core.errors import ArmcError
 from armc.options import Options
 from armc.report import words
+from armc.report.gates import Gates
 from armc.report.model import Advice, LayerError, MethodReport, OutputAccuracy, Report
 
 _NOISE_SHARE, _MAX_LAYERS = 0.9, 6  # of the noise, that the layers of one remedy should add between them
@@ -14,11 +15,14 @@ _MIN_GAIN_DB = 3
 _COMMON_ROWS = 0.7
 
 
+CompileWith = Callable[[Options, Gates], Report]  # gives a verified report, with the gates applied
+
+
 def try_remedies(report: Report, options: Options, compile_with: Callable[[Options], Report]) -> list[list[Advice]]:
     """For each method: the remedies that help, the best first, and then those that do not."""
     tried: list[list[Advice]] = [[] for _ in report.methods]
     is_mended = report.is_sound
-    for flags, changed in _remedies(report.main.layer_errors, options):
+    for flags, changed in remedies(report.main.layer_errors, options):
         if is_mended and changed.cpu_layer != options.cpu_layer and any(tried):
             break  # the CPU is the last resort
         try:
@@ -27,12 +31,15 @@ def try_remedies(report: Report, options: Options, compile_with: Callable[[Optio
             continue
         is_mended |= trial.is_sound
         for found, old, new in zip(tried, report.methods, trial.methods, strict=True):
-            found += filter(None, [_outcome(flags, old, new)])
+            outcome = _outcome(flags, old, new)
+            if outcome:
+                found.append(outcome)
     return [sorted(found, key=lambda each: (not each.helps, -each.snr_db)) for found in tried]
 
 
 def _outcome(flags: str, old: MethodReport, new: MethodReport) -> Advice | None:
-    if not (before := old.accuracy) or not (after := new.accuracy) or before.snr_db is None or after.snr_db is None:
+    before, after = old.accuracy, new.accuracy
+    if not before or not after or before.snr_db is None or after.snr_db is None:
         return None
     gains = after.snr_db > before.snr_db + _MIN_GAIN_DB
     return Advice(
@@ -47,7 +54,7 @@ def _outcome(flags: str, old: MethodReport, new: MethodReport) -> Advice | None:
     )
 
 
-def _remedies(errors: Sequence[LayerError], options: Options) -> Iterator[tuple[str, Options]]:
+def remedies(errors: Sequence[LayerError], options: Options) -> Iterator[tuple[str, Options]]:
     """Widening one layer often only uncovers the next, so the worst few are tried together too."""
     if options.resolved_target.has_int16 and not options.int16:
         yield "--int16", replace(options, int16=True)
@@ -71,7 +78,7 @@ def _flags(flag: str, names: Sequence[str]) -> str:
 def _outputs(report: Report) -> Iterator[tuple[str, MethodReport, OutputAccuracy]]:
     for method in report.methods:
         for output in method.accuracy.outputs if method.accuracy else ():
-            yield f"{method.name}: " * (len(report.methods) > 1) + output.name, method, output
+            yield f"{method.name}: {output.name}" if len(report.methods) > 1 else output.name, method, output
 
 
 def poor_outputs(report: Report, options: Options) -> Iterator[str]:
@@ -98,12 +105,13 @@ def faulty_parts(report: Report, options: Options) -> Iterator[str]:
 
 
 def _remedy(method: MethodReport, options: Options) -> str:
-    more = " --explain-error finds the layers at fault, and tries flags for them." * (not options.explain_error)
     if options.minimize or options.plan:
-        return "A higher floor for --minimize trades less."
+        return "With a higher limit on accuracy, --minimize trades less."
+    more = "" if options.explain_error else " --explain-error finds the layers at fault, and tries flags for them."
     if not method.advice:
         return f"Do the calibration samples cover these?{more}"
-    if (best := method.advice[0]).helps:
-        return f"{best.flags} gives {words.outcome(best, method)}.{more}"
-    others = ", nor do the other flags that were tried" * (len(method.advice) > 1)
+    best = method.advice[0]
+    if best.helps:
+        return f"{best.flags} gives {words.outcome(best, method)}."
+    others = ", nor do the other flags that were tried" if len(method.advice) > 1 else ""
     return f"{best.flags} does not mend it{others}. Do the calibration samples cover these?{more}"

@@ -1,9 +1,9 @@
 """Chooses how a prepared model is quantized and built."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from armc.backends.builds import Build
+from armc.core.errors import ArmcError
 from armc.core.words import plural
 from armc.data.samples import Samples
 from armc.frontend import grids
@@ -19,16 +19,20 @@ from armc.pipeline.traded import widened
 from armc.quantization.calibration import Calibration
 from armc.quantization.planning import Plan, float_plan
 from armc.quantization.wild_samples import WildSamples
+from armc.report.accuracy import POOR_DB
 from armc.report.gates import Gates
 from armc.report.model import Gate, LayerError, Report
 from armc.report.trades import Search, Traded, Widened
+from armc.search import worth
 from armc.search.building import Builder
 from armc.search.precision import Precision
 from armc.search.recipe import Recipe
+from armc.search.steering import BUDGET_FLAGS, Steering
+from armc.search.trials import GatesOf as GatesOf
+from armc.search.trials import Trial
 
 _MOST_NAMED = 8
-
-GatesOf = Callable[[Report], list[Gate]]
+_MOST_GAIN_OF_TRADES = 5  # times less of any cost. A budget beyond that is not searched for.
 
 
 @dataclass
@@ -39,6 +43,8 @@ class Chosen:
     layer_errors: list[LayerError] = field(default_factory=list)
     widened: Widened | None = None
     unfitted: Samples | None = None  # if the weights were fitted: the calibration samples that were kept back
+    is_steered: bool = False  # a limit made it another build than the default
+    possible_savings: dict[str, int] = field(default_factory=dict)  # for each missed budget, in the least sound build
     traded: Traded | None = None
     search: Search | None = None
     plan_file: str | None = None
@@ -52,26 +58,75 @@ def choose(prepared: Prepared, options: Options, gates: Gates, gates_of: GatesOf
         return _built(plan, Recipe(), builder, prepared, journal)
     if options.minimize or options.plan:
         return _searched(prepared, builder, gates, gates_of, journal)
-    return _measured(prepared, builder, journal)
+    return _measured(prepared, builder, gates, gates_of, journal)
 
 
-def _measured(prepared: Prepared, builder: Builder, journal: Journal) -> Chosen:
+def _measured(prepared: Prepared, builder: Builder, gates: Gates, gates_of: GatesOf, journal: Journal) -> Chosen:
     options = builder.options
     with journal.stage("quantize"):
         precision = Precision(prepared.module, prepared.samples.calibration, builder)
-        # A model that came quantized was trained or tuned for its scales.
-        best = precision.plain if prepared.source.is_quantized else precision.best()
+        steering = Steering(precision, prepared.source.model, gates, gates_of)
+        default = best = precision.plain
+        missed, cheapest = [], []
+        if not prepared.source.is_quantized:  # or it was trained or tuned for the scales that it came with
+            default = precision.best()
+            best = steering.accurate_enough(default)
+            fitting = steering.within_budgets(best)
+            cheapest = steering.missed_budgets(fitting)
+            if cheapest:
+                missed = steering.missed_budgets(best)
+            else:
+                best = fitting
         if precision.left_out:
             journal.warnings.append(_left_out(precision.left_out, prepared))
+    if cheapest:
+        with journal.stage("search"):
+            searching, trial = _traded_for_budgets(prepared, precision, cheapest, gates, gates_of)
+        if searching and trial and not trial.missed:
+            chosen = _from_search(prepared, searching, journal)
+            chosen.unfitted, chosen.plan_file = searching.judged_on, None
+            return chosen
+        cheapest += trial.missed if trial else []
+    with journal.stage("quantize"):
         journal.warnings += _range_warnings(prepared, best.calibration, best.plan, options)
     errors = _layer_errors(prepared, best.calibration, best.plan, options, journal)
-    chosen = _built(best.plan, best.recipe, builder, prepared, journal)
-    chosen.layer_errors = errors
+    chosen = _built(best.plan, best.recipe, builder, prepared, journal, best.built if best.is_built else None)
+    chosen.layer_errors, chosen.is_steered = errors, best is not default
+    chosen.possible_savings = _savings(missed, cheapest)
     if best is not precision.plain:
         chosen.widened = widened(precision.plain, best)
     if best.recipe.fitted and precision.halves:
         chosen.unfitted = precision.halves.judged
     return chosen
+
+
+def _traded_for_budgets(
+    prepared: Prepared, precision: Precision, missed: list[Gate], gates: Gates, gates_of: GatesOf
+) -> tuple[Searching, Trial] | tuple[None, None]:
+    """The search of --minimize, as far as the budgets need it. None if it cannot run, or finds nothing sound."""
+    is_in_reach = all((gate.value or 0) <= _MOST_GAIN_OF_TRADES * (gate.limit or 0) for gate in missed)
+    if not (is_in_reach and precision.options.verify and precision.halves):
+        return None, None
+    limits = gates if gates.has_floor else replace(gates, min_snr=POOR_DB)
+
+    def budgets_of(report: Report) -> list[Gate]:
+        return [gate for gate in gates_of(report) if gate.flag in BUDGET_FLAGS]
+
+    try:
+        searching = Searching(prepared.module, precision.samples, precision.builder)
+        trial = searching.meet_budgets(prepared.source.model, limits, budgets_of)
+    except ArmcError:  # the samples cannot judge a trade
+        return None, None
+    is_sound = gates.has_floor or precision.meter.total(searching.planner(trial.recipe)).mean < worth.POOR
+    return (searching, trial) if trial.verdict.holds and is_sound else (None, None)
+
+
+def _savings(missed: list[Gate], cheaper: list[Gate]) -> dict[str, int]:
+    savings = {}
+    for gate in missed:
+        least = min((other.value or 0 for other in cheaper if other.flag == gate.flag), default=gate.value or 0)
+        savings[gate.flag] = round(max((gate.value or 0) - least, 0))
+    return savings
 
 
 def _left_out(wild: WildSamples, prepared: Prepared) -> str:
@@ -91,6 +146,11 @@ def _searched(prepared: Prepared, builder: Builder, gates: Gates, gates_of: Gate
         searching = Searching(prepared.module, prepared.samples.calibration, builder)
         if options.minimize:
             searching.minimize(options.minimize, prepared.source.model, gates, gates_of)
+    return _from_search(prepared, searching, journal)
+
+
+def _from_search(prepared: Prepared, searching: Searching, journal: Journal) -> Chosen:
+    builder, options = searching.builder, searching.options
     calibration = searching.planner.calibration
     with journal.stage("quantize"):
         journal.warnings += _range_warnings(prepared, calibration, searching.planner.untraded, options)
@@ -104,13 +164,17 @@ def _searched(prepared: Prepared, builder: Builder, gates: Gates, gates_of: Gate
     return chosen
 
 
-def _built(plan: Plan, recipe: Recipe, builder: Builder, prepared: Prepared, journal: Journal) -> Chosen:
+def _built(
+    plan: Plan, recipe: Recipe, builder: Builder, prepared: Prepared, journal: Journal, trial: Build | None = None
+) -> Chosen:
+    """`trial` is the same build, not yet checked."""
     with journal.stage("lower"):
-        module = builder.applied(plan, recipe)
+        module = trial.module if trial else builder.applied(plan, recipe)
         if prepared.quantized:
             grids.check_grids(module)
             journal.keep_graph("quantize", module.as_text)
-        built, is_least_sram = builder(module, recipe)
+        fastest = trial if trial and trial.passes_check() else builder.fastest(module, recipe)
+        built, is_least_sram = builder.within_sram(fastest, recipe, checked=True)
         journal.keep_graph("place", lambda: module.as_text(built.refusals))
         journal.keep_delegates(built)
     return Chosen(module, built, is_least_sram)

@@ -1,7 +1,7 @@
 """--minimize and --plan: which samples fit and which judge, the search or the file, and what the report is told."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -18,7 +18,7 @@ from armc.pte import reader, writer
 from armc.quantization.planning import Plan
 from armc.quantization.simulator import Outputs, Simulator
 from armc.report.gates import Gates
-from armc.report.model import Gate, Report
+from armc.report.model import Report
 from armc.report.trades import UNITS, Figures, Search, Traded, TriedBuild
 from armc.search import recipe as recipes
 from armc.search.accuracy_limits import AccuracyLimits, Verdict
@@ -27,7 +27,7 @@ from armc.search.fitting_set import halves
 from armc.search.minimize import Minimizer
 from armc.search.planner import Planner
 from armc.search.recipe import Recipe
-from armc.search.trials import Trials, figures_of, measure
+from armc.search.trials import GatesOf, Trial, Trials, figures_of, measure
 
 _MOST_JUDGED, _MOST_ATTEMPTS = 1024, 4
 
@@ -42,7 +42,8 @@ class Searching:
         self._untraded: tuple[Report, Figures] | None = None
         if self.options.plan:  # first, since another model's plan is refused at once
             self.recipe = recipes.read(Path(self.options.plan), module, self.options.resolved_target.name)
-        self.planner = Planner(module, self.fitted_on, self.options, parts.unjudged)
+        groups = self.recipe.groups if self.options.plan else None
+        self.planner = Planner(module, self.fitted_on, self.options, parts.unjudged, groups)
         self.planner.check(self.recipe, self.options.plan)
 
     def traded(self, built: Build) -> Traded:
@@ -56,25 +57,18 @@ class Searching:
 
     @property
     def plan_file(self) -> str:
-        return recipes.as_text(self.recipe, self.module, self.options.resolved_target.name)
+        recipe = replace(self.recipe, groups=self.planner.groups)
+        return recipes.as_text(recipe, self.module, self.options.resolved_target.name)
 
-    def minimize(self, figure: str, model: Model, gates: Gates, gates_of: Callable[[Report], list[Gate]]) -> None:
-        limits = [AccuracyLimits(gates, model, self.module, self.judged_on)]
-        if self.module.states:  # a few sequences may all be easy ones, so those that were fitted on can object too
-            limits.append(AccuracyLimits(gates, model, self.module, self._few_enough(self.fitted_on)))
-
-        def simulated(plan: Plan, judge: AccuracyLimits) -> Outputs:
-            return judge.batches.run(plan.module, Simulator(plan, self.options.resolved_target))
-
-        def verdict_on(plan: Plan) -> Verdict:
-            return min((judge(simulated(plan, judge)) for judge in limits), key=lambda each: each.slack_db)
-
-        trials = Trials(self.planner, self.builder, verdict_on, gates_of, self._show)
+    def minimize(self, figure: str, model: Model, gates: Gates, gates_of: GatesOf) -> None:
+        limits = self._limits(model, gates)
+        trials = self._trials(limits, gates_of)
         for attempt in range(_MOST_ATTEMPTS):
             minimizer = Minimizer(trials, figure, may_use_cpu=not gates.require_full_delegation, is_brief=attempt > 0)
-            if not (chosen := minimizer.run()).verdict.holds or attempt == _MOST_ATTEMPTS - 1:
+            chosen = minimizer.run()
+            if not chosen.verdict.holds or attempt == _MOST_ATTEMPTS - 1:
                 break
-            outputs = self._as_executed(chosen.recipe, simulated(self.planner(chosen.recipe), limits[0]))
+            outputs = self._as_executed(chosen.recipe, self._simulated(self.planner(chosen.recipe), limits[0]))
             verdict = limits[0](outputs, is_trial=False)
             if verdict.holds:
                 break
@@ -88,9 +82,33 @@ class Searching:
         self.summary = Search(figure, len(self.fitted_on), len(self.judged_on), tried, shortfalls)
         if not chosen.verdict.holds:
             model.remarks.warn(
-                f"--minimize found no build that is sure to keep the floor, going by {len(self.judged_on)} samples. "
-                "This is the most accurate one: lower the floor, or give more calibration samples."
+                f"--minimize found no build that is sure to keep the limits on accuracy, going by "
+                f"{len(self.judged_on)} samples. This is the most accurate one: lower the limits, or give more "
+                "calibration samples."
             )
+
+    def meet_budgets(self, model: Model, gates: Gates, gates_of: GatesOf) -> Trial:
+        """Trades no more than the budgets need. `gates` must have a limit on accuracy."""
+        trials = self._trials(self._limits(model, gates), gates_of)
+        minimizer = Minimizer(trials, "flash", may_use_cpu=False)
+        chosen = minimizer.most_accurate_within_budgets()
+        self.recipe, self._untraded = chosen.recipe, (minimizer.untraded.report, minimizer.untraded.figures)
+        return chosen
+
+    def _limits(self, model: Model, gates: Gates) -> list[AccuracyLimits]:
+        limits = [AccuracyLimits(gates, model, self.module, self.judged_on)]
+        if self.module.states:  # a few sequences may all be easy ones, so those that were fitted on can object too
+            limits.append(AccuracyLimits(gates, model, self.module, self._few_enough(self.fitted_on)))
+        return limits
+
+    def _trials(self, limits: list[AccuracyLimits], gates_of: GatesOf) -> Trials:
+        def verdict_on(plan: Plan) -> Verdict:
+            return min((judge(self._simulated(plan, judge)) for judge in limits), key=lambda each: each.slack_db)
+
+        return Trials(self.planner, self.builder, verdict_on, gates_of, self._show)
+
+    def _simulated(self, plan: Plan, judge: AccuracyLimits) -> Outputs:
+        return judge.batches.run(plan.module, Simulator(plan, self.options.resolved_target))
 
     def _few_enough(self, samples: Samples) -> Samples:
         has_state = bool(self.module.states)
@@ -109,6 +127,9 @@ class Searching:
         return simulated | {key: torch.cat([x, simulated[key][len(x) :]]) for key, x in real.items()}
 
     def _show(self, number: int, verdict: Verdict, figures: Figures | None) -> None:
-        accuracy = str(verdict) + ", under the floor and its margin" * (not verdict.holds)
-        cost = figures and (figure := self.options.minimize) and f"{figures.of(figure):,} {UNITS[figure]}"
-        self.options.trial(f"build {number}: {cost} at {accuracy}" if cost else f"trial {number}: {accuracy}")
+        accuracy = str(verdict) if verdict.holds else f"{verdict}, under the limit and its margin"
+        if figures is None:
+            self.options.trial(f"trial {number}: {accuracy}")
+        else:
+            figure = self.options.minimize or "flash"
+            self.options.trial(f"build {number}: {figures.of(figure):,} {UNITS[figure]} at {accuracy}")

@@ -22,10 +22,14 @@ def traded(recipe: Recipe, before: Build, after: Build, figures: tuple[Figures, 
     old, new = ({node.name: node for node in plan.tensors} for plan, _ in (before, after))
     cycles, rows = [_cycles(report) for _, report in (before, after)], dict[str, LayerTrade]()
     for name, node in new.items():
-        changes = ["2:4 sparse"] * (name in recipe.layers and recipe.layers[name].sparse)
-        changes += ["on the CPU"] * (name in recipe.cpu)
+        changes = []
+        if name in recipe.layers and recipe.layers[name].sparse:
+            changes.append("2:4 sparse")
         was, now = before[0].tensors[old[name]].qparams.dtype, after[0].tensors[node].qparams.dtype
-        changes += [now] * (was != now and not node.is_constant and not node.op.is_view and name not in recipe.cpu)
+        if name in recipe.cpu:
+            changes.append("on the CPU")
+        elif was != now and not node.is_constant and not node.op.is_view:
+            changes.append(now)
         layers = [plan.layers[x] for (plan, _), x in ((before, old[name]), (after, node)) if x in plan.layers]
         is_smaller = bool(layers) and (name in recipe.layers or layers[0].weight.shape != layers[1].weight.shape)
         if changes or is_smaller:
@@ -37,10 +41,13 @@ def traded(recipe: Recipe, before: Build, after: Build, figures: tuple[Figures, 
                 bits = list(map(_bits, layers))
                 row.channels, row.weight_bits = [len(x.weight) for x in layers], [round(each, 1) for each in bits]
                 row.weight_bytes = [round(n * x.weight.numel() / 8) for n, x in zip(bits, layers, strict=True)]
-    schedule = ["plain forms"] * recipe.plain_forms
+    schedule = []
+    if recipe.plain_forms:
+        schedule.append("layers in their plain forms, which take less flash")
     if recipe.bands:
-        schedule.append(f"the layers up to {_place(new[recipe.bands.until])} in {recipe.bands.count} bands")
-    schedule += ["the schedule with the least SRAM"] * (recipe.sram_limit == 0)
+        schedule.append(f"the layers up to {_place(new[recipe.bands.until])} in {recipe.bands.count} tiles of rows")
+    if recipe.sram_limit == 0:
+        schedule.append("the schedule with the least SRAM")
     return Traded(*figures, list(rows.values()), schedule)
 
 

@@ -25,7 +25,8 @@ from armc.targets import Target
 
 # The calls that judge: as many as have this many values in all their tensors, within these limits.
 _VALUES, _FEWEST_CALLS, _MOST_CALLS = 2**26, 12, 256
-_VALUES_OF_A_CHUNK = 2**23  # which the backward pass keeps
+# The backward pass keeps a chunk's values. It is larger where many small operators would take Python's time.
+_VALUES_OF_A_CHUNK, _LEAST_VALUES_OF_AN_OPERATOR = 2**23, 2**13
 # With state, calls run in stretches side by side. Each step of a stretch takes Python's time for every operator.
 _OPERATOR_CALLS, _SHORTEST_STRETCH, _LONGEST_STRETCH = 4000, 4, 32
 _STANDARD_ERRORS = 3
@@ -229,7 +230,8 @@ def _chunks(module: Module, samples: Samples) -> list[Batches]:
     else:
         samples = sampling.spread(samples, calls, has_state=False)
         length, stretches, states = 1, [range(at, at + 1) for at in range(len(samples))], []
-    size = max(_VALUES_OF_A_CHUNK // (values * length), 1)
+    chunk_values = max(_VALUES_OF_A_CHUNK, _LEAST_VALUES_OF_AN_OPERATOR * len(nodes))
+    size = max(chunk_values // (values * length), 1)
     chunks = []
     for first in range(0, len(stretches), size):
         own = stretches[first : first + size]

@@ -4,6 +4,7 @@ It rounds weights and tensors as the plan says. It leaves out the last bit of a 
 int16 table, and the roundings inside one operator's form.
 """
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
@@ -17,6 +18,7 @@ from armc.data.samples import Sample
 from armc.ir.graph import Node, Op, Scaling, Step
 from armc.ir.module import Method, Module
 from armc.ir.walk import walk
+from armc.ops.convolution import Linear
 from armc.ops.prequantized import fake_quantize
 from armc.quantization.planning import Plan
 from armc.targets import Target
@@ -96,16 +98,22 @@ def in_float(node: Node, operands: Sequence[Tensor], op: Op | None = None) -> Te
     """One node on a batch, with `op` in the place of its own."""
     if not node.inputs:
         return operands[0]
-    function: Callable[..., Tensor] = (op or node.op).evaluate
+    op = op or node.op
+    function: Callable[..., Tensor] = op.evaluate
     axes = tuple(None if x.is_constant else 0 for x in node.inputs)
     if 0 not in axes:  # such as a constant that is written to a state
         return function(*operands)[None]
-    try:
-        return torch.vmap(function, axes)(*operands)
-    except RuntimeError:  # an operator that reads its operands' values, such as a portable kernel's
-        count = len(operands[axes.index(0)])
-        rows = ([x if axis is None else x[row] for x, axis in zip(operands, axes, strict=True)] for row in range(count))
-        return torch.stack([function(*row) for row in rows])
+    if isinstance(op, Linear) or (op.pointwise and all(x.rank == node.rank for x in node.inputs)):
+        return function(*operands)  # these take a further axis in front as they are, which is quicker than vmap
+    count = len(operands[axes.index(0)])
+    if count > 1:
+        # An operator that reads its operands' values, such as a portable kernel's, raises this.
+        with contextlib.suppress(RuntimeError):
+            return torch.vmap(function, axes)(*operands)
+    results = []
+    for row in range(count):
+        results.append(function(*(x if axis is None else x[row] for x, axis in zip(operands, axes, strict=True))))
+    return torch.stack(results) if count > 1 else results[0][None]
 
 
 class Simulator:

@@ -36,9 +36,10 @@ class Builder:
 
     def __call__(self, module: Module, recipe: Recipe, *, checked: bool = True) -> tuple[Build, bool]:
         """And whether the limit on SRAM is out of reach. A build that is not `checked` serves for its costs alone."""
-        options = self.options
-        built = self.fastest(module, recipe, checked=checked)
-        limits = [parse_size(each) for each in (options.max_sram, recipe.sram_limit) if each is not None]
+        return self.within_sram(self.fastest(module, recipe, checked=checked), recipe, checked=checked)
+
+    def within_sram(self, built: Build, recipe: Recipe, *, checked: bool) -> tuple[Build, bool]:
+        limits = [parse_size(each) for each in (self.options.max_sram, recipe.sram_limit) if each is not None]
         if not limits or not built.vela:
             return built, False
         return self._within(built, min(limits), may_tile=not recipe.bands, checked=checked)

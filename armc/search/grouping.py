@@ -4,19 +4,28 @@ from armc.options import Options
 from armc.quantization import channel_groups
 from armc.quantization.calibration import Calibration
 from armc.quantization.noise import Shares
+from armc.quantization.planning import Plan
 from armc.search import estimates, worth
-from armc.targets.cost import Cost
+from armc.search.widening import estimated_cost, likeliest, rungs_of, widenings
 
 # What each further group adds, as measured with Vela: a share of the chain's cycles, and a table.
 _SLOWDOWN, _CYCLES, _FLASH = 0.04, 600, 600
+_FEWEST_SAMPLES = 8  # that can show each channel's range
 
 
 def worthwhile_groups(
-    calibration: Calibration, shares: Shares, worth_of_noise: float, plain: Cost, options: Options
+    calibration: Calibration, plan: Plan, shares: Shares, sample_count: int, options: Options
 ) -> dict[str, list[int]]:
-    """The cuts for `channel_groups.in_groups`. `worth_of_noise` is the price that removing a noise of 1 may have."""
+    """The cuts for `channel_groups.in_groups`."""
+    chains = channel_groups.find_chains(calibration.module)
+    if not chains or sample_count < _FEWEST_SAMPLES:
+        return {}
+    # Groups must be as good a bargain as the last tensor that would get 16 bits without them.
+    rungs = rungs_of(widenings(calibration, plan, shares, options), shares)
+    worth_of_noise = worth.worth_of_less_noise(rungs[likeliest(rungs)].noise)
+    plain = estimated_cost(plan, options)
     chosen = {}
-    for chain in channel_groups.find_chains(calibration.module):
+    for chain in chains:
         ranges = channel_groups.ranges_of(chain, calibration)
         if ranges is None or any(step.name not in shares.tensors for step in chain.steps[:2]):
             continue

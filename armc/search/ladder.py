@@ -1,7 +1,6 @@
 """Builds of one model, from the cheapest to the most accurate. Each is simulated and priced when it is needed."""
 
 import functools
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -16,22 +15,22 @@ from armc.search import estimates, worth
 from armc.search.building import Builder
 from armc.search.grouping import worthwhile_groups
 from armc.search.recipe import Recipe
-from armc.search.rounding import REMAINING_NOISE, CompensatedRounding
-from armc.search.widening import Widening, estimated_cost, widenings
+from armc.search.rounding import CompensatedRounding, brief_aims
+from armc.search.widening import estimated_cost, rungs_of, widenings
 from armc.targets.cost import Cost
 
-_FIRST_PRICE, _STEP = 0.005, 1.6  # of the first rung, and from each to the next
 _SCRATCH_GOAL = 1.02  # times the plain build's. Vela then runs wider tensors a few rows at a time, where it can.
-_FEWEST_SAMPLES = 8  # that can show each channel's range, and how a layer's inputs go together
+_FEWEST_SAMPLES = 8  # that can show how a layer's inputs go together
 
 
-@dataclass
+@dataclass(eq=False)
 class Candidate:
     calibration: Calibration
     plan: Plan
     recipe: Recipe
     builder: Builder = field(repr=False)
     measure: Callable[[Plan], Noise] = field(repr=False)
+    rung: int = -1  # the plain plan lies below the ladder
 
     @functools.cached_property
     def measured(self) -> Noise:
@@ -45,6 +44,10 @@ class Candidate:
     def built(self) -> Build:
         """For its costs alone, and whatever the limit on SRAM."""
         return self.builder.fastest(self.builder.applied(self.plan, self.recipe), self.recipe, checked=False)
+
+    @property
+    def is_built(self) -> bool:
+        return "built" in vars(self)
 
     @functools.cached_property
     def cost(self) -> Cost:
@@ -63,47 +66,34 @@ class Candidate:
         return Cost(round(cycles), round(estimates.Memory(self.plan).first_peak), 0)
 
 
-@dataclass(frozen=True)
-class Rung:
-    count: int  # of the widenings that it takes
-    noise: float  # as the gradients foresee it
-    price: float
-
-
 class Ladder:
     """Its first rung has compensated rounding and the groups of channels that pay. Each further one widens more."""
 
-    def __init__(self, plain: Candidate, meter: NoiseMeter, samples: Samples, *, may_group: bool) -> None:
+    def __init__(self, plain: Candidate, meter: NoiseMeter, samples: Samples) -> None:
         self.plain, self.samples, self.options = plain, samples, plain.builder.options
         self.calibration, self.narrow = plain.calibration, plain.plan
-        self.groups: dict[str, list[int]] = {}
-        self._candidates: dict[int, Candidate] = {}
         self.estimate = estimated_cost(plain.plan, self.options)
-        self._rank(meter)
-        if may_group and len(samples) >= _FEWEST_SAMPLES:
-            worth_of_noise = worth.worth_of_less_noise(self.rungs[self.likeliest()].noise)
-            self.groups = worthwhile_groups(self.calibration, self.shares, worth_of_noise, self.estimate, self.options)
+        self._candidates: dict[int, Candidate] = {}
+        shares = meter.shares(self.narrow)
+        self.groups = {}
+        if plain.measured.most >= worth.SOUND:
+            self.groups = worthwhile_groups(self.calibration, self.narrow, shares, len(samples), self.options)
         if self.groups:
             self.calibration = in_groups(self.calibration, self.groups, samples)
             self.narrow = plan(self.calibration, self.options)
-            self._rank(meter)
-
-    def _rank(self, meter: NoiseMeter) -> None:
-        self.shares = meter.shares(self.narrow)
-        self.widenings = widenings(self.calibration, self.narrow, self.shares, self.options)
-        self.rungs = _rungs(self.widenings, self.shares.of_tensors + REMAINING_NOISE * self.shares.of_weights)
+            shares = meter.shares(self.narrow)
+        self.widenings = widenings(self.calibration, self.narrow, shares, self.options)
+        self.rungs = rungs_of(self.widenings, shares)
 
     @functools.cached_property
     def _rounding(self) -> CompensatedRounding | None:
-        return CompensatedRounding(self.narrow, self.samples) if len(self.samples) >= _FEWEST_SAMPLES else None
+        if len(self.samples) < _FEWEST_SAMPLES:
+            return None
+        aims, _ = brief_aims(self.narrow, self.samples)
+        return CompensatedRounding(aims)
 
     def __len__(self) -> int:
         return len(self.rungs)
-
-    def likeliest(self, highest_price: float = float("inf")) -> int:
-        """The number of the rung that the estimates favour."""
-        allowed = [number for number, rung in enumerate(self.rungs) if rung.price <= highest_price]
-        return min(allowed, key=lambda number: worth.harm(self.rungs[number].noise) + self.rungs[number].price)
 
     def __getitem__(self, number: int) -> Candidate:
         if number not in self._candidates:
@@ -116,17 +106,7 @@ class Ladder:
             recipe = Recipe(int16=names, groups=self.groups, compensated=bool(self._rounding))
             if self.options.vela:
                 recipe.scratch_goal = round(self.plain.cost.scratch * _SCRATCH_GOAL)
-            self._candidates[number] = replace(self.plain, calibration=self.calibration, plan=planned, recipe=recipe)
+            self._candidates[number] = replace(
+                self.plain, calibration=self.calibration, plan=planned, recipe=recipe, rung=number
+            )
         return self._candidates[number]
-
-
-def _rungs(ranked: list[Widening], noise: float) -> list[Rung]:
-    """A rung ends where the next widening would take its price past the next step."""
-    rungs, limit = [Rung(0, noise, 0.0)], _FIRST_PRICE
-    prices = list(itertools.accumulate(each.price for each in ranked))
-    for count, (widening, price) in enumerate(zip(ranked, prices, strict=True), start=1):
-        noise -= widening.noise
-        if count == len(ranked) or prices[count] > limit:
-            rungs.append(Rung(count, noise, price))
-            limit = max(limit, price) * _STEP
-    return rungs

@@ -1,4 +1,4 @@
-"""The search of --minimize: up to the floor if int8 misses it, and then down as far as the floor allows."""
+"""The search of --minimize: up to the limits on accuracy if int8 misses them, and then down as far as they allow."""
 
 import math
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from dataclasses import replace
 from armc.options import parse_size
 from armc.report import words
 from armc.search import bands
-from armc.search.reaching import reach_floor
+from armc.search.reaching import reach_limits, with_fewer_bits
 from armc.search.recipe import Recipe
 from armc.search.savings import Savings
 from armc.search.trades import Trades
@@ -16,7 +16,7 @@ from armc.search.trials import BUDGETS, Trial, Trials
 _NEAR_DB = 0.35  # above the floor
 _MOST_STEPS = 6
 _LONGEST_STEP = 8.0  # as a factor on the noise
-_STEP_BEYOND, _MISSES_BEYOND, _MOST_BEYOND = 1.5, 3, 8
+_RANGE_OF_NOISE, _BISECTIONS = 256, 4
 _CAUTIONS = (1.0, 4.0, 0.25, math.inf)
 _PRODUCTS_OF_A_LARGE_FIT = 5e10
 _BUDGET_WEIGHTS = (1.0, 8.0)
@@ -29,9 +29,13 @@ class Minimizer:
         self.trials, self.figure, self.trades = trials, figure, Trades(trials.planner)
         self.options, self.module = trials.planner.options, trials.planner.module
         self.untraded = trials.build(Recipe())
-        found = reach_floor(trials.planner, trials.judge, self._savings({figure: 1}), may_use_cpu=may_use_cpu)
+        found = reach_limits(trials.planner, trials.judge, may_use_cpu=may_use_cpu)
         limit = None if self.options.max_sram is None else parse_size(self.options.max_sram)
-        self.start = trials.build(replace(found, sram_limit=0 if figure == "sram" and self.options.vela else limit))
+        found = replace(found, sram_limit=0 if figure == "sram" and self.options.vela else limit)
+        self.start = trials.build(found)
+        narrower = with_fewer_bits(trials.planner, trials.judge, found)
+        if narrower != found and trials.build(narrower).figures.of(figure) < self.start.figures.of(figure):
+            self.start = trials.build(narrower)
         self._noise: float | None = None  # what the last descent could spend
 
     @property
@@ -45,8 +49,9 @@ class Minimizer:
             return self.start
         self._explore({self.figure: 1})
         for weight in _BUDGET_WEIGHTS:
-            if pressing := {figure for gate in self.best.missed for figure in BUDGETS[gate.flag]} - {self.figure}:
-                self._explore({self.figure: 1} | dict.fromkeys(pressing, weight))
+            pressing = {figure for gate in self.best.missed for figure in BUDGETS[gate.flag]} - {self.figure}
+            if pressing:
+                self._explore({self.figure: 1} | dict.fromkeys(sorted(pressing), weight))
         return self.best
 
     def _savings(self, weights: Mapping[str, float]) -> Savings:
@@ -61,13 +66,13 @@ class Minimizer:
         if "sram" in weights and self.options.vela:
             start = self._best_of([start, *(replace(start, bands=each) for each in bands.candidates(self.module))])
         products = sum(x.op.products(x) for x in self.module.nodes()) * self.trials.planner.fitting.count
-        tried, ends = [], []
-        for caution in _CAUTIONS[: 1 if self.is_brief else 2 if products > _PRODUCTS_OF_A_LARGE_FIT else None]:
-            # Where no byte of a weight counts, caution changes nothing.
-            if (first := self.trades.recipe(start, savings, self._first_noise(), caution)) not in tried:
+        cautions = _CAUTIONS[:2] if products > _PRODUCTS_OF_A_LARGE_FIT else _CAUTIONS
+        tried = []
+        for caution in cautions[:1] if self.is_brief else cautions:
+            first = self.trades.recipe(start, savings, self._first_noise(), caution)
+            if first not in tried:  # where no byte of a weight counts, caution changes nothing
                 tried.append(first)
-                ends.append((self.trials.build(self._descend(start, savings, caution)), self._first_noise(), caution))
-        self._look_beyond(start, savings, *min(ends, key=lambda end: end[0].figures.of(self.figure))[1:])
+                self.trials.build(self._descend(start, savings, caution))
         best = self.best.recipe
         self.trials.build(replace(best, plain_forms=True))
         if "cycles" in weights and self.options.vela and self.options.vela.npu.has_fast_decoder:
@@ -105,16 +110,26 @@ class Minimizer:
                 noise = min(max(noise, low**0.75 * high**0.25), low**0.25 * high**0.75)
         return best
 
-    def _look_beyond(self, start: Recipe, savings: Savings, noise: float, caution: float) -> None:
-        """On few samples, verdicts scatter by decibels, and one unlucky trial ends a descent early."""
-        misses = 0
-        for _ in range(0 if self.is_brief else _MOST_BEYOND):
-            noise *= _STEP_BEYOND
-            if self.trials.judge(recipe := self.trades.recipe(start, savings, noise, caution)).holds:
-                misses = 0
-                self.trials.build(recipe)
-            elif (misses := misses + 1) == _MISSES_BEYOND:
-                break
+    def most_accurate_within_budgets(self) -> Trial:
+        """For a default build that misses a budget. If no build within the limits on accuracy fits, the nearest."""
+        if not self.start.verdict.holds or not self.start.missed:
+            return self.start
+        figures = {figure for gate in self.start.missed for figure in BUDGETS[gate.flag]}
+        if not self.options.vela:  # on a Cortex-M, fewer channels are all that saves anything
+            figures.add("flash")
+        savings, start = self._savings(dict.fromkeys(sorted(figures), 1)), self.start.recipe
+        coarsest = self.trials.build(self._descend(start, savings, caution=1))
+        if coarsest.missed:
+            return coarsest
+        enough, too_little = self._first_noise(), self._first_noise() / _RANGE_OF_NOISE
+        for _ in range(_BISECTIONS):
+            noise = math.sqrt(enough * too_little)
+            if self.trials.build(self.trades.recipe(start, savings, noise, caution=1)).missed:
+                too_little = noise
+            else:
+                enough = noise
+        fitting = [x for x in self.trials.built if x.verdict.holds and not x.missed]
+        return max(fitting, key=lambda trial: trial.verdict.snr_db)
 
     def shortfalls(self, chosen: Trial) -> dict[str, str]:
         """For each budget that the chosen build misses: at what accuracy it would be met."""
@@ -134,13 +149,17 @@ class Minimizer:
         for _ in range(_STEPS_BELOW_FLOOR):
             if meets(at(noise)):
                 for step in range(_REFINEMENTS):
-                    noise /= 2 ** (0.5**step) if meets(at(noise / 2 ** (0.5**step))) else 1
+                    less = noise / 2 ** (0.5**step)
+                    if meets(at(less)):
+                        noise = less
                 break
             noise *= 4
-        if not (meeting := list(filter(meets, self.trials.built))):
+        meeting = list(filter(meets, self.trials.built))
+        if not meeting:
             lowest = min(trial.verdict.snr_db for trial in self.trials.built)
             return f"No build that armc tried meets it, down to {words.decibels(lowest)}"
         found = max(meeting, key=lambda trial: (not trial.missed, trial.verdict.slack_db))
-        accuracy = found.verdict
-        others = ", ".join(dict.fromkeys(gate.flag for gate in found.missed))
-        return f"It would be met at {accuracy}" + f", by a build that misses {others}" * bool(others)
+        sentence = f"It would be met at {found.verdict}"
+        if found.missed:
+            sentence += f", by a build that misses {', '.join(dict.fromkeys(gate.flag for gate in found.missed))}"
+        return sentence

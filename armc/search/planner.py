@@ -1,6 +1,7 @@
 """From a recipe to a quantization plan, on the samples that are set aside for fitting."""
 
 import functools
+import itertools
 from collections.abc import Container
 
 import torch
@@ -12,23 +13,35 @@ from armc.ir.graph import Node
 from armc.ir.module import Module
 from armc.options import Options
 from armc.quantization.calibration import Calibration, calibrate
+from armc.quantization.channel_groups import find_chains, in_groups, ranges_of
 from armc.quantization.channels import ChannelLink, channel_links, narrowed
 from armc.quantization.draft import Overrides
 from armc.quantization.idle_channels import with_only, working_channels
+from armc.quantization.noise import NoiseMeter, Shares
 from armc.quantization.planning import Plan, plan
+from armc.search import worth
 from armc.search.aims import Aim, find_aims
 from armc.search.fitting_set import FittingSet
+from armc.search.grouping import worthwhile_groups
 from armc.search.recipe import LayerRecipe, Recipe
 from armc.search.refit import LayerWish, refitted
+from armc.search.rounding import CompensatedRounding
 from armc.search.sensitivity import Sensitivity, sensitivities
 
-_ON_CPU = Refusal("the floor on accuracy is out of reach with it quantized", "lower the floor")
+_ON_CPU = Refusal("the limit on accuracy is out of reach with it quantized", "lower the limit")
 _KEPT_PLANS = 3
 
 
 class Planner:
-    def __init__(self, module: Module, samples: Samples, options: Options, unjudged: Container[str] = ()) -> None:
-        """`unjudged` names the layers whose weights must stay as they are."""
+    def __init__(
+        self,
+        module: Module,
+        samples: Samples,
+        options: Options,
+        unjudged: Container[str] = (),
+        groups: dict[str, list[int]] | None = None,
+    ) -> None:
+        """The weights of `unjudged` layers stay as they are. `groups` are by default those that pay."""
         self.unjudged = unjudged
         self.samples, self.options, self.target = samples, options, options.resolved_target
         try:
@@ -38,9 +51,37 @@ class Planner:
         self._working = working_channels(whole, plan(whole, options))
         self.calibration = with_only(whole, self._working)
         self.untraded = plan(self.calibration, options)
+        self.groups = self._worthwhile_groups() if groups is None else self._checked(groups)
+        if self.groups:
+            self.calibration = in_groups(self.calibration, self.groups, samples)
+            self.untraded = plan(self.calibration, options)
         self.module = self.calibration.module
         self.nodes = {node.name: node for node in self.module.nodes()}
         self._plans: dict[str, Plan] = {}
+
+    def _worthwhile_groups(self) -> dict[str, list[int]]:
+        if not find_chains(self.calibration.module) or self.meter.total(self.untraded).most < worth.SOUND:
+            return {}
+        shares = self.meter.shares(self.untraded)
+        return worthwhile_groups(self.calibration, self.untraded, shares, len(self.samples), self.options)
+
+    def _checked(self, groups: dict[str, list[int]]) -> dict[str, list[int]]:
+        chains = {chain.name: chain for chain in find_chains(self.calibration.module)}
+        for name, cuts in groups.items():
+            if name not in chains or ranges_of(chains[name], self.calibration) is None:
+                raise ArmcError(f"{self.options.plan}: {name} cannot run in groups.{did_you_mean(name, chains)}")
+            width = chains[name].table.shape[-1]
+            if not cuts or any(start >= stop for start, stop in itertools.pairwise((0, *cuts, width))):
+                raise ArmcError(f"{self.options.plan}: the cuts of {name} must rise from 1 to {width - 1} at the most")
+        return groups
+
+    @functools.cached_property
+    def meter(self) -> NoiseMeter:
+        return NoiseMeter(self.calibration.module, self.samples, self.target)
+
+    @functools.cached_property
+    def shares(self) -> Shares:
+        return self.meter.shares(self.untraded)
 
     @functools.cached_property
     def fitting(self) -> FittingSet:
@@ -81,7 +122,8 @@ class Planner:
         )
 
     def __call__(self, recipe: Recipe) -> Plan:
-        if (key := recipe.numerics) not in self._plans:
+        key = recipe.numerics
+        if key not in self._plans:
             self._plans = dict(list(self._plans.items())[1 - _KEPT_PLANS :])
             self._plans[key] = self._plan(recipe)
         return self._plans[key]
@@ -93,10 +135,10 @@ class Planner:
             if layer.removed
         }
         calibration: Calibration = narrowed(self.calibration, kept) if kept else self.calibration
-        overrides = Overrides(dict.fromkeys(recipe.int16, 16), on_cpu=dict.fromkeys(recipe.cpu, _ON_CPU))
-        planned = plan(calibration, self.options, overrides)
+        bits = dict.fromkeys(recipe.int16, 16) | dict.fromkeys(recipe.int8, 8)
+        planned = plan(calibration, self.options, Overrides(bits, on_cpu=dict.fromkeys(recipe.cpu, _ON_CPU)))
         if not recipe.fitted and not recipe.layers:
-            return planned
+            return CompensatedRounding(self.aims)(planned) if recipe.compensated else planned
         channels = {step.name: kept[name] for name in kept for step in self.links[name].steps}
         wishes = {}
         for name, aim in self.aims.items():
@@ -114,7 +156,10 @@ class Planner:
         def refuse(name: str, fault: str) -> None:
             raise ArmcError(f"{path}: {name} {fault}")
 
-        for name in (*recipe.int16, *recipe.cpu, *recipe.layers, *([recipe.bands.until] if recipe.bands else ())):
+        named = [*recipe.int16, *recipe.int8, *recipe.cpu, *recipe.layers]
+        if recipe.bands:
+            named.append(recipe.bands.until)
+        for name in named:
             if name not in self.nodes:
                 refuse(name, f"is not in the model.{did_you_mean(name, self.nodes)}")
         for name, layer in recipe.layers.items():
@@ -127,5 +172,6 @@ class Planner:
             channels = self.channels_of(name).tolist()
             if layer.removed and (name not in self.links or set(layer.removed) >= set(channels)):
                 refuse(name, "cannot lose these channels")
-            if strays := [each for each in layer.removed if each not in channels]:
+            strays = [each for each in layer.removed if each not in channels]
+            if strays:
                 refuse(name, f"has no working channel {strays[0]}")

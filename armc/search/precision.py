@@ -12,16 +12,16 @@ from armc.quantization.idle_channels import without_idle_channels
 from armc.quantization.noise import Noise, NoiseMeter
 from armc.quantization.wild_samples import WildSamples, find_wild_samples
 from armc.search import worth
-from armc.search.aims import find_aims
 from armc.search.building import Builder
-from armc.search.fitting_set import FittingSet, Halves, branch_tags, halves
+from armc.search.fitting_set import Halves, branch_tags, halves
 from armc.search.ladder import Candidate, Ladder
 from armc.search.recipe import Recipe
 from armc.search.refit import LayerWish, refitted
-from armc.search.rounding import ROWS_OF_A_LAYER, may_change
+from armc.search.rounding import brief_aims, may_change
+from armc.search.widening import likeliest
 
 _GAIN_WITHOUT_WILD_SAMPLES = 4  # times less noise on the others
-_ERROR_OF_ESTIMATES = 2  # times, by which a price may be too high
+_ERROR_OF_ESTIMATES, _ERROR_OF_A_STEP = 2, 8  # times by which a price, and a difference of two, may be too high
 _NEGLIGIBLE, _CLEARLY_WORSE = 0.005, 0.05  # as prices
 
 
@@ -33,7 +33,7 @@ class Precision:
         self.samples = samples
         self.left_out: WildSamples | None = None
         self.plain, self.meter = self._calibrated(module, samples)
-        self._module = module
+        self.module = module
         self._trials = 0
 
     def _calibrated(self, module: Module, samples: Samples) -> tuple[Candidate, NoiseMeter]:
@@ -46,7 +46,7 @@ class Precision:
             self._leave_out_wild_samples()
         if self.plain.measured.most < worth.FINE:
             return self.plain
-        best = self._best_for_nearly_nothing() if self.is_sound else self._climb(self.ladder.likeliest())
+        best = self._best_for_nearly_nothing() if self.is_sound else self._climb(likeliest(self.ladder.rungs))
         return self.fitted(best) if best.noise > worth.POOR else best
 
     @property
@@ -55,22 +55,22 @@ class Precision:
 
     @functools.cached_property
     def ladder(self) -> Ladder:
-        return Ladder(self.plain, self.meter, self.samples, may_group=not self.is_sound)
+        return Ladder(self.plain, self.meter, self.samples)
 
     def _leave_out_wild_samples(self) -> None:
         wild = find_wild_samples(self.plain.plan.module, self.samples)
         if not wild:
             return
         others = self.samples.select(at for at in range(len(self.samples)) if at not in wild.numbers)
-        if set(branch_tags(self._module, others)) != set(branch_tags(self._module, self.samples)):
+        if set(branch_tags(self.module, others)) != set(branch_tags(self.module, self.samples)):
             return  # they are all that shows some method or branch
-        plain, meter = self._calibrated(self._module, others)
+        plain, meter = self._calibrated(self.module, others)
         if plain.noise * _GAIN_WITHOUT_WILD_SAMPLES < meter.total(self.plain.plan).mean:
             self.plain, self.meter, self.samples, self.left_out = plain, meter, others, wild
 
     def _best_for_nearly_nothing(self) -> Candidate:
         rungs = self.ladder.rungs
-        start = self.ladder.likeliest(_ERROR_OF_ESTIMATES * worth.nearly_free_price(self.ladder.estimate))
+        start = likeliest(rungs, _ERROR_OF_ESTIMATES * worth.nearly_free_price(self.ladder.estimate))
         if rungs[start].noise * worth.LEAST_GAIN >= rungs[0].noise:
             return self.plain
         return self._climb(start)
@@ -85,12 +85,16 @@ class Precision:
         for number in range(start + 1, len(ladder)):
             # A rung may show no gain by chance, so the climb goes on until it can no longer pay.
             last = number - 1
-            is_too_dear = loss(last) - worth.harm(ladder[last].noise) + _NEGLIGIBLE > loss(best)
-            if loss(last) > loss(best) + _CLEARLY_WORSE or is_too_dear:
+            least_step = (ladder.rungs[number].price - ladder.rungs[last].price) / _ERROR_OF_A_STEP
+            least_price = loss(last) - worth.harm(ladder[last].noise) + max(least_step, _NEGLIGIBLE)
+            if least_price > loss(best) or loss(last) > loss(best) + _CLEARLY_WORSE:
                 break
             if loss(number) < loss(best) - _NEGLIGIBLE:
                 best = number
-        while 0 < best <= start and loss(best - 1) < loss(best) - _NEGLIGIBLE:
+        while 0 < best <= start:
+            to_beat = loss(best) - _NEGLIGIBLE
+            if worth.harm(ladder[best - 1].noise) >= to_beat or loss(best - 1) >= to_beat:  # the first needs no build
+                break
             best -= 1
         is_gain = ladder[best].noise * worth.LEAST_GAIN < self.plain.noise
         return ladder[best] if is_gain and loss(best) < worth.harm(self.plain.noise) else self.plain
@@ -109,7 +113,7 @@ class Precision:
     @functools.cached_property
     def halves(self) -> Halves | None:
         try:
-            return halves(self._module, self.samples)
+            return halves(self.module, self.samples)
         except ArmcError:  # they are too few
             return None
 
@@ -119,8 +123,7 @@ class Precision:
             return candidate
         self.options.trial("fitting the weights")
         plan, target = candidate.plan, self.options.resolved_target
-        fitting = FittingSet(plan.module, self.halves.fitted, is_brief=True)
-        aims = find_aims(plan, fitting, ROWS_OF_A_LAYER)
+        aims, fitting = brief_aims(plan, self.halves.fitted)
         wishes = {
             name: LayerWish.finest(aim)
             for name, aim in aims.items()

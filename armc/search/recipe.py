@@ -41,6 +41,7 @@ class Recipe:
     fitted: bool = False  # whether weights are fitted to the samples, and not only rounded
     compensated: bool = False  # whether rounded weights make up for each other, which fitted ones always do
     int16: list[str] = field(default_factory=list)
+    int8: list[str] = field(default_factory=list)  # tensors that would have 16 bits by default
     groups: dict[str, list[int]] = field(default_factory=dict)  # where a layer's sorted channels are cut
     cpu: list[str] = field(default_factory=list)
     plain_forms: bool = False
@@ -53,7 +54,7 @@ class Recipe:
     @property
     def numerics(self) -> str:
         """The same for recipes that give the same results."""
-        return repr((self.fitted, self.int16, self.cpu, self.layers))
+        return repr((self.fitted, self.compensated, self.int16, self.int8, self.cpu, self.layers))
 
 
 @dataclass

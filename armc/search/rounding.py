@@ -1,5 +1,6 @@
 """Compensated rounding at the finest steps: each weight makes up for the errors of those before it."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
@@ -13,15 +14,15 @@ from armc.search.compensation import Factored
 from armc.search.fitting_set import FittingSet
 from armc.search.refit import LayerWish, rounded
 
-ROWS_OF_A_LAYER = 4096
+_ROWS_OF_A_LAYER = 4096
 REMAINING_NOISE = 0.3  # of that of rounding each weight to the nearest, in a typical trained network
 
 
 class CompensatedRounding:
     """It goes by what each layer reads in the float model, so one serves all the plans of a module."""
 
-    def __init__(self, plan: Plan, samples: Samples) -> None:
-        self._aims = find_aims(plan, FittingSet(plan.module, samples, is_brief=True), ROWS_OF_A_LAYER)
+    def __init__(self, aims: Mapping[str, Aim]) -> None:
+        self._aims = aims
         self._rounded: dict[tuple[str, bytes], Conv] = {}
 
     def __call__(self, plan: Plan) -> Plan:
@@ -38,6 +39,12 @@ class CompensatedRounding:
         if key not in self._rounded:
             self._rounded[key] = rounded(aim.layer.op, steps, LayerWish.finest(aim), aim.moments, Factored(aim.moments))
         return self._rounded[key]
+
+
+def brief_aims(plan: Plan, samples: Samples) -> tuple[dict[str, Aim], FittingSet]:
+    """From fewer rows than --minimize takes, since a default build must be quick."""
+    fitting = FittingSet(plan.module, samples, is_brief=True)
+    return find_aims(plan, fitting, _ROWS_OF_A_LAYER), fitting
 
 
 def may_change(aim: Aim, plan: Plan) -> bool:

@@ -13,6 +13,8 @@ from armc.search.building import Builder
 from armc.search.planner import Planner
 from armc.search.recipe import Recipe
 
+GatesOf = Callable[[Report], list[Gate]]
+
 # The figures that each gate is about. The others are floors, or nothing that a trade can mend.
 BUDGETS = {
     "--max-flash": ("flash",),
@@ -21,7 +23,7 @@ BUDGETS = {
     "--max-dram": ("flash", "sram"),
     "--max-growth": ("flash", "cycles", "sram"),
 }
-_RECORD_RESERVE = 1024  # for the accuracy and the trades, which a trial's record does not have yet
+RECORD_RESERVE = 1024  # for the accuracy and the trades, which a trial's record does not have yet
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class Trials:
         planner: Planner,
         builder: Builder,
         verdict_on: Callable[[Plan], Verdict],
-        gates_of: Callable[[Report], list[Gate]],
+        gates_of: GatesOf,
         show: Callable[[int, Verdict, Figures | None], None],
     ) -> None:
         self.planner, self.builder, self.verdict_on = planner, builder, verdict_on
@@ -71,7 +73,8 @@ class Trials:
         self._handicap_db = 0.0
 
     def judge(self, recipe: Recipe) -> Verdict:
-        if (key := recipe.numerics) not in self._verdicts:
+        key = recipe.numerics
+        if key not in self._verdicts:
             verdict = self.verdict_on(self.planner(recipe))
             self._verdicts[key] = replace(verdict, slack_db=verdict.slack_db - self._handicap_db)
             self.show(len(self._verdicts), self._verdicts[key], None)
@@ -84,19 +87,19 @@ class Trials:
         self.built = [replace(trial, verdict=self.judge(trial.recipe)) for trial in self.built]
 
     def build(self, recipe: Recipe) -> Trial:
-        if known := next((trial for trial in self.built if trial.recipe == recipe), None):
-            return known
+        for known in self.built:
+            if known.recipe == recipe:
+                return known
         verdict, (report, figures) = self.judge(recipe), measure(self.builder, self.planner(recipe), recipe)
-        missed = [
-            gate for gate in self.gates_of(_with_whole_record(report)) if not gate.passed and gate.flag in BUDGETS
-        ]
+        missed = [gate for gate in self.gates_of(with_whole_record(report)) if not gate.passed and gate.flag in BUDGETS]
         self.built.append(Trial(recipe, verdict, report, figures, missed))
         self.show(len(self.built), verdict, figures)
         return self.built[-1]
 
 
-def _with_whole_record(report: Report) -> Report:
+def with_whole_record(report: Report) -> Report:
     report = copy.deepcopy(report)
-    if report.record_bytes and (total := f"{report.memory.uses[0].memory}_bytes") in vars(report.memory):
-        setattr(report.memory, total, getattr(report.memory, total) + _RECORD_RESERVE)
+    total = f"{report.memory.uses[0].memory}_bytes"
+    if report.record_bytes and total in vars(report.memory):
+        setattr(report.memory, total, getattr(report.memory, total) + RECORD_RESERVE)
     return report

@@ -1,7 +1,10 @@
 """The tensors that could have 16 bits, in the order of the noise that this would remove for its price."""
 
 import heapq
+import itertools
+import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from armc.ir.graph import Node
@@ -14,8 +17,10 @@ from armc.quantization.planning import Plan
 from armc.quantization.sharing import SharedQParams, find_shared, root
 from armc.quantization.widths import can_be_wide
 from armc.search import estimates, worth
+from armc.search.rounding import REMAINING_NOISE
 from armc.targets.cost import Cost
 
+_FIRST_PRICE, _STEP = 0.005, 1.6  # of the first rung, and from each to the next
 _TABLE_BYTES = 2048 - 256  # that a 16-bit table takes more than an 8-bit one
 
 
@@ -24,6 +29,34 @@ class Widening:
     names: tuple[str, ...]  # of the tensors that get 16 bits together
     noise: float  # that it removes
     price: float  # once those before it are taken
+
+
+@dataclass(frozen=True)
+class Rung:
+    """The first so many widenings."""
+
+    count: int
+    noise: float  # that the gradients foresee, with compensated rounding
+    price: float
+
+
+def rungs_of(ranked: Sequence[Widening], shares: Shares) -> list[Rung]:
+    """From none to all. A rung ends where the next widening would take its price past the next step."""
+    noise = shares.of_tensors + REMAINING_NOISE * shares.of_weights
+    rungs, limit = [Rung(0, noise, 0.0)], _FIRST_PRICE
+    prices = list(itertools.accumulate(each.price for each in ranked))
+    for count, (widening, price) in enumerate(zip(ranked, prices, strict=True), start=1):
+        noise -= widening.noise
+        if count == len(ranked) or prices[count] > limit:
+            rungs.append(Rung(count, noise, price))
+            limit = max(limit, price) * _STEP
+    return rungs
+
+
+def likeliest(rungs: Sequence[Rung], highest_price: float = math.inf) -> int:
+    """The number of the rung that the estimates favour."""
+    allowed = [number for number, rung in enumerate(rungs) if rung.price <= highest_price]
+    return min(allowed, key=lambda number: worth.harm(rungs[number].noise) + rungs[number].price)
 
 
 def estimated_cost(plan: Plan, options: Options) -> Cost:

@@ -136,7 +136,7 @@ def test_the_cpu_comes_last_and_never_against_the_gate(whole):
     options = {"minimize": "flash", "min_snr": 28, "require_full_delegation": whole, "verify": True}
     found = build(difference_model(), (16, 64), M55, calibrations=32, **options)
     assert found.method.fully_delegated == whole == (found.snr_db < 28) != passes(found.program)
-    assert whole == any("no build that is sure to keep the floor" in each for each in found.program.report.warnings)
+    assert whole == any("no build that is sure to keep the limits" in each for each in found.program.report.warnings)
     assert whole or found.method.delegated_operators
 
 
