@@ -11,7 +11,7 @@ from armc.ir.module import Module
 from armc.options import Options
 from armc.quantization import equalize, widths
 from armc.quantization.divisors import split_steep_gain
-from armc.quantization.draft import Draft, Overrides
+from armc.quantization.draft import Draft, Overrides, has_cheap_int16
 from armc.quantization.loudness import level_frames
 from armc.quantization.observers import Observations, observe
 from armc.quantization.outputs import balance_outputs
@@ -60,7 +60,7 @@ def _conditioned(module: Module, seen: Observations, samples: Iterable[Sample], 
     """The same function in other terms, if the samples show tensors that no one scale can hold."""
     twin, by_name = module.copy(), {node.name: observer for node, observer in seen.items()}
     changed = balance_outputs(module, twin, seen, samples, options.resolved_target)
-    for method in twin.methods if options.resolved_target.has_int16 else ():
+    for method in twin.methods if has_cheap_int16(options.resolved_target) else ():
         for index, port in enumerate(method.outputs):
             if not port.format.dtype and (new := root_of_a_power(method.graph.outputs[index], by_name)):
                 method.graph.outputs[index], changed = new, True

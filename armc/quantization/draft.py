@@ -11,6 +11,12 @@ from armc.ir.module import Module
 from armc.ir.planned import Range
 from armc.options import Options
 from armc.quantization.observers import Observations
+from armc.targets import Target
+
+
+def has_cheap_int16(target: Target) -> bool:
+    """Whether a rule may count on 16 bits. On a Cortex-M, only a flag or a measured gain spends them."""
+    return target.has_int16 and not target.core
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from armc.ops.movement import Concat, Pad
 from armc.ops.prequantized import Requantize, Restore
 from armc.ops.reductions import Sum
 from armc.ops.tables import Table
-from armc.quantization.draft import Draft
+from armc.quantization.draft import Draft, has_cheap_int16
 from armc.quantization.observers import Observations, Observer, running
 from armc.targets import Target
 
@@ -115,7 +115,7 @@ def balance_outputs(
     module: Module, twin: Module, seen: Observations, samples: Iterable[Sample], target: Target
 ) -> bool:
     """Rewrites `twin`, a copy of the module. Whether it changed."""
-    limit = _NEEDS_OWN_SCALE if target.has_int16 else _NEEDS_OWN_SCALE_IN_8_BITS
+    limit = _NEEDS_OWN_SCALE if has_cheap_int16(target) else _NEEDS_OWN_SCALE_IN_8_BITS
     found = list(_coarse_outputs(module, seen, limit))
     extents = (
         _extents(module, seen, samples, {part for *_, output in found for part in _parts(output)}) if found else {}

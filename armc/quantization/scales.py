@@ -96,6 +96,8 @@ def _pinned(shared: SharedQParams, dtype: str | None) -> QParams | None:
 def _width(draft: Draft, shared: SharedQParams) -> str:
     if not can_be_wide(shared, draft.target):
         return "int8"
+    if draft.target.core:  # where 16 bits take three times as long or more, no rule may spend them
+        return "int8" if draft.asked_wide.isdisjoint(shared.members) else "int16"
     if not draft.asked_narrow.isdisjoint(shared.members):
         return "int8" if draft.hard.wide.isdisjoint(shared.members) else "int16"
     return "int16" if any(map(draft.is_wide, shared.members)) else "int8"

@@ -49,7 +49,7 @@ def choose_widths(draft: Draft) -> None:
 
 def can_be_wide(shared: SharedQParams, target: Target) -> bool:
     if target.core:
-        return False
+        return target.has_int16
     readers = [reader for node in shared.observed for reader in node.readers]
     is_only_multiplied = all(isinstance(x.op, MatMul) for x in readers) and not any(x.exits for x in shared.observed)
     return not is_only_multiplied or (target.has_int16 and target.has_int16_matmul)

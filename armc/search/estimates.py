@@ -11,15 +11,19 @@ from armc.targets import Target
 
 # In multiply-accumulates, as measured with Vela: a depthwise product, and one value of any other operation.
 _DEPTHWISE, _ELEMENTWISE = 13, 64
+_ELEMENTWISE_ON_A_CORE = 12  # instructions, where a product takes about one
 _START = 100  # cycles of any operation
 _WEIGHTS_A_CYCLE = 1.1  # from a U55's flash
-_TYPICAL_MACS = 128  # for a target that is no NPU, where only the proportions count
+_SLOWDOWN_ON_A_CORE = 2  # times its own time, that an operator gains if it reads or writes 16 bits
+_TYPICAL_MACS = 128  # for TOSA and VGF, where only the proportions count
 
 
 def cycles(node: Node, target: Target, *, reads_16_bits: bool = False) -> float:
     if not node.inputs or node.op.is_view or _is_fused(node):
         return 0.0
     products = node.op.products(node)
+    if target.core:  # which has no lanes to leave idle
+        return products + _ELEMENTWISE_ON_A_CORE * node.size
     if getattr(node.op, "groups", 1) > 1:
         products *= _DEPTHWISE
     values = node.size if products else max(x.size for x in (node, *node.inputs) if not x.is_constant)
@@ -38,6 +42,9 @@ def total_cycles(nodes: Iterable[Node], target: Target) -> float:
 
 def cycles_to_widen(nodes: Collection[Node], target: Target) -> float:
     """What it adds to write these tensors in 16 bits, and to read them."""
+    if target.core:
+        touched = {*nodes, *(user for node in nodes for user in node.users)}
+        return 1 + _SLOWDOWN_ON_A_CORE * sum(sorted(cycles(node, target) for node in touched))
     added = 1 + max(node.size for node in nodes) * _ELEMENTWISE / 8 / _macs(target)
     for reader in dict.fromkeys(user for node in nodes for user in node.users if user not in nodes):
         added += cycles(reader, target, reads_16_bits=True) - cycles(reader, target)

@@ -1,0 +1,138 @@
+"""A default build keeps its accuracy: the simulator finds where 8 bits harm it, and what is worth mending."""
+
+import functools
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+from armc.search.precision import Precision
+from tests.search import uneven
+from tests.support import M55, U55, U85, Function, build
+
+default = functools.cache(uneven.compiled)
+
+
+@functools.cache
+def plain(target):
+    """What the rules alone give."""
+    with mock.patch.object(Precision, "best", lambda self: self.plain):
+        return uneven.compiled(target, verify_samples=40)
+
+
+@pytest.mark.parametrize("target", [U55, M55])
+def test_a_trained_network_with_uneven_channels_keeps_its_accuracy(target):
+    before, after = plain(target).report, default(target).report
+    assert before.main.accuracy.snr_db < 15 and after.main.accuracy.snr_db > 22
+    assert after.main.fully_delegated and not after.warnings
+    assert after.main.widened.grouped_layers
+    if target == U55:
+        assert after.main.npu_cycles < 1.5 * before.main.npu_cycles
+
+
+def test_the_same_samples_give_the_same_bytes_whatever_the_tests():
+    assert uneven.compiled(U55, tests=2).data == default(U55).data
+
+
+def test_the_report_says_what_was_widened_and_its_cost():
+    widened = default(U55).report.main.widened
+    growth = default(U55).report.main.npu_cycles / plain(U55).report.main.npu_cycles - 1
+    assert widened.growth["cycles"] == pytest.approx(growth, abs=0.001)
+    assert "groups of channels in 2 layers" in str(widened) and f"{growth:+.0%} cycles" in str(widened)
+
+
+def test_limits_that_the_default_build_meets_change_nothing():
+    report = default(U55).report
+    limits = {"max_cycles": report.main.npu_cycles, "max_flash": report.memory.flash_bytes, "min_snr": 20}
+    assert uneven.compiled(U55, tests=2, **limits).data == default(U55).data
+
+
+def test_a_limit_on_accuracy_spends_until_it_is_met():
+    before = default(U55).report.main
+    limit = before.accuracy.snr_db + 4
+    report = uneven.compiled(U55, min_snr=limit).report
+    assert not report.failed_gates and report.main.npu_cycles > before.npu_cycles
+
+
+def test_a_budget_is_not_met_by_a_ruined_build():
+    report = uneven.compiled(U55, max_cycles=plain(U55).report.main.npu_cycles // 2).report
+    assert [gate.flag for gate in report.failed_gates] == ["--max-cycles"]
+    assert report.main.accuracy.snr_db == default(U55).report.main.accuracy.snr_db
+
+
+def test_a_model_that_8_bits_serve_stays_as_it_is():
+    built = build(nn.Sequential(nn.Conv2d(8, 16, 3), nn.ReLU(), nn.Conv2d(16, 8, 1)), (1, 8, 10, 10))
+    assert built.method.widened is None and built.snr_db > 30
+
+
+def test_a_forecast_is_not_lost_in_its_level():
+    def forecast(layer, x):
+        mean = x.mean(1, keepdim=True)
+        return layer(x - mean) + mean
+
+    def series():
+        return (20 + 180 * torch.rand(1) + torch.randn(1, 16),)
+
+    built = build(Function(forecast, nn.Linear(16, 5)), series, tests=16)
+    change, error = built.expected[0].var(-1).mean(), (built.expected[0] - built.actual[0]).square().mean()
+    assert built.is_whole and change > 100 * error
+
+
+def test_a_score_of_healthy_samples_has_room_for_a_fault():
+    level = torch.linspace(-20, -55, 64)
+    model = Function(lambda x: (x - level).square().mean(1))
+    faults = [(level + 1.25 * torch.randn(1, 64),) for _ in range(4)]
+    built = build(model, lambda: (level + 0.5 * torch.randn(1, 64),), calibrations=32, tests=faults)
+    assert built.actual[0].min() > 0.9 * built.expected[0].min() > 4 * 0.25
+
+
+@pytest.mark.parametrize("target", [U55, U85])
+def test_a_comparison_in_16_bits_gives_0_or_1(target):
+    model = Function(lambda layer, x: (layer(3 * x) > 1).float(), nn.Linear(16, 512))
+    built = build(model, (1, 16), target, tests=16, int16=True)
+    assert built.actual[0].unique().tolist() == [0, 1]
+    assert (built.actual[0] == built.expected[0]).float().mean() > 0.99
+
+
+def test_a_range_ends_where_its_sigmoid_is_flat():
+    model = nn.Sequential(nn.Linear(16, 256), nn.Sigmoid())
+    model[0].weight.data[0] *= 4000
+    built = build(model, (1, 16), calibrations=64, tests=8)
+    assert built.snr_db > 35 and built.method.widened is None
+
+
+def test_samples_that_blow_up_an_inner_tensor_are_left_out_by_name():
+    def blows_up(first, second, x):
+        hidden = first(x)
+        return second(hidden + 3000 * (x.mean(1, keepdim=True) - 0.8).relu() * hidden)
+
+    samples = [(torch.rand(1, 32) * 2 - 1,) for _ in range(24)]
+    for number in (5, 17):
+        samples[number] = (torch.ones(1, 32),)
+    model = Function(blows_up, nn.Linear(32, 32), nn.Linear(32, 8))
+    built = build(model, lambda: (torch.rand(1, 32) * 2 - 1,), calibrations=samples, tests=8)
+    assert built.snr_db > 28
+    assert any("left out 2 calibration samples: 5, 17." in each for each in built.program.report.warnings)
+
+
+def test_equalization_leaves_room_for_a_feature_that_calibration_finds_quiet():
+    model = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 4))
+    model[0].weight.data[16:] *= 0.01
+    model[0].weight.data[16:, 0], model[0].bias.data[16:] = 0.3, 0
+    samples = [(torch.randn(1, 16) * torch.tensor([0.01] + [1] * 15),) for _ in range(128)]
+    assert build(model, (1, 16), calibrations=samples, tests=32).snr_db > 33
+
+
+def test_equal_weights_in_different_shapes_are_different_layers():
+    wide, tall = nn.Conv2d(1, 8, (1, 3), padding="same"), nn.Conv2d(1, 8, (3, 1), padding="same")
+    tall.weight.data, tall.bias.data = wide.weight.data.transpose(2, 3).clone(), wide.bias.data.clone()
+    model = Function(lambda first, second, x: first(x) + second(x), wide, tall)
+    assert build(model, (1, 1, 8, 8), minimize="flash", min_snr=25, verify=True).snr_db > 25
+
+
+def test_a_plan_keeps_its_groups(tmp_path):
+    found = uneven.compiled(U55, tests=2, minimize="cycles", min_snr=12)
+    (tmp_path / "plan.toml").write_text(found.plan)
+    assert "[decisions.groups]" in found.plan
+    assert uneven.compiled(U55, plan=tmp_path / "plan.toml", verify=False).data == found.data
