@@ -25,7 +25,7 @@ def compiled(model, samples, target, **options):
 def test_bands_save_sram_and_change_no_value(tmp_path):
     model, samples = Stem().eval(), torch.rand(16, 3, 38, 32)
     found = compiled(model, samples, U55, minimize="sram", min_snr=30, verify_samples=2)
-    assert "bands" in found.report.traded.schedule[-2]
+    assert "tiles of rows" in found.report.traded.schedule[-2]
 
     def built(target, without=()):
         lines = [line for line in found.plan.replace(U55, target).splitlines() if not line.startswith(without)]
