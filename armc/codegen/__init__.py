@@ -7,8 +7,9 @@ A kernel is a few C loops around routines in assembly, and each of those has a t
     assembly, families        how assembly is written and priced, for Thumb, DSP and Helium
     rescaling                 from sums to codes
     convolution, windows      the loops over a picture
-    dense_tiles, depthwise_tiles, weight_order      the products for a few pixels
-    pooling, matmul, elementwise, softmax, copying  the other layers
+    tiles, weight_order       the products for a few pixels, in dense_tiles and depthwise_tiles
+
+Each other kind of layer has a file of its own.
 """
 
 from collections.abc import Callable

@@ -22,6 +22,7 @@ _LONGEST_C_STRING = 4095  # that C99 promises. Clang's -pedantic holds assembly 
 class Assembly(ABC):
     """The arguments arrive in r0 to r3. Whichever other registers the text names are saved and restored."""
 
+    name: ClassVar[str]
     condition: ClassVar[str]  # under which the preprocessor takes this assembly, and not its twin
     bytes_per_instruction: ClassVar[float]
     taken_branch_cycles: ClassVar[int]  # besides the branch's own
@@ -150,14 +151,28 @@ class Assembly(ABC):
         lines = [".syntax unified", "; ".join(entry), *body, "; ".join(leaving)]
         quoted = [f'        "{part}\\n"' for line in lines for part in _wrapped(line)]
 
-        name = named(stem, twin, *lines)
+        name, switch = named(stem, twin, *lines), self._switch()
         head = signature(name, [f"{parameter} __attribute__((unused))" for parameter in parameters])
-        text = [f"/* {comment} */", f"#if {self.condition} && defined(__GNUC__) && !defined(ARMC_PORTABLE)"]
+        text = [f"/* {comment} */", f"#ifdef {switch.name}"]
         if len("\n".join(lines)) > _LONGEST_C_STRING:
             text.append('#pragma GCC diagnostic ignored "-Woverlength-strings"')
         text += ["__attribute__((naked, noinline))", head, "{", "    __asm volatile(", *quoted, "    );", "}"]
         text += ["#else", definition(name, parameters, twin), "#endif"]
-        return Routine(name, "\n".join(text), self.cost, round(self.code_bytes), pushed + self.frame_bytes, callees)
+        stack_bytes = pushed + self.frame_bytes
+        return Routine(name, "\n".join(text), self.cost, round(self.code_bytes), stack_bytes, (switch, *callees))
+
+    def _switch(self) -> Routine:
+        """The macro that chooses the assembly. On a Cortex-M the twins are seldom meant, so the compiler says so."""
+        macro = f"ARMC_{self.name.upper()}_ASSEMBLY"
+        text = f"""\
+            #ifndef ARMC_PORTABLE
+            #if defined(__GNUC__) && {self.condition}
+            #define {macro}
+            #elif defined(__ARM_ARCH_PROFILE) && __ARM_ARCH_PROFILE == 'M'
+            #pragma message "no {self.name} in this build, so the kernels are slow C: check -mcpu and -mfloat-abi"
+            #endif
+            #endif"""
+        return Routine(macro, textwrap.dedent(text), Cost(), 0, 0)
 
 
 Family = type[Assembly]

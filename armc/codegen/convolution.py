@@ -2,19 +2,20 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from armc.codegen import rescaling
 from armc.codegen.assembly import Family
 from armc.codegen.copying import copy_routine
-from armc.codegen.dense_tiles import DENSE_TILES, DenseTile, Patch, multiply_routine, stage_routine
-from armc.codegen.depthwise_tiles import DEPTHWISE_TILES, MOST_PRODUCTS, DepthwiseTile, depthwise_routine
-from armc.codegen.families import Thumb
+from armc.codegen.dense_tiles import DENSE_TILES, Patch, multiply_routine, stage_routine
+from armc.codegen.depthwise_tiles import DEPTHWISE_TILES, MOST_PRODUCTS, depthwise_routine
 from armc.codegen.layers import Convolution, Sum, Window
 from armc.codegen.pooling import channel_sums
 from armc.codegen.rescaling import Sums
-from armc.codegen.routines import CODES_IN, CODES_OUT, Constant, Kernel, Loops, Scratch
+from armc.codegen.routines import CODES_IN, CODES_OUT, Constant, Kernel, Loops, Routine, Scratch
+from armc.codegen.tiles import Tile
 from armc.codegen.windows import Windows, even_share, is_padded
 
 # A step of unrolled code takes about 80 bytes, and saves some thousand instructions in so many products.
@@ -23,12 +24,13 @@ _PRODUCTS_PER_RESCALE = 20
 
 
 def convolution(layer: Convolution, family: Family) -> Kernel:
-    if (summing := _as_sum(layer)) is not None:
+    summing = _as_sum(layer)
+    if summing is not None:
         return channel_sums(summing, family)
     layer = _with_long_rows(layer)
     if layer.groups > 1 and layer.weights.shape[3] == 1:
         return _depthwise(layer, family)
-    return _dense(layer, family)
+    return _Dense(layer, family).kernel()
 
 
 def _as_sum(layer: Convolution) -> Sum | None:
@@ -69,20 +71,34 @@ def _sums(layer: Convolution, channels: slice = slice(None), excess: int = 0) ->
     return Sums(bias, 128 * np.abs(weights).sum(1, np.int64), rescale)
 
 
-def _is_rectified(layer: Convolution) -> bool:
-    return layer.rescale.zero_point == -128
-
-
-def _table(sums: Sums, tile: DenseTile | DepthwiseTile) -> np.ndarray:
-    if tile.gives_codes:
-        return sums.quick_table(tile.family, tile.block, is_rectified=tile.is_rectified)
-    return sums.exact_table()
-
-
-def _unroll(layer: Convolution) -> int:
-    """Flash is spent where the time goes."""
+def _tile_settings(layer: Convolution, family: Family, pixels: int, channels: int) -> dict[str, Any]:
+    """The fields of every `Tile`. Flash is spent on unrolling where the time goes."""
     work = math.prod(layer.output_shape) * (layer.weights[0].size + _PRODUCTS_PER_RESCALE)
-    return int(min(max(work // _PRODUCTS_PER_UNROLLED_STEP, 2), 16))
+    return {
+        "pixels": pixels,
+        "channels": channels,
+        "pitch": layer.output_shape[3],
+        "gives_codes": _sums(layer).are_quick(family),
+        "is_rectified": layer.rescale.zero_point == -128,
+        "unroll": min(max(work // _PRODUCTS_PER_UNROLLED_STEP, 2), 16),
+    }
+
+
+def _declare_sums(c: Loops, scratch: Scratch, tile: Tile) -> None:
+    if not tile.gives_codes:
+        c.line(f"int32_t *sums = (int32_t *)(void *)({scratch.take(4 * tile.pixels * tile.padded_channels)});")
+
+
+def _call_tile(c: Loops, tile: Tile, routine: Routine, pixels: int, source: str, *pointers: str) -> None:
+    """With the pointers to the weights, the table and the result. Sums are rescaled for the first `pixels`."""
+    weights, table, out = pointers
+    if tile.gives_codes:
+        c.call(routine, source, weights, table, out)
+        return
+    c.call(routine, source, weights, table, "sums")
+    with c.loop("each", pixels):
+        own_sums, own_codes = f"sums + each * {tile.padded_channels}", f"{out} + each * {tile.pitch}"
+        c.call(rescaling.exact_rescale(tile.family, tile.channels), own_sums, own_codes, table)
 
 
 def _kernel(
@@ -105,21 +121,20 @@ def _depthwise(layer: Convolution, family: Family) -> Kernel:
     most_pixels = max(min(kind.most_pixels, MOST_PRODUCTS // math.prod(window.taps)), 1)
     pixels = even_share(layer.output_shape[2], most_pixels)
     windows = Windows(family, layer.input_shape, layer.output_shape, window, pixels, channels // layer.groups)
-    pitches = windows.row_pitch, windows.tap_pitch, windows.pixel_pitch
-    gives_codes = _sums(layer).are_quick(family)
-    tile = kind(*window.taps, *pitches, pixels, channels, gives_codes, _is_rectified(layer), _unroll(layer))
-
+    tile = kind(
+        rows=window.taps[0],
+        taps=window.taps[1],
+        row_pitch=windows.row_pitch,
+        tap_pitch=windows.tap_pitch,
+        pixel_pitch=windows.pixel_pitch,
+        **_tile_settings(layer, family, pixels, channels),
+    )
     c, scratch = Loops(), Scratch()
-    if not gives_codes:
-        c.line(f"int32_t *sums = (int32_t *)(void *)({scratch.take(4 * pixels * tile.padded_channels)});")
+    _declare_sums(c, scratch, tile)
 
     def compute(count: int) -> None:
         routine = depthwise_routine(replace(tile, pixels=count))
-        c.call(routine, "window", "weights", "rescale", "out" if gives_codes else "sums")
-        if not gives_codes:
-            with c.loop("pixel", count):
-                own_sums, own_codes = f"sums + pixel * {tile.padded_channels}", f"out + pixel * {channels}"
-                c.call(rescaling.exact_rescale(family, channels), own_sums, own_codes, "rescale")
+        _call_tile(c, tile, routine, count, "window", "weights", "rescale", "out")
         c.line(f"out += {count * channels};")
 
     for count in windows.walk(c, scratch):
@@ -129,19 +144,19 @@ def _depthwise(layer: Convolution, family: Family) -> Kernel:
                 c.line(f"window += {pixels * windows.pixel_pitch};")
         if count % pixels:
             compute(count % pixels)
-    table = _table(_sums(layer, excess=tile.excess), tile)
+    table = tile.table(_sums(layer, excess=tile.excess))
     return _kernel(layer, c, scratch, tile.stored(layer.weights), table, windows.lead_while_reading(pixels))
 
 
 def _patch(layer: Convolution, windows: Windows) -> Patch:
     (rows, taps), channels = layer.window.taps, layer.weights.shape[3]
-    runs, run_bytes = taps, channels
-    if windows.tap_pitch == channels:  # the taps of a row lie side by side
-        runs, run_bytes = 1, taps * channels
-    starts = [windows.tap_pitch if runs > 1 else 0, channels if layer.groups > 1 else 0]
-    is_aligned = windows.are_aligned and all(start % 4 == 0 for start in starts)
+    runs, run_pitch, run_bytes = taps, windows.tap_pitch, channels
+    if taps == 1 or windows.tap_pitch == channels:  # the taps of a row lie side by side
+        runs, run_pitch, run_bytes = 1, 0, taps * channels
+    group_pitch = channels if layer.groups > 1 else 0
+    is_aligned = windows.are_aligned and run_pitch % 4 == 0 and group_pitch % 4 == 0
     row_pitch = windows.row_pitch if rows > 1 else 0
-    return Patch(rows, row_pitch, runs, starts[0], run_bytes, windows.pixel_pitch, is_aligned)
+    return Patch(rows, row_pitch, runs, run_pitch, run_bytes, windows.pixel_pitch, is_aligned)
 
 
 class _Dense:
@@ -154,25 +169,20 @@ class _Dense:
         self.total_pixels = math.prod(layer.output_shape[:3])
         pixels = even_share(self.total_pixels, kind.most_pixels)
         self.windows = Windows(family, layer.input_shape, layer.output_shape, layer.window, pixels)
-
-        # With four fields, Thumb's quick table is the larger one, which a single pixel does not repay.
-        saves_flash = family is Thumb and pixels == 1 and not _is_rectified(layer)
-        gives_codes = _sums(layer).are_quick(family) and not saves_flash
-        channels, is_tame = self.pitch // layer.groups, kind.are_tame(layer.weights)
-        patch = _patch(layer, self.windows)
+        channels = self.pitch // layer.groups
         self.tile = kind(
-            patch, pixels, channels, self.pitch, gives_codes, is_tame, _is_rectified(layer), _unroll(layer)
+            patch=_patch(layer, self.windows),
+            has_tame_weights=kind.are_tame(layer.weights),
+            **_tile_settings(layer, family, pixels, channels),
         )
-
         groups = [slice(first, first + channels) for first in range(0, self.pitch, channels)]
         self.weights = np.stack([self.tile.stored(layer.weights[group]) for group in groups])
-        self.tables = np.stack([_table(_sums(layer, group), self.tile) for group in groups])
+        self.tables = np.stack([self.tile.table(_sums(layer, group)) for group in groups])
 
     def kernel(self) -> Kernel:
         c, tile = self.c, self.tile
         c.line(f"int8_t *operands = {self.scratch.take(self.layer.groups * tile.operand_bytes)};")
-        if not tile.gives_codes:
-            c.line(f"int32_t *sums = (int32_t *)(void *)({self.scratch.take(4 * tile.pixels * tile.padded_channels)});")
+        _declare_sums(c, self.scratch, tile)
         if all(span.pixels % tile.pixels == 0 for span in self.windows.spans):
             self._by_tiles()
         else:
@@ -219,17 +229,8 @@ class _Dense:
     def _multiply(self, pixels: int, out: str) -> None:
         c, tile = self.c, self.tile
         with c.loop("group", self.layer.groups):
-            operands, out = self._of_group("operands", tile.operand_bytes), self._of_group(out, tile.channels)
-            weights, table = (
-                self._of_group("weights", self.weights[0].size),
-                self._of_group("rescale", self.tables[0].size),
-            )
-            c.call(multiply_routine(tile), operands, weights, table, out if tile.gives_codes else "sums")
-            if not tile.gives_codes:
-                with c.loop("each", pixels):
-                    own_sums, own_codes = f"sums + each * {tile.padded_channels}", f"{out} + each * {self.pitch}"
-                    c.call(rescaling.exact_rescale(self.family, tile.channels), own_sums, own_codes, table)
-
-
-def _dense(layer: Convolution, family: Family) -> Kernel:
-    return _Dense(layer, family).kernel()
+            operands = self._of_group("operands", tile.operand_bytes)
+            weights = self._of_group("weights", self.weights[0].size)
+            table = self._of_group("rescale", self.tables[0].size)
+            codes = self._of_group(out, tile.channels)
+            _call_tile(c, tile, multiply_routine(tile), pixels, operands, weights, table, codes)

@@ -3,7 +3,7 @@
 import functools
 
 from armc.codegen.assembly import Assembly, Cursor, Family
-from armc.codegen.families import Dsp, Helium, Thumb, listed
+from armc.codegen.families import Dsp, Helium, listed
 from armc.codegen.layers import Copy
 from armc.codegen.routines import CODES_IN, CODES_OUT, Kernel, Routine
 
@@ -65,7 +65,7 @@ def fill_routine(family: Family, size: int) -> Routine:
         with asm.over_elements(size, 8):
             asm.emit("vstrb.8 q0, [r0], #16")
     else:
-        asm = Thumb() if family is Thumb else Dsp()
+        asm = family()
         asm.emit("uxtb r1, r1", "lsls r2, r1, #8", "orrs r1, r2", "lsls r2, r1, #16", "orrs r1, r2", "movs r2, r1")
         for _ in asm.unrolled(size // 8, 4, counter="r3"):
             asm.emit("stm r0!, {r1, r2}")

@@ -15,6 +15,7 @@ from armc.codegen import rescaling
 from armc.codegen.assembly import Assembly, Cursor, Family
 from armc.codegen.families import Dsp, Helium, Thumb, listed
 from armc.codegen.routines import CODES_IN, Routine, c_routine, rounded_up
+from armc.codegen.tiles import Tile
 from armc.codegen.weight_order import Digit, WeightOrder
 
 _STAGE_PARAMETERS = [CODES_IN, "int8_t *operands"]
@@ -33,20 +34,11 @@ class Patch:
     is_aligned: bool  # every run starts at a multiple of 4
 
 
-@dataclass(frozen=True)
-class DenseTile(ABC):
+@dataclass(frozen=True, kw_only=True)
+class DenseTile(Tile, ABC):
     patch: Patch
-    pixels: int
-    channels: int
-    pitch: int  # from one pixel's codes to the next's
-    gives_codes: bool  # or else sums, `padded_channels` to a pixel
     has_tame_weights: bool  # see `are_tame`
-    is_rectified: bool  # the lowest code stands for zero, as after a ReLU
-    unroll: int  # about how many steps its work repays in a loop's body
 
-    family: ClassVar[Family]
-    most_pixels: ClassVar[int]
-    block: ClassVar[int]  # the channels that are finished together
     step: ClassVar[int]  # the codes of a window that are staged and multiplied at once
 
     @staticmethod
@@ -62,10 +54,6 @@ class DenseTile(ABC):
     @property
     def depth(self) -> int:
         return rounded_up(self.patch.rows * self.patch.runs * self.run_depth, self.step)
-
-    @property
-    def padded_channels(self) -> int:
-        return rounded_up(self.channels, max(self.block, 4))
 
     # Unless a family says otherwise, four codes are staged as two words, and the pixels' words alternate.
     @property
@@ -160,32 +148,20 @@ class DenseTile(ABC):
 
     def multiply(self) -> Routine:
         comment = f"Multiplies {self.pixels} x {self.depth} codes by the weights of {self.channels} channels."
-        parameters = ["const int8_t *operands", "const int8_t *weights", "const int32_t *rescale"]
-        if self.gives_codes:
-            parameters.append("int8_t *out")
-            target = f"out[pixel * {self.pitch} + channel]"
-            ending = rescaling.quick_twin(self.family, self.block, target, is_rectified=self.is_rectified)
-        else:
-            parameters.append("int32_t *sums")
-            ending = [f"sums[pixel * {self.padded_channels} + channel] = sum;"]
-        lines = [
-            f"for (int32_t pixel = 0; pixel < {self.pixels}; pixel++)",
-            f"    for (int32_t channel = 0; channel < {self.channels}; channel++) {{",
-            "        int32_t sum = 0;",
-            f"        for (int32_t k = 0; k < {self.depth}; k++) {{",
-            f"            const int8_t *w = weights + {self.order.index()};",
-            f"            sum += {self._operand()} * {self._decoded()};",
-            "        }",
-            *(f"        {line}" for line in ending),
-            "    }",
+        parameters = self._parameters("operands")
+        summing = [
+            "int32_t sum = 0;",
+            f"for (int32_t k = 0; k < {self.depth}; k++) {{",
+            f"    const int8_t *w = weights + {self.order.index()};",
+            f"    sum += {self._operand()} * {self._decoded()};",
+            "}",
         ]
-        twin = "\n".join(lines)
+        twin = self._twin(summing)
         if not self._has_assembly:
             return c_routine("multiply", comment, parameters, twin, 14 * self.pixels * self.channels * self.depth)
         return self._multiply().routine("multiply", comment, parameters, twin)
 
 
-@dataclass(frozen=True)
 class ThumbTile(DenseTile):
     """Up to four pixels by one channel.
 
@@ -201,8 +177,9 @@ class ThumbTile(DenseTile):
 
     @staticmethod
     def are_tame(weights: np.ndarray) -> bool:
-        """Two products of -128 by -128 would not fit the upper half."""
-        return bool(np.count_nonzero(weights.reshape(len(weights), -1) == -128, axis=1).max() < 2)
+        """Two products of -128 by -128 would not fit the upper half. A weight's partner lies two places on."""
+        is_lowest = weights.reshape(len(weights), -1) == -128
+        return not np.any(is_lowest[:, :-2] & is_lowest[:, 2:])
 
     @property
     def _has_assembly(self) -> bool:
@@ -305,7 +282,6 @@ class ThumbTile(DenseTile):
         asm.spare = "r3"
 
 
-@dataclass(frozen=True)
 class DspTile(DenseTile):
     """Up to two pixels by four channels, with SMLAD.
 
@@ -420,7 +396,6 @@ class DspTile(DenseTile):
                 asm.emit(f"{store} {self._totals(channel)[pixel]}, {place}")
 
 
-@dataclass(frozen=True)
 class HeliumTile(DenseTile):
     """Up to three pixels by two channels, or one by four, with VMLADAV: 16 products into a scalar register.
 
@@ -473,18 +448,17 @@ class HeliumTile(DenseTile):
     def _multiply(self) -> Assembly:
         asm = Helium(spare="r0")
         operands = [Cursor(asm, register) for register in self._OPERANDS[: self.pixels]]
-        asm.emit("mov r5, r0")
-        for cursor in operands[1:]:
-            asm.emit(f"mov {cursor.register}, r0")
         for pixel, cursor in enumerate(operands):
-            cursor.drift = -pixel * self.depth
-            cursor.displacement(0, range(-256, 260))
+            asm.emit(f"mov {cursor.register}, r0")
+            cursor.skip(pixel * self.depth)
+            if (pixel + 1) * self.depth > Helium.WORD_VECTOR_REACH.stop:
+                cursor.settle()
         if not self.gives_codes:
             self._sum(asm, operands, "r3", self.padded_channels)
             return asm
 
-        asm.reserve(4 * self.block * self.pixels)
-        table = asm.reserve(8)  # and the zero point
+        asm.reserve(4 * self.block * self.pixels)  # the sums, at sp
+        table = asm.reserve(8)  # the pointer to the table, and the zero point
         out = Cursor(asm, "r3")
         asm.emit("ldr r4, [r2], #4", f"strd r2, r4, [sp, #{table}]")
         has_depth_loop = self.depth // 16 > self._MOST_STEPS + 2
@@ -501,56 +475,61 @@ class HeliumTile(DenseTile):
             out.skip(self.block)
         return asm
 
+    @property
+    def _keeps_operands(self) -> bool:
+        """Whether q2 to q7 hold them all, for every channel."""
+        return self.depth // 16 * self.pixels <= 6
+
+    def _vector(self, pixel: int, step: int) -> str:
+        return f"q{2 + step * self.pixels + pixel}" if self._keeps_operands else f"q{2 + pixel}"
+
+    def _total(self, pixel: int, channel: int) -> str:
+        return f"r{2 * (pixel * self._together + channel)}"
+
     def _sum(self, asm: Helium, operands: list[Cursor], sums: str, channels: int) -> None:
         """Stores the sums of so many channels, pixel by pixel."""
-        steps = self.depth // 16
-        are_kept = steps * self.pixels <= 6  # in registers, for all channels
-
-        def operand(pixel: int, step: int) -> str:
-            return f"q{2 + step * self.pixels + pixel}" if are_kept else f"q{2 + pixel}"
-
-        def total(pixel: int, channel: int) -> str:
-            return f"r{2 * (pixel * self._together + channel)}"
-
-        if are_kept:
-            for step in range(steps):
+        if self._keeps_operands:
+            for step in range(self.depth // 16):
                 for pixel, cursor in enumerate(operands):
-                    asm.emit(f"vldrw.32 {operand(pixel, step)}, {cursor.at(16 * step, Helium.WORD_VECTOR_REACH)}")
-        drifts = [cursor.drift for cursor in operands]
-        with asm.loop(channels // self._together, counter="lr"):
-            # Loads and products alternate, since each has a pipe of its own. So a step's last product is put off.
+                    asm.emit(f"vldrw.32 {self._vector(pixel, step)}, {cursor.at(16 * step, Helium.WORD_VECTOR_REACH)}")
+        with asm.loop(channels // self._together, *operands, counter="lr"):
             put_off = ""
-            for step in asm.unrolled(steps, self._MOST_STEPS, *operands, counter="r12", peeled=2):
-                dot = "vmladava.s8" if step else "vmladav.s8"
-                for channel in range(self._together):
-                    weights = f"q{channel % 2}"
-                    asm.emit(f"vldrw.32 {weights}, [r1], #16")
-                    if channel == 0 and step > 0:
-                        asm.emit(put_off)
-                    for pixel, cursor in enumerate(operands):
-                        if channel == 0 and not are_kept:
-                            asm.emit(f"vldrw.32 {operand(pixel, step)}, {cursor.at(0, Helium.WORD_VECTOR_REACH)}")
-                        product = f"{dot} {total(pixel, channel)}, {operand(pixel, step)}, {weights}"
-                        if (channel, pixel) == (self._together - 1, self.pixels - 1):
-                            put_off = product
-                        else:
-                            asm.emit(product)
-                for cursor in operands:
-                    cursor.skip(16)
+            for step in asm.unrolled(self.depth // 16, self._MOST_STEPS, *operands, counter="r12", peeled=2):
+                put_off = self._products(asm, operands, step, put_off)
             asm.emit(put_off)
-            for cursor, drift in zip(operands, drifts, strict=True):
+            for cursor in operands:
                 cursor.skip(-self.depth)
-                cursor.settle(drift)
-            self._store_sums(asm, [[total(p, c) for c in range(self._together)] for p in range(self.pixels)], sums)
+            self._store_sums(asm, sums)
 
-    def _store_sums(self, asm: Helium, totals: list[list[str]], pointer: str) -> None:
+    def _products(self, asm: Helium, operands: list[Cursor], step: int, put_off: str) -> str:
+        """Loads and products alternate, since each has a pipe of its own. So the last product is not emitted but
+        given back, to follow the next step's first load."""
+        dot = "vmladava.s8" if step else "vmladav.s8"
+        lines = []
+        for channel in range(self._together):
+            weights = f"q{channel % 2}"
+            lines.append(f"vldrw.32 {weights}, [r1], #16")
+            if channel == 0 and put_off:
+                lines.append(put_off)
+            for pixel, cursor in enumerate(operands):
+                if channel == 0 and not self._keeps_operands:
+                    lines.append(f"vldrw.32 {self._vector(pixel, step)}, {cursor.at(0, Helium.WORD_VECTOR_REACH)}")
+                lines.append(f"{dot} {self._total(pixel, channel)}, {self._vector(pixel, step)}, {weights}")
+        for cursor in operands:
+            cursor.skip(16)
+        asm.emit(*lines[:-1])
+        return lines[-1]
+
+    def _store_sums(self, asm: Helium, pointer: str) -> None:
+        """The first pixel's come last, and move the pointer on."""
         pitch = 4 * (self.block if self.gives_codes else self.padded_channels)
         sums = Cursor(asm, pointer)
-        for pixel, own in reversed(list(enumerate(totals))[1:]):
-            asm.emit(f"strd {own[0]}, {own[1]}, {sums.at(pixel * pitch, range(-1020, 1024, 4))}")
+        for pixel in range(1, self.pixels):
+            place = sums.at(pixel * pitch, Dsp.DOUBLE_WORD_REACH)
+            asm.emit(f"strd {self._total(pixel, 0)}, {self._total(pixel, 1)}, {place}")
         sums.settle()
         for first in range(0, self._together, 2):
-            asm.emit(f"strd {totals[0][first]}, {totals[0][first + 1]}, [{pointer}], #8")
+            asm.emit(f"strd {self._total(0, first)}, {self._total(0, first + 1)}, [{pointer}], #8")
 
 
 DENSE_TILES: dict[Family, type[DenseTile]] = {tile.family: tile for tile in (ThumbTile, DspTile, HeliumTile)}

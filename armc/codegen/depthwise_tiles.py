@@ -5,40 +5,29 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
 from armc.codegen import rescaling
 from armc.codegen.assembly import Assembly, Cursor, Family
 from armc.codegen.families import Dsp, Helium, Thumb
-from armc.codegen.routines import CODES_IN, Routine, c_routine, rounded_up
+from armc.codegen.routines import Routine, c_routine, rounded_up
+from armc.codegen.tiles import Tile
 from armc.codegen.weight_order import Digit, WeightOrder
 
 MOST_PRODUCTS = 160  # of one channel in a tile, whose code has no loop over the taps
 _TAPS_IN_REGISTERS = 3
 
 
-@dataclass(frozen=True)
-class DepthwiseTile(ABC):
+@dataclass(frozen=True, kw_only=True)
+class DepthwiseTile(Tile, ABC):
     rows: int
     taps: int  # in a row
     row_pitch: int
     tap_pitch: int
     pixel_pitch: int  # from one window to the next
-    pixels: int
-    channels: int
-    gives_codes: bool  # or else sums, `padded_channels` to a pixel
-    is_rectified: bool  # the lowest code stands for zero, as after a ReLU
-    unroll: int  # about how many rows its work repays in a loop's body
 
-    family: ClassVar[Family]
-    most_pixels: ClassVar[int]
-    block: ClassVar[int] = 1  # the channels that are computed together
-
-    @property
-    def padded_channels(self) -> int:
-        return rounded_up(self.channels, max(self.block, 4))
+    block = 1
 
     @property
     def excess(self) -> int:
@@ -70,33 +59,21 @@ class DepthwiseTile(ABC):
 
     def routine(self) -> Routine:
         comment = f"Depthwise, {self.rows} x {self.taps} taps, for {self.pixels} x {self.channels} results."
-        parameters = [CODES_IN, "const int8_t *weights", "const int32_t *rescale"]
-        if self.gives_codes:
-            parameters.append("int8_t *out")
-            target = f"out[pixel * {self.channels} + channel]"
-            ending = rescaling.quick_twin(self.family, self.block, target, is_rectified=self.is_rectified)
-        else:
-            parameters.append("int32_t *sums")
-            ending = [f"sums[pixel * {self.padded_channels} + channel] = sum;"]
-        lines = [
-            f"for (int32_t pixel = 0; pixel < {self.pixels}; pixel++)",
-            f"    for (int32_t channel = 0; channel < {self.channels}; channel++) {{",
-            f"        const int8_t *window = x + pixel * {self.pixel_pitch} + channel;",
-            f"        int32_t sum = {self.excess};",
-            f"        for (int32_t row = 0; row < {self.rows}; row++)",
-            f"            for (int32_t tap = 0; tap < {self.taps}; tap++)",
-            f"                sum += window[row * {self.row_pitch} + tap * {self.tap_pitch}]",
-            f"                    * weights[{self.order.index()}];",
-            *(f"        {line}" for line in ending),
-            "    }",
+        summing = [
+            f"const int8_t *window = x + pixel * {self.pixel_pitch} + channel;",
+            f"int32_t sum = {self.excess};",
+            f"for (int32_t row = 0; row < {self.rows}; row++)",
+            f"    for (int32_t tap = 0; tap < {self.taps}; tap++)",
+            f"        sum += window[row * {self.row_pitch} + tap * {self.tap_pitch}]",
+            f"            * weights[{self.order.index()}];",
         ]
+        parameters, twin = self._parameters("x"), self._twin(summing)
         products = self.pixels * self.rows * self.taps
         if products > MOST_PRODUCTS:
-            return c_routine("depthwise", comment, parameters, "\n".join(lines), self.channels * (7 * products + 20))
-        return self._assembly().routine("depthwise", comment, parameters, "\n".join(lines))
+            return c_routine("depthwise", comment, parameters, twin, self.channels * (7 * products + 20))
+        return self._assembly().routine("depthwise", comment, parameters, twin)
 
 
-@dataclass(frozen=True)
 class ThumbTile(DepthwiseTile):
     """The sums are in the high registers, which ADD reaches. Each code is loaded once for all its products."""
 
@@ -149,12 +126,11 @@ class ThumbTile(DepthwiseTile):
             asm.emit(f"mov r4, {total}")
             if self.gives_codes:
                 rescaling.thumb_rescale(asm, "r4", "r5", "r6", "r7", is_rectified=self.is_rectified)
-                asm.emit(f"strb r4, {out.at(pixel * self.channels, Thumb.BYTE_REACH)}")
+                asm.emit(f"strb r4, {out.at(pixel * self.pitch, Thumb.BYTE_REACH)}")
             else:
                 asm.emit(f"str r4, {out.at(4 * pixel * self.padded_channels, Thumb.WORD_REACH)}")
 
 
-@dataclass(frozen=True)
 class DspTile(DepthwiseTile):
     """The codes of two rows share a word, for SMLAD. A word of weights holds one tap of four rows."""
 
@@ -172,7 +148,7 @@ class DspTile(DepthwiseTile):
         asm = Dsp(spare="r12")
         source, out = Cursor(asm, "r0"), Cursor(asm, "r3")
         totals = self._TOTALS[: self.pixels]
-        table, multiplier, zero_point = asm.slot(), asm.slot(), asm.slot()
+        table, multiplier, zero_point = asm.slot(), asm.slot(), asm.slot()  # neighbours, for STRD and LDRD
         if self.gives_codes:
             asm.emit("ldr r12, [r2], #4", f"str r2, {table}", f"str r12, {zero_point}")
         with asm.loop(self.channels, source, out):
@@ -197,7 +173,7 @@ class DspTile(DepthwiseTile):
             for pixel, total in enumerate(totals):
                 if self.gives_codes:
                     rescaling.dsp_rescale(asm, total, "r12", "lr")
-                    asm.emit(f"strb {total}, {out.at(pixel * self.channels, Dsp.REACH)}")
+                    asm.emit(f"strb {total}, {out.at(pixel * self.pitch, Dsp.REACH)}")
                 else:
                     asm.emit(f"str {total}, {out.at(4 * pixel * self.padded_channels, Dsp.REACH)}")
             out.skip(1 if self.gives_codes else 4)
@@ -231,7 +207,6 @@ class DspTile(DepthwiseTile):
                 accumulate("smlabb", register, readers)
 
 
-@dataclass(frozen=True)
 class HeliumTile(DepthwiseTile):
     """Eight channels are the lanes. Two taps' products fit 16 bits, and an offset makes their sum positive.
 
@@ -282,7 +257,7 @@ class HeliumTile(DepthwiseTile):
                 asm.emit(f"vmla.s32 q{2 * pixel}, q{2 * pixel + 1}, r6")
                 if self.gives_codes:
                     rescaling.helium_rescale(asm, 2 * pixel, "r7")
-                    asm.store_lanes(f"vstrb.16 q{2 * pixel}, {out.at(pixel * self.channels, reach)}", 16, channels)
+                    asm.store_lanes(f"vstrb.16 q{2 * pixel}, {out.at(pixel * self.pitch, reach)}", 16, channels)
                 else:
                     out.settle(4 * pixel * self.padded_channels)
                     asm.emit(*rescaling.helium_interleaved("vst2", 2 * pixel, "r3"))

@@ -14,7 +14,7 @@ from armc.codegen.routines import CODES_IN, CODES_OUT, Constant, Kernel, Loops, 
 
 _BINARY = [CODES_IN, "const int8_t *y", CODES_OUT]
 _WITH_TERMS = [*_BINARY, "const int32_t *terms"]
-_UNROLL = 8
+_UNROLL = 8  # codes in the body of a scalar loop
 
 
 def _by_rows(routine: Routine, sizes: tuple[int, int], terms: list[int]) -> Kernel:
@@ -58,15 +58,15 @@ def _clamped(low: str = "-128", high: str = "127") -> str:
 def add(layer: Add, family: Family) -> Kernel:
     rescale, (x_zero, y_zero) = layer.rescale, layer.zero_points
     multiplier, shift = int(np.ravel(rescale.multipliers)[0]), int(np.ravel(rescale.shifts)[0])
-    (x_factor, x_rest), (y_factor, y_rest) = (divmod(each, 2 ** (31 - Add.HEADROOM_BITS)) for each in layer.multipliers)
-    rounds_once = not any([*layer.shifts, shift, x_rest, y_rest]) and multiplier == 2 ** (31 - ADDITION_BITS)
+    unit = 2 ** (31 - Add.HEADROOM_BITS)  # a multiple of it scales an operand with no rounding
+    x_factor, y_factor = (each // unit for each in layer.multipliers)
+    scales_exactly = not any(layer.shifts) and all(each % unit == 0 for each in layer.multipliers)
+    rounds_once = scales_exactly and (multiplier, shift) == (2 ** (31 - ADDITION_BITS), 0)
     if rounds_once and (rescale.low, rescale.high) == (-128, 127):
         start = (rescale.zero_point << ADDITION_BITS) - x_zero * x_factor - y_zero * y_factor
         return _by_rows(_quick_add(family, min(layer.sizes)), layer.sizes, [x_factor, y_factor, start])
-    operands = [
-        each for operand in zip(layer.zero_points, layer.multipliers, layer.shifts, strict=True) for each in operand
-    ]
-    terms = [*operands, multiplier, shift, rescale.zero_point, rescale.low, rescale.high]
+    x_terms, y_terms = zip(layer.zero_points, layer.multipliers, layer.shifts, strict=True)
+    terms = [*x_terms, *y_terms, multiplier, shift, rescale.zero_point, rescale.low, rescale.high]
     return _by_rows(_exact_add(family, min(layer.sizes)), layer.sizes, terms)
 
 

@@ -29,6 +29,7 @@ def _among(used: Sequence[str], first: int, last: int) -> list[str]:
 class Thumb(Assembly):
     """Armv6-M, which every Cortex-M runs. Most instructions reach r0 to r7 alone, and overwrite an operand."""
 
+    name = "Thumb"
     condition = _LITTLE_ENDIAN_THUMB
     bytes_per_instruction = 2
     taken_branch_cycles = 1
@@ -67,15 +68,16 @@ class Thumb(Assembly):
             self.emit(f"add {register}, {self.spare}")
             return
         operation = "adds" if amount > 0 else "subs"
-        self.emit(*(f"{operation} {register}, #{min(left, 255)}" for left in range(abs(amount), 0, -255)))
+        for left in range(abs(amount), 0, -255):
+            self.emit(f"{operation} {register}, #{min(left, 255)}")
 
     def repeat_from(self, label: int, counter: str, body_bytes: float) -> None:
         if self._is_low(counter):
             self.emit(f"subs {counter}, #1")
+        elif counter.startswith("["):
+            self.emit(f"ldr {self.spare}, {counter}", f"subs {self.spare}, #1", f"str {self.spare}, {counter}")
         else:
-            load, store = ("ldr", "str") if counter.startswith("[") else ("mov", "mov")
-            kept = f"{self.spare}, {counter}" if store == "str" else f"{counter}, {self.spare}"
-            self.emit(f"{load} {self.spare}, {counter}", f"subs {self.spare}, #1", f"{store} {kept}")
+            self.emit(f"mov {self.spare}, {counter}", f"subs {self.spare}, #1", f"mov {counter}, {self.spare}")
         # A conditional branch reaches back 256 bytes, and a plain one 2 kB.
         if body_bytes < 240:
             self.emit(f"bne {label}b")
@@ -101,10 +103,11 @@ class Thumb(Assembly):
 class Dsp(Assembly):
     """Armv7E-M. SMLAD adds two products of halfwords in one cycle."""
 
+    name = "DSP"
     condition = f"{_LITTLE_ENDIAN_THUMB} && defined(__ARM_FEATURE_DSP)"
     bytes_per_instruction = 3.8
     taken_branch_cycles = 2
-    REACH = range(-255, 4096)
+    REACH, DOUBLE_WORD_REACH = range(-255, 4096), range(-1020, 1024, 4)
 
     def cycles(self, instruction: str, previous: str) -> float:
         if instruction.startswith(_MULTIPLE):
@@ -165,6 +168,7 @@ class Dsp(Assembly):
 class Helium(Dsp):
     """Armv8.1-M, with eight vector registers of 16 bytes. A load or store that widens or narrows needs r0 to r7."""
 
+    name = "Helium"
     condition = f"{_LITTLE_ENDIAN_THUMB} && defined(__ARM_FEATURE_MVE)"
     bytes_per_instruction = 4
     BYTE_VECTOR_REACH, WORD_VECTOR_REACH = range(-127, 128), range(-508, 512, 4)

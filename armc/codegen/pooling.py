@@ -54,27 +54,52 @@ def _largest(family: Family, pixels: int, pixel_pitch: int, channels: int, taps:
                     }}
                 *out++ = (int8_t)largest;
             }}"""
-    if family is Thumb or (family is Dsp and channels % 4):
-        instructions = pixels * channels * (6 * math.prod(taps) + 5)
-        return c_routine("largest", comment, [CODES_IN, CODES_OUT], twin, instructions)
-
-    asm = Helium(spare="r3") if family is Helium else Dsp(spare="r3")
-    source, lanes = Cursor(asm, "r0"), 16 if family is Helium else 4
+    asm = family(spare="r3")
+    source = Cursor(asm, "r0")
+    lanes = {Thumb: 1, Dsp: 1 if channels % 4 else 4, Helium: 16}[family]
     with asm.loop(pixels, source, counter="r12"):
-        for count in asm.groups(channels, lanes, source, counter="lr"):
-            asm.emit("vmov.i8 q0, #128" if family is Helium else "mov r2, #0x80808080")
-            for _ in _over_taps(asm, source, taps, pitches, ("r4", "r5")):
-                if family is Helium:
-                    asm.emit(f"vldrb.8 q1, {source.walk_to(0, Helium.BYTE_VECTOR_REACH)}", "vmax.s8 q0, q0, q1")
-                else:
-                    asm.emit(f"ldr r3, {source.at(0, Dsp.REACH)}", "ssub8 r6, r2, r3", "sel r2, r2, r3")
+        for count in asm.groups(channels, lanes, source, counter="lr" if family is Helium else "r7"):
+            over_taps = _over_taps(asm, source, taps, pitches, ("r4", "r5"))
             if isinstance(asm, Helium):
-                asm.store_lanes(f"vstrb.8 q0, [r1], #{count}", 8, count)
+                _largest_vector(asm, source, over_taps, count)
+            elif lanes == 4:
+                _largest_word(asm, source, over_taps)
             else:
-                asm.emit("str r2, [r1], #4")
+                _largest_byte(asm, source, over_taps, math.prod(taps))
             source.skip(count)
         source.skip(pixel_pitch - channels)
     return asm.routine("largest", comment, [CODES_IN, CODES_OUT], twin)
+
+
+def _largest_vector(asm: Helium, source: Cursor, over_taps: Iterator[None], lanes: int) -> None:
+    asm.emit("vmov.i8 q0, #128")
+    for _ in over_taps:
+        asm.emit(f"vldrb.8 q1, {source.walk_to(0, Helium.BYTE_VECTOR_REACH)}", "vmax.s8 q0, q0, q1")
+    asm.store_lanes(f"vstrb.8 q0, [r1], #{lanes}", 8, lanes)
+
+
+def _largest_word(asm: Assembly, source: Cursor, over_taps: Iterator[None]) -> None:
+    asm.emit("mov r2, #0x80808080")
+    for _ in over_taps:
+        asm.emit(f"ldr r3, {source.at(0, Dsp.REACH)}", "ssub8 r6, r2, r3", "sel r2, r2, r3")
+    asm.emit("str r2, [r1], #4")
+
+
+def _largest_byte(asm: Assembly, source: Cursor, over_taps: Iterator[None], taps: int) -> None:
+    asm.set("r2", -128)
+    for _ in over_taps:
+        _load_code(asm, "r3", source)
+        asm.emit("cmp r2, r3")
+        with asm.unless("ge", share=(1 + math.log(taps)) / taps):  # so often is a code the largest so far
+            asm.emit("movs r2, r3")
+    asm.emit("strb r2, [r1]", "adds r1, #1")
+
+
+def _load_code(asm: Assembly, register: str, source: Cursor) -> None:
+    if isinstance(asm, Thumb):
+        asm.emit(f"ldrb {register}, {source.at(0, Thumb.BYTE_REACH)}", f"sxtb {register}, {register}")
+    else:
+        asm.emit(f"ldrsb {register}, {source.at(0, Dsp.REACH)}")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -96,10 +121,9 @@ def _totals(family: Family, channels: int, taps: Pair, pitches: Pair) -> Routine
         for _ in _over_taps(asm, source, taps, pitches, ("r4", "r5")):
             if family is Helium:
                 asm.emit(f"vldrb.s32 q1, {source.walk_to(0, Helium.BYTE_VECTOR_REACH)}", "vadd.i32 q0, q0, q1")
-            elif family is Dsp:
-                asm.emit(f"ldrsb r3, {source.at(0, Dsp.REACH)}", "adds r2, r2, r3")
             else:
-                asm.emit(f"ldrb r3, {source.at(0, Thumb.BYTE_REACH)}", "sxtb r3, r3", "adds r2, r2, r3")
+                _load_code(asm, "r3", source)
+                asm.emit("adds r2, r2, r3")
         if family is Helium:
             asm.emit("vstrw.32 q0, [r1], #16")
         else:

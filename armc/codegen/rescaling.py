@@ -16,11 +16,11 @@ from armc.codegen.families import FAMILIES, Dsp, Helium, Thumb, listed
 from armc.codegen.layers import Add, Rescale
 from armc.codegen.routines import CODES_OUT, Constant, Cost, Routine, c_routine, rounded_up
 
+EXACT_BLOCK = 4  # the channels that the general pass takes at a time
 ADDITION_BITS = 16  # the fraction bits of a quick addition's two factors
 _THUMB_BITS = 24  # Thumb's product has 32 bits, of which the code takes 8
 _AT_RECTIFIED_ZERO = 0x8080_0000  # code -128 and the half that rounds, in such a product
 _MOST_ERROR = 0.25  # in steps, that a shortened multiplier may cause at the far end of the output's range
-_EXACT_BLOCK = 4
 
 
 def quick_multipliers(factors: npt.ArrayLike, largest_sums: npt.ArrayLike, family: str) -> np.ndarray | None:
@@ -100,7 +100,7 @@ class Sums:
     def exact_table(self) -> np.ndarray:
         rescale = self.rescale
         fields = [self.bias, self.multipliers, self._by_channel(rescale.shifts)]
-        return np.concatenate([[rescale.zero_point, rescale.low, rescale.high], _in_blocks(fields, _EXACT_BLOCK)])
+        return np.concatenate([[rescale.zero_point, rescale.low, rescale.high], _in_blocks(fields, EXACT_BLOCK)])
 
     def exact_constant(self) -> Constant:
         return Constant.of_words("rescale", self.exact_table())
@@ -229,16 +229,16 @@ def exact_rescale(family: Family, channels: int) -> Routine:
 def _helium_exact_rescale(channels: int) -> Helium:
     asm = Helium(spare="r12")
     asm.emit("ldm r2!, {r3, r4, r5}", "vdup.32 q4, r4", "vdup.32 q5, r5", "vmov.i32 q6, #0")
-    for lanes in asm.groups(channels, _EXACT_BLOCK, counter="lr"):
+    for lanes in asm.groups(channels, EXACT_BLOCK, counter="lr"):
         asm.emit("vldrw.32 q0, [r0], #16", "vldrw.32 q1, [r2], #32", "vadd.i32 q0, q0, q1")
         asm.emit("vldrw.32 q2, [r2], #16", "vmax.s32 q3, q2, q6", "vldrw.32 q1, [r2, #-32]", "vshl.s32 q0, q0, q3")
         asm.emit("vqrdmulh.s32 q0, q0, q1", "vmin.s32 q2, q2, q6")
         # VRSHL rounds ties up, so a negative value that it will shift first loses 1.
         asm.emit("vand q1, q0, q2", "vshr.s32 q1, q1, #31", "vqadd.s32 q0, q0, q1", "vrshl.s32 q0, q0, q2")
         asm.emit("vqadd.s32 q0, q0, r3", "vmax.s32 q0, q0, q4", "vmin.s32 q0, q0, q5")
-        asm.store_lanes(f"vstrb.32 q0, [r1], #{_EXACT_BLOCK}", 32, lanes)
+        asm.store_lanes(f"vstrb.32 q0, [r1], #{EXACT_BLOCK}", 32, lanes)
     return asm
 
 
 def sums_bytes(channels: int) -> int:
-    return 4 * rounded_up(channels, _EXACT_BLOCK)
+    return 4 * rounded_up(channels, EXACT_BLOCK)

@@ -38,7 +38,7 @@ def softmax(layer: Softmax, family: Family) -> Kernel:
                 out[i] = (int8_t)((share < 255 ? share : 255) - 128);
             }}
         }}"""
-    for_row, for_code = (270, 75) if family is Thumb else (110, 36)
+    for_row, for_code = (270, 75) if family is Thumb else (120, 47)
     parameters = [CODES_IN, CODES_OUT, "const int32_t *table", "int32_t last"]
     instructions = layer.rows * (for_row + for_code * layer.length)
     comment = f"The softmax of {layer.rows} x {layer.length} codes."

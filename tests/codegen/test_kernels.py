@@ -1,11 +1,14 @@
 """A seeded share of the sweep in benchmarks/cortex_m/kernels.py, and the cases that chance would rarely find."""
 
+import subprocess
+
 import numpy as np
 import pytest
 
 from armc import codegen
 from armc.codegen import layers, rescaling
 from tests.codegen import random_layers, sweep
+from tests.firmware.toolchains import compiler
 
 FAMILIES = list(sweep.CORES)
 
@@ -92,3 +95,13 @@ def test_a_multiplier_is_not_shortened_where_that_would_show():
     assert rescaling.quick_multipliers([2**-16 * 1.002], 2**24, "scalar") is None
     assert rescaling.quick_multipliers([2**-16 * 1.002], 2**24, "DSP") is not None
     assert rescaling.quick_multipliers([0.5], 255, "DSP") is None
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_told"), [([], False), (["-mfloat-abi=soft"], True), (["-mfloat-abi=soft", "-DARMC_PORTABLE"], False)]
+)
+def test_the_compiler_says_when_a_cortex_m_gets_the_twins_by_accident(flags, is_told):
+    text = "\n".join(routine.text for routine in codegen.generate(layers.Copy(40), "MVE").routines)
+    preprocessed = subprocess.check_output([*compiler("cortex-m55"), *flags, "-E", "-"], input=text, text=True)
+    assert ("no Helium in this build" in preprocessed) == is_told
+    assert ("vldrb" in preprocessed) == (flags == [])
