@@ -110,7 +110,9 @@ def _estimate(report: Report) -> str:
     method, parts = report.main, []
     if method.npu_cycles and report.system:
         parts.append(f"{method.npu_cycles} cycles of the NPU at {report.system.clock_hz / 1e6:g} MHz")
-    if method.cpu_instructions:
+    if method.cpu_cycles:
+        parts.append(f"{method.cpu_cycles} cycles of the core")
+    elif method.cpu_instructions:
         parts.append(f"{method.cpu_instructions} instructions")
     return " and ".join(parts) or "unknown"
 

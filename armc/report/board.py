@@ -28,7 +28,7 @@ class OnBoard:
     guessed: list[str]  # the keys of the board's file, and the memories, that no source confirms
     notes: str
     steps: list[str]  # to build the C with its SDK
-    cpu_milliseconds: dict[str, float] = field(default_factory=dict)  # by method, at one instruction a cycle
+    cpu_milliseconds: dict[str, float] = field(default_factory=dict)  # of each method as plain C
 
     @property
     def fits(self) -> bool:

@@ -58,8 +58,8 @@ def fits(setup: Setup, memory: Memory, limits: Limits, *, as_firmware: bool) -> 
 def judged(report: Report, board: OnBoard, limits: Limits, *, as_firmware: bool) -> OnBoard:
     board = filled(board, report.memory_for(as_firmware), limits, as_firmware=as_firmware)
     if board.core_mhz:
-        counts = {each.name: each.cpu_instructions for each in report.methods if each.cpu_instructions}
-        board.cpu_milliseconds = {name: count / (1000 * board.core_mhz) for name, count in counts.items()}
+        cycles = {each.name: each.cpu_cycles or each.cpu_instructions for each in report.methods}
+        board.cpu_milliseconds = {name: count / (1000 * board.core_mhz) for name, count in cycles.items() if count}
     return board
 
 

@@ -65,7 +65,7 @@ def _cpu_times(board: OnBoard, method: MethodReport) -> Iterator[str]:
     if method.name in board.cpu_milliseconds:
         clock = f"{board.core_mhz:g} MHz{_GUESSED if 'core_mhz' in board.guessed else ''}"
         milliseconds = board.cpu_milliseconds[method.name]
-        yield f"At {clock} and one instruction a cycle, the core's work in {method.name} takes {milliseconds:,.4g} ms."
+        yield f"At {clock}, the core's work in {method.name} takes about {milliseconds:,.4g} ms as plain C."
 
 
 def cpu_time(board: OnBoard | None, method: MethodReport) -> Lines:

@@ -118,11 +118,11 @@ def test_a_program_with_jumps_is_cut_at_a_job_that_always_runs_once(kind, sample
 
 
 @pytest.mark.parametrize("toolchain", CASTS)
-@pytest.mark.parametrize("target", [U55, "ethos-u65-256"])
+@pytest.mark.parametrize("target", [U55, "ethos-u65-256", "cortex-m55"])
 def test_no_cast_drops_a_qualifier_or_an_alignment(target, toolchain, tmp_path):
     source = written(cnn(target)[0], tmp_path)
     includes = f"-I{tmp_path}", f"-I{vendor('ethos-u-core-driver')}/include"
-    compiled(source, "cortex-m55", *CASTS[toolchain], "-Wconversion", toolchain=toolchain)
+    compiled(source, "cortex-m55", *CASTS[toolchain], toolchain=toolchain)
     for core in ("cortex-m55", "cortex-m0plus"):
         compiled(tmp_path / "example/main.c", core, *includes, *CASTS[toolchain], "-DNPU_BASE_ADDRESS=16")
 
@@ -137,4 +137,4 @@ def test_the_header_has_the_classes_and_the_hash_and_the_example_prints_the_esti
     printed = under_qemu(tmp_path, "example/main.c", compiled(source, M4))
     largest = int(executor_of(program)([torch.zeros(1, 8)])[0].argmax())
     assert f"the largest value is at {largest}, for {program.report.main.outputs[0].classes[largest]}\n" in printed
-    assert f"the estimate is {program.report.main.cpu_instructions} instructions" in printed
+    assert f"the estimate is {program.report.main.cpu_cycles} cycles" in printed

@@ -13,6 +13,7 @@ from torch import nn
 
 import armc
 from armc import cli
+from armc.kernels import portable
 from tests.firmware.test_ethos_u import cnn
 from tests.firmware.toolchains import compiled, run, vendor, written
 from tests.support import U55, Function
@@ -101,7 +102,9 @@ def test_a_failure_names_its_cause_and_writes_nothing(command, line, status, cau
     assert (result, cause in said, os.listdir()) == (status, True, ["cnn.pte"]), said
 
 
-def test_a_portable_kernel_that_computes_is_an_error_that_names_its_layer(command):
+def test_a_kernel_with_no_c_form_is_an_error_that_names_its_layer(command, monkeypatch):
+    monkeypatch.delitem(portable.FORMS, "aten::topk.values")  # each kernel that armc itself calls has one
+
     class Net(nn.Module):
         def __init__(self):
             super().__init__()
@@ -120,7 +123,7 @@ def test_a_portable_kernel_that_computes_is_an_error_that_names_its_layer(comman
 
 def test_a_stripped_file_says_what_it_lacks(command):
     program = armc.compile(nn.Linear(4, 4), torch.ones(1, 4), "cortex-m4", strip=True, verify=False)
-    assert "for the DSP family" in written(program, Path("out")).read_text()
+    assert "int model_forward(void)" in written(program, Path("out")).read_text()
     program.save("stripped.pte")
     status, said = command("report stripped.pte --firmware out")
     assert status == 1 and "which family of cores" in said and "without --strip" in said
