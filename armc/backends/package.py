@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from armc.backends import spectra  # noqa: F401  (it registers its forms)
 from armc.backends.emitter import dtype_name
 from armc.backends.host import Host
 from armc.backends.jumps import Jumps

@@ -17,6 +17,7 @@ from armc.kernels import (  # noqa: F401
     products,
     reductions,
     resampling,
+    spectra,
     statistics,
     wide,
 )
