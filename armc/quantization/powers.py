@@ -145,6 +145,8 @@ def widen_features(draft: Draft) -> None:
         if node.exits or not draft.features.isdisjoint(node.users):
             draft.features.add(node)
     draft.preferred_wide |= draft.features
+    if draft.target.core:  # which gives 16 bits only where they are asked for
+        draft.asked_wide |= draft.features
     for node in (node for node in draft.nodes if node in draft.features and not draft.target.has_int16):
         if node.inputs[0] in draft.hard.refusals:
             draft.hard.refuse([node], _too_narrow(draft))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
+from armc.core.dag import ordered
 from armc.core.errors import AtTheEdge
 from armc.core.qparams import QParams
 from armc.ir.graph import Node
@@ -14,6 +15,9 @@ _IN_FLOAT = AtTheEdge("it moves the samples of a transform, which takes floats a
 
 
 def keep_signals_exact(draft: Draft) -> None:
+    """Calibration cannot show what much quieter sound would lose, so filters before a transform get 16 bits."""
+    signals = [x for node in draft.nodes if isinstance(node.op, OnFrames) for x in node.inputs]
+    draft.asked_wide.update(ordered(signals, {x for x in draft.nodes if x.min_bits <= 8 and not x.only_moves}))
     for pcm, path in _paths(draft):
         if pcm:
             draft.hard.stored_as.update(dict.fromkeys(path, "int16"))

@@ -56,6 +56,13 @@ def test_what_is_no_logarithm_follows_in_float():
     assert kernels(built.program)["armc::spectrogram"] == 1 and built.snr_db > 50
 
 
+def test_a_filter_before_the_transform_has_16_bits():
+    def emphasized(x):
+        return FRONT_ENDS["log mel"](x[:, 1:] - 0.97 * x[:, :-1])
+
+    assert build(emphasized, sound, M4, calibrations=2, tests=[sound(0.03)]).snr_db > 35
+
+
 @pytest.mark.parametrize("name", ["rfft", "filter", "ifft", "stft"])
 def test_any_transform_is_an_fft(name):
     built = build(TRANSFORMS[name], (4, 64), M4)
