@@ -12,7 +12,7 @@ from torch import Tensor
 from armc.data.samples import Sample
 from armc.ir.graph import Node, constant
 from armc.ir.module import Method, Module
-from armc.ops.arithmetic import Add, Affine, Clamp, Maximum, Minimum, Sub
+from armc.ops.arithmetic import Add, Affine, Clamp, Maximum, Minimum, Sub, is_square
 from armc.ops.convolution import Conv
 from armc.ops.movement import Concat, Pad
 from armc.ops.prequantized import Requantize, Restore
@@ -100,6 +100,26 @@ def widen_outputs(draft: Draft) -> None:
                 if term not in draft.preferred_wide and _span(draft.seen, term) > 2 * (high - low):
                     draft.preferred_wide.add(term)
                     stack.append(term)
+
+
+def widen_distances(draft: Draft) -> None:
+    """An output that is one distance, such as an anomaly score, is there to be larger than in calibration.
+
+    No sample shows that need, so it and the difference that it comes from get 16 bits for their headroom.
+    """
+    outputs = (node for method in draft.module.methods for node in method.graph.outputs[: len(method.outputs)])
+    for output in (node for node in outputs if node.size == 1 and node.is_float and draft.target.has_int16):
+        steps = [output]
+        while steps[-1].only_moves or isinstance(steps[-1].op, (Sum, Table, Affine)) or is_square(steps[-1]):
+            steps.append(steps[-1].inputs[0])
+            if any(map(_is_magnitude, steps[:-1])) and not steps[-1].only_moves:
+                break
+        if any(map(_is_magnitude, steps[:-1])) and any(isinstance(step.op, Sum) for step in steps):
+            draft.asked_wide.update(step for step in steps if step.inputs and step not in draft.asked_narrow)
+
+
+def _is_magnitude(node: Node) -> bool:
+    return is_square(node) or (isinstance(node.op, Table) and node.op.name == "abs")
 
 
 @dataclass

@@ -13,7 +13,7 @@ from armc.ops.tables import Table, sample
 from armc.ops.views import Reshape
 from armc.quantization.draft import Draft
 from armc.quantization.masks import is_softmax_shift
-from armc.quantization.outputs import widen_outputs
+from armc.quantization.outputs import widen_distances, widen_outputs
 from armc.quantization.powers import widen_features, widen_powers
 from armc.quantization.sharing import SharedQParams, root
 from armc.targets import Target
@@ -32,6 +32,7 @@ def choose_widths(draft: Draft) -> None:
             _widen_stream(draft, layer.inputs[0], noise=math.inf)
     widen_features(draft)
     widen_outputs(draft)
+    widen_distances(draft)
     _widen_residual_streams(draft)
     _widen_steep_tables(draft)
     _widen_iterations(draft)

@@ -18,9 +18,11 @@ from armc.search.ladder import Candidate, Ladder
 from armc.search.recipe import Recipe
 from armc.search.refit import LayerWish, refitted
 from armc.search.rounding import brief_aims, may_change
+from armc.search.steady_errors import without_steady_errors
 from armc.search.widening import likeliest
 
 _GAIN_WITHOUT_WILD_SAMPLES = 4  # times less noise on the others
+_GAIN_OF_BIASES = 10 ** (0.3 / 10)
 _ERROR_OF_ESTIMATES, _ERROR_OF_A_STEP = 2, 8  # times by which a price, and a difference of two, may be too high
 _NEGLIGIBLE, _CLEARLY_WORSE = 0.005, 0.05  # as prices
 
@@ -47,7 +49,22 @@ class Precision:
         if self.plain.measured.most < worth.FINE:
             return self.plain
         best = self._best_for_nearly_nothing() if self.is_sound else self._climb(likeliest(self.ladder.rungs))
+        if best is self.plain:
+            self.plain = self._corrected(best)
+            best = self.plain
+        else:
+            best = self._corrected(best)
         return self.fitted(best) if best.noise > worth.POOR else best
+
+    def _corrected(self, candidate: Candidate) -> Candidate:
+        """With better biases, if they show."""
+        if candidate.measured.most < worth.FINE:
+            return candidate
+        plan = without_steady_errors(candidate.plan, self.samples, self.options.resolved_target)
+        if plan is candidate.plan:
+            return candidate
+        corrected = replace(candidate, plan=plan)
+        return corrected if corrected.noise * _GAIN_OF_BIASES < candidate.noise else candidate
 
     @property
     def is_sound(self) -> bool:

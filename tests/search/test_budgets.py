@@ -27,13 +27,13 @@ def test_a_missed_budget_gives_the_most_accurate_build_that_fits():
     limit = int(0.8 * default().memory.flash_bytes)
     report = compiled(strip=True, max_flash=limit, verify_samples=40).report
     assert not report.failed_gates and not report.warnings
-    assert report.memory.flash_bytes > 0.9 * limit and report.main.accuracy.snr_db > 26
+    assert report.traded and report.main.accuracy.snr_db > default().main.accuracy.snr_db - 5
 
 
 def test_a_budget_that_no_sound_build_meets_names_one_that_passes():
-    report = compiled(strip=True, max_flash=default().memory.flash_bytes // 4, verify_samples=40).report
+    report = compiled(strip=True, max_flash=default().memory.flash_bytes // 4, min_snr=33, verify_samples=40).report
     assert report.main.accuracy.snr_db == default().main.accuracy.snr_db
-    again = compiled(strip=True, verify_samples=40, **next_step(report)).report
+    again = compiled(strip=True, min_snr=33, verify_samples=40, **next_step(report)).report
     assert not again.failed_gates and not again.warnings
     assert again.memory.flash_bytes < 0.7 * default().memory.flash_bytes
 

@@ -31,10 +31,6 @@ def test_a_trained_network_with_uneven_channels_keeps_its_accuracy(target):
         assert after.main.npu_cycles < 1.5 * before.main.npu_cycles
 
 
-def test_the_same_samples_give_the_same_bytes_whatever_the_tests():
-    assert uneven.compiled(U55, tests=2).data == default(U55).data
-
-
 def test_the_report_says_what_was_widened_and_its_cost():
     widened = default(U55).report.main.widened
     growth = default(U55).report.main.npu_cycles / plain(U55).report.main.npu_cycles - 1
@@ -42,7 +38,7 @@ def test_the_report_says_what_was_widened_and_its_cost():
     assert "groups of channels in 2 layers" in str(widened) and f"{growth:+.0%} cycles" in str(widened)
 
 
-def test_limits_that_the_default_build_meets_change_nothing():
+def test_other_tests_and_limits_that_the_default_build_meets_change_nothing():
     report = default(U55).report
     limits = {"max_cycles": report.main.npu_cycles, "max_flash": report.memory.flash_bytes, "min_snr": 20}
     assert uneven.compiled(U55, tests=2, **limits).data == default(U55).data
@@ -56,9 +52,9 @@ def test_a_limit_on_accuracy_spends_until_it_is_met():
 
 
 def test_a_budget_is_not_met_by_a_ruined_build():
-    report = uneven.compiled(U55, max_cycles=plain(U55).report.main.npu_cycles // 2).report
-    assert [gate.flag for gate in report.failed_gates] == ["--max-cycles"]
-    assert report.main.accuracy.snr_db == default(U55).report.main.accuracy.snr_db
+    report = uneven.compiled(M55, max_flash=plain(M55).report.memory.flash_bytes + 16, verify=False).report
+    assert [gate.flag for gate in report.failed_gates] == ["--max-flash"]
+    assert report.main.widened.snr_db[1] > 20
 
 
 def test_a_model_that_8_bits_serve_stays_as_it_is():
@@ -84,7 +80,7 @@ def test_a_score_of_healthy_samples_has_room_for_a_fault():
     model = Function(lambda x: (x - level).square().mean(1))
     faults = [(level + 1.25 * torch.randn(1, 64),) for _ in range(4)]
     built = build(model, lambda: (level + 0.5 * torch.randn(1, 64),), calibrations=32, tests=faults)
-    assert built.actual[0].min() > 0.9 * built.expected[0].min() > 4 * 0.25
+    assert built.expected[0].mean() > 5 * 0.5**2 and (built.actual[0] > 0.9 * built.expected[0]).all()
 
 
 @pytest.mark.parametrize("target", [U55, U85])
@@ -132,7 +128,7 @@ def test_equal_weights_in_different_shapes_are_different_layers():
 
 
 def test_a_plan_keeps_its_groups(tmp_path):
-    found = uneven.compiled(U55, tests=2, minimize="cycles", min_snr=12)
+    found = uneven.compiled(M55, tests=2, minimize="flash", min_snr=12)
     (tmp_path / "plan.toml").write_text(found.plan)
     assert "[decisions.groups]" in found.plan
-    assert uneven.compiled(U55, plan=tmp_path / "plan.toml", verify=False).data == found.data
+    assert uneven.compiled(M55, plan=tmp_path / "plan.toml", verify=False).data == found.data
