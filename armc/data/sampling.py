@@ -12,6 +12,7 @@ from armc.data.samples import Samples
 
 Tags = frozenset[Hashable]  # what one sample exercises, such as its method and the branches that it takes
 
+_LEAST_STRETCH = 64  # of calls with state. Where each can have that many, more sequences beat longer ones.
 _RUNS = 16  # of neighbours, which may be windows of one recording
 _LARGEST_GROUP = 1 / 3  # of the samples. A larger one is cut up, or the halves would be unlike each other.
 _FEWEST_VALUES, _COMPARED_VALUES = 8, 256  # samples with fewer values lie near each other by chance
@@ -32,11 +33,14 @@ def spread(
         return samples
     tags = tags or method_tags(samples)
     units = samples.sequences if has_state else [range(at, at + 1) for at in range(len(samples))]
-    by_label = sorted(units, key=lambda unit: _class_of(samples, unit[-1]))
-    wanted_units = math.ceil(count * len(units) / available)
-    chosen: set[int] = set()
-    for cell in _one_of_each_cell(len(units), wanted_units):
-        chosen.update(by_label[cell][: warm_up + math.ceil(count / wanted_units)])
+    classes = [_class_of(samples, unit[-1]) for unit in units]
+    by_class = sorted(range(len(units)), key=classes.__getitem__)
+    wanted = max(math.ceil(count * len(units) / available), min(len(units), count // _LEAST_STRETCH))
+    picked = [by_class[place] for place in _one_of_each_cell(len(units), wanted)]
+    if len(set(classes)) <= count:  # then there is room for the rare ones
+        picked += map(classes.index, sorted(set(classes) - {classes[at] for at in picked}))
+    stretch = warm_up + math.ceil(count / len(picked))
+    chosen = {at for number in picked for at in units[number][:stretch]}
     reached = set[Hashable]().union(*(tags[at] for at in chosen))
     for unit in units:
         for at in unit:

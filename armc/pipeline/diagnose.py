@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from armc.core.dag import EDGE, Origin
+from armc.core.words import plural
 from armc.data import screening
 from armc.data.samples import Samples
 from armc.data.sampling import spread
@@ -20,8 +21,7 @@ from armc.ops.indexing import Scatter
 from armc.ops.movement import Concat
 from armc.quantization.observers import Observations, running
 from armc.quantization.planning import Plan
-from armc.report.model import POOR_DB
-from armc.report.words import plural
+from armc.report.accuracy import POOR_DB
 
 _FEW_STEPS = 12  # a part of a tensor that spans fewer of its steps has lost most of its meaning
 _OVERSHOOT = 0.25  # of the calibrated range

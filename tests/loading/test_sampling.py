@@ -60,6 +60,11 @@ def test_a_spread_falls_in_step_with_no_pattern_and_reaches_each_tag():
     assert 7 in numbers and len(numbers) <= 41 and 10 < sum(number % 2 for number in numbers) < 30
 
 
+def test_with_state_each_class_has_a_stretch():
+    samples = samples_of(torch.randn(90, 2), [at // 30 for at in range(90)], starts=[30, 60])
+    assert sampling.spread(samples, 45, has_state=True).numbers == [*range(15), *range(30, 45), *range(60, 75)]
+
+
 def test_with_state_sequences_are_taken_from_their_starts():
     samples = samples_of(torch.randn(100, 2), [at // 50 for at in range(100)], starts=range(0, 100, 10))
     some = sampling.spread(samples, 4, has_state=True, warm_up=8)
