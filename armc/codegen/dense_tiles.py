@@ -158,7 +158,7 @@ class DenseTile(Tile, ABC):
         ]
         twin = self._twin(summing)
         if not self._has_assembly:
-            return c_routine("multiply", comment, parameters, twin, 14 * self.pixels * self.channels * self.depth)
+            return c_routine("multiply", comment, parameters, twin, 24 * self.pixels * self.channels * self.depth)
         return self._multiply().routine("multiply", comment, parameters, twin)
 
 

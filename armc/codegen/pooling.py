@@ -14,6 +14,7 @@ from armc.codegen.routines import CODES_IN, CODES_OUT, Kernel, Loops, Routine, S
 from armc.codegen.windows import Windows
 
 _MOST_UNROLLED_TAPS = 16
+_MOST_TAPS_FOR_RECIPROCAL = 361  # up to which one of 24 bits divides every sum exactly: 128.5 * 361**2 < 2**24
 
 
 def _over_taps(asm: Assembly, source: Cursor, taps: Pair, pitches: Pair, counters: Sequence[str]) -> Iterator[None]:
@@ -160,14 +161,14 @@ def average_pool(layer: AveragePool, family: Family) -> Kernel:
             c.call(_totals(family, channels, window.taps, (windows.row_pitch, windows.tap_pitch)), "window", "sums")
             inside = str(math.prod(window.taps))
             if windows.has_band:
-                inside = "high * wide"
+                inside = "(uint32_t)(high * wide)"
                 for axis, (name, position, size) in enumerate([("high", "row", height), ("wide", "column", width)]):
                     first, taps = f"first_{position}", window.taps[axis]
                     c.line(f"int32_t {first} = {position} * {window.stride[axis]} - {window.padding[axis]};")
                     end = f"({first} + {taps} < {size} ? {first} + {taps} : {size})"
                     c.line(f"int32_t {name} = {end} - ({first} > 0 ? {first} : 0);", 5)
                 c.line(f"column = column + 1 < {columns} ? column + 1 : 0;", 3)
-            c.call(_means(family, channels), "sums", "out", inside)
+            c.call(_means(family, channels, math.prod(window.taps), windows.has_band), "sums", "out", inside)
             c.line(f"window += {windows.pixel_pitch};")
             c.line(f"out += {channels};")
     entry = c.routine(
@@ -177,10 +178,18 @@ def average_pool(layer: AveragePool, family: Family) -> Kernel:
 
 
 @functools.lru_cache(maxsize=1024)
-def _means(family: Family, channels: int) -> Routine:
+def _means(family: Family, channels: int, most_taps: int, count_varies: bool) -> Routine:
+    division = 55 if family is Thumb else 1  # instructions, since an M0+ divides in a library
+    if most_taps <= _MOST_TAPS_FOR_RECIPROCAL:
+        quotient, instructions = "size * (0xffffffu / count + 1) >> 24", division if count_varies else 0
+    else:
+        quotient, instructions = "size / count", division * channels
     body = f"""
-        for (int32_t channel = 0; channel < {channels}; channel++)
-            out[channel] = (int8_t)((sums[channel] + (sums[channel] > 0 ? count / 2 : -(count / 2))) / count);"""
-    instructions = channels * (65 if family is Thumb else 9)  # an M0+ divides in a library
-    parameters = ["const int32_t *sums", CODES_OUT, "int32_t count"]
+        for (int32_t channel = 0; channel < {channels}; channel++) {{
+            uint32_t size = (uint32_t)(sums[channel] < 0 ? -sums[channel] : sums[channel]) + count / 2;
+            int32_t mean = (int32_t)({quotient});
+            out[channel] = (int8_t)(sums[channel] < 0 ? -mean : mean);
+        }}"""
+    instructions += channels * (14 if family is Thumb else 11)
+    parameters = ["const int32_t *sums", CODES_OUT, "uint32_t count"]
     return c_routine("means", "Divides, and rounds ties away from zero.", parameters, body, instructions)

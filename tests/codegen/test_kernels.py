@@ -105,3 +105,14 @@ def test_the_compiler_says_when_a_cortex_m_gets_the_twins_by_accident(flags, is_
     preprocessed = subprocess.check_output([*compiler("cortex-m55"), *flags, "-E", "-"], input=text, text=True)
     assert ("no Helium in this build" in preprocessed) == is_told
     assert ("vldrb" in preprocessed) == (flags == [])
+
+
+def test_an_average_is_exact_on_both_sides_of_the_largest_window_that_has_a_reciprocal(tmp_path):
+    """The channels' sums lie on either side of each tie, up to the largest sum."""
+    cases = []
+    for taps in (360, 361, 362, 900):
+        sums = np.add.outer(np.arange(-128, 127) * taps, [taps // 2 - 1, taps // 2, taps // 2 + 1]).reshape(-1)
+        codes = (sums + np.arange(taps)[:, None]) // taps
+        layer = layers.AveragePool((1, 1, taps, len(sums)), (1, 1, 1, len(sums)), layers.Window((1, taps)))
+        cases.append(sweep.case(np.random.default_rng(0), layer, "scalar", [codes.astype(np.int8).reshape(-1)]))
+    assert sweep.run(cases, tmp_path, None)[0] == []
