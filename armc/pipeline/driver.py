@@ -1,7 +1,8 @@
 """The order of the stages. Each is a plain function, which a search or a trial of other flags can call again."""
 
 import contextlib
-from collections.abc import Iterator
+import copy
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from armc.pipeline import advice, branches, limits, tflite_form, verify
 from armc.pipeline.assembling import Assembled, assemble, finish, price
 from armc.pipeline.choosing import Chosen, GatesOf, choose
 from armc.pipeline.journal import Journal
+from armc.pipeline.next_steps import next_steps
 from armc.pipeline.placing import choose_with_place
 from armc.pipeline.preparing import Prepared, prepare, prepare_again
 from armc.pipeline.sample_facts import name_worst_samples, record_sample_facts
@@ -23,7 +25,7 @@ from armc.pte import reader, writer
 from armc.pte.bundle import TestVectors
 from armc.report import tflite_file
 from armc.report.gates import Gates
-from armc.report.model import Report
+from armc.report.model import Gate, Report
 from armc.search.fitting_set import with_unfitted_tests
 
 
@@ -41,10 +43,12 @@ def compile_model(model: Model, options: Options, gates: Gates, gates_of: GatesO
     if options.resolved_target.backend == "VgfBackend":
         find_converter()
     journal = Journal(options)
+    steps: dict[str, str] = {}
     with native.helpers(), _reproducible_torch(), contextlib.ExitStack() as cleanup:
         cleanup.callback(journal.write_intermediates, model.remarks.note)
         prepared = prepare(model, options, journal, cleanup)
         chosen, options = choose_with_place(prepared, options, gates, gates_of, journal)
+        compile_with = _trials_of(prepared)
         assembled = _package(prepared, chosen, options, journal)
         if options.as_tflite:
             tflite_file.job_in(assembled.methods, assembled.record, strip=True)  # to refuse it before the long stages
@@ -52,14 +56,21 @@ def compile_model(model: Model, options: Options, gates: Gates, gates_of: GatesO
         if options.verify:
             _find_best_settings(prepared, chosen, assembled, options, journal)
             test_vectors = _verify(prepared, chosen, assembled, options, journal)
-            _advise(prepared, assembled, options, journal)
+            _advise(prepared, assembled, options, lambda other: compile_with(other, gates), journal)
         assembled.record.warnings = list(dict.fromkeys(journal.warnings))
         data, report = finish(assembled, options)
         if options.as_tflite:
             tflite = tflite_form.written_and_verified(assembled, test_vectors, options, model.remarks.note)
-    report.search = chosen.search
+        if replace(gates, strict=False) != Gates():
+            with journal.stage("package"):
+                judged = copy.deepcopy(report)
+                gates_of(judged)
+                steps = next_steps(judged, chosen, options, gates, compile_with)
+    report.search, report.next_steps = chosen.search, steps
     name_worst_samples(report, prepared)
-    if chosen.traded and options.verify and not gates.has_floor:  # outside the record, which no gate may change
+    if (
+        (options.minimize or options.plan) and options.verify and not gates.has_floor
+    ):  # outside the record, which no gate may change
         report.warnings += advice.poor_outputs(report, options)
     return Result(data, report, _tosa_of(chosen), test_vectors, chosen.plan_file, tflite)
 
@@ -135,13 +146,19 @@ def _samples_to_verify(prepared: Prepared, chosen: Chosen, options: Options) -> 
     return samples
 
 
-def _advise(prepared: Prepared, assembled: Assembled, options: Options, journal: Journal) -> None:
+def _advise(
+    prepared: Prepared,
+    assembled: Assembled,
+    options: Options,
+    compile_with: Callable[[Options], Report],
+    journal: Journal,
+) -> None:
     """Warns of what verification found, with the flags that were tried for it."""
     _, report = finish(assembled, options)
     is_search = bool(options.minimize or options.plan)
     if prepared.quantized and not is_search and (options.explain_error or not report.is_sound):
         with journal.stage("advise"):
-            tried = advice.try_remedies(report, options, lambda other: _trial(prepared, other))
+            tried = advice.try_remedies(report, options, compile_with)
         for facts, method, remedies in zip(assembled.record.methods, report.methods, tried, strict=True):
             facts.advice = method.advice = remedies
     if not is_search:
@@ -151,15 +168,34 @@ def _advise(prepared: Prepared, assembled: Assembled, options: Options, journal:
         journal.warnings += branches.path_warnings(method)
 
 
-def _trial(prepared: Prepared, options: Options) -> Report:
-    """What the user would get from these options."""
+def _trials_of(prepared: Prepared) -> advice.CompileWith:
+    """A warning and a failed gate may both ask for the same trial."""
+    reports: dict[str, Report] = {}
+
+    def compile_with(options: Options, gates: Gates) -> Report:
+        key = repr((options, gates))
+        if key not in reports:
+            reports[key] = _trial(prepared, options, gates)
+        return reports[key]
+
+    return compile_with
+
+
+def _trial(prepared: Prepared, options: Options, gates: Gates) -> Report:
+    """What the user would get from these options, with the gates applied."""
+
+    def gates_of(report: Report) -> list[Gate]:
+        gates.apply(report)
+        return report.gates
+
     options = replace(
         options, explain_error=False, intermediates=None, progress=Options.progress, counter=Options.counter
     )
     journal = Journal(options)
     prepared = prepare_again(prepared, options, journal)
-    chosen = choose(prepared, options, Gates(), lambda report: [], journal)
+    chosen = choose(prepared, options, gates, gates_of, journal)
     assembled = _package(prepared, chosen, options, journal)
     _verify(prepared, chosen, assembled, options, journal)
     _, report = finish(assembled, options)
+    gates.apply(report)
     return report

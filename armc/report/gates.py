@@ -82,6 +82,8 @@ class Gates:
         for gate in report.failed_gates:
             if report.search and gate.flag in report.search.shortfalls:
                 gate.message += f". {report.search.shortfalls[gate.flag]}"
+            if gate.flag in report.next_steps:
+                gate.message += f". {report.next_steps[gate.flag]}"
         if self.strict:
             count = len(report.warnings)
             report.gates.append(Gate("--strict", not count, 0, count, plural(count, "warning")))

@@ -264,6 +264,7 @@ class Report:
     warnings: list[str]
     traded: Traded | None = None  # by --minimize or --plan
     search: Search | None = None  # of this run's --minimize
+    next_steps: dict[str, str] = field(default_factory=dict)  # of this run: for a failed gate's flag, what passes
     gates: list[Gate] = field(default_factory=list)
     comparison: Comparison | None = None
     firmware: Memory | None = None  # of the whole program as the C of --firmware, if it has that form
