@@ -4,10 +4,10 @@ import math
 from dataclasses import replace
 
 from armc.ir.graph import Input, Node, constant
-from armc.ops.arithmetic import Affine, Clamp, Div, Divided, Mul, is_square
+from armc.ops.arithmetic import Add, Affine, Clamp, Div, Divided, Mul, is_square
 from armc.ops.convolution import Conv, ConvTranspose, Linear
 from armc.ops.matmul import MatMul
-from armc.ops.movement import Pad, Slice
+from armc.ops.movement import Concat, Pad, Slice
 from armc.ops.reductions import Sum
 from armc.ops.tables import Table
 from armc.ops.transposes import Permute, transposed
@@ -184,6 +184,26 @@ def packed_layer_split(node: Node) -> Node | None:
         return None
     part = layer.op.outputs(slice(op.start, op.start + (op.count - 1) * op.step + 1, op.step)).on(*layer.inputs)
     return part if packed is layer else packed.op.on(part)
+
+
+def sum_without_padded_channels(node: Node) -> Node | None:
+    """conv(x) + pad(y)   becomes   cat(conv(x)[:n] + y, conv(x)[n:]), whose layer is then split in two"""
+    if not isinstance(node.op, Add):
+        return None
+    layer, pad = sorted(node.inputs, key=lambda x: isinstance(x.op, Pad))
+    last = node.rank - 1
+    if not isinstance(pad.op, Pad) or pad.op.axis != last or not pad.is_private or layer.shape != pad.shape:
+        return None
+    if not layer.op.has_free_weights or layer.op.groups > 1 or not layer.is_private or layer.tie:
+        return None
+    (shortcut,) = pad.inputs
+    start, count = pad.op.before, shortcut.shape[last]
+    parts = [Add().on(Slice(last, start, count).on(layer), shortcut)]
+    if pad.op.before:
+        parts.insert(0, Slice(last, 0, start).on(layer))
+    if pad.op.after:
+        parts.append(Slice(last, start + count, pad.op.after).on(layer))
+    return Concat(last).on(*parts)
 
 
 def weighted_sum_as_a_layer(node: Node) -> Node | None:

@@ -22,6 +22,7 @@ _REPORTED: dict[Rule[Node], str] = {
     folding.padding_into_the_convolution: "padding into the convolution",
     folding.transpose_into_the_weights: "transpose into the weights",
     folding.packed_layer_split: "packed layer split",
+    folding.sum_without_padded_channels: "sum without padded channels",
     folding.weighted_sum_as_a_layer: "weighted sum as a layer",
     note_coarse_weights: "rounded or clustered weights kept",
     movement.skip_broadcast_copy: "skip broadcast copy",
@@ -42,7 +43,7 @@ def simplify(method: Method, target: Target, *, quantized: bool) -> None:
     if quantized:
         rules += [extreme_for_a_choice, tables.one_table_for_a_chain]
     if target.npu:
-        graph.rewrite([product_by_rows])
+        graph.rewrite([product_by_rows, folding.sum_without_padded_channels])
     settle_layout(graph)
     graph.rewrite(rules)
     if not target.core:

@@ -54,6 +54,17 @@ def test_a_long_running_sum_is_made_in_blocks():
     assert built.is_whole and built.snr_db > 35 and built.method.npu_cycles < 40 * 2200
 
 
+@pytest.mark.parametrize("ends", [(0, 4), (2, 2)])
+def test_a_shortcut_with_fewer_channels_is_not_padded(ends):
+    def block(first, layer, x):
+        x = first(x)
+        return (layer(x) + F.pad(x, (0, 0, 0, 0, *ends))).relu()
+
+    built = build(Function(block, nn.Conv2d(3, 12, 1), nn.Conv2d(12, 16, 3, padding=1)), (1, 3, 16, 16))
+    assert built.is_whole and built.snr_db > 33
+    assert not built.operators["PAD"] and "sum without padded channels" in built.method.rewrites
+
+
 def test_what_follows_a_short_last_axis_is_stored_densely():
     built = build(lambda x: torch.view_as_complex(x).abs(), (1, 129, 17, 2), calibrations=8)
     assert built.is_whole and built.snr_db > 40 and scratch(built) < 32 * 129 * 17
