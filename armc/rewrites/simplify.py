@@ -8,7 +8,7 @@ from armc.ir.module import Method
 from armc.ops.logic import extreme_for_a_choice
 from armc.ops.matmul import product_by_rows
 from armc.ops.normalization import normalize_after_product
-from armc.rewrites import folding, movement, reversed_channels, tables
+from armc.rewrites import folding, movement, reversed_channels, spectra, tables
 from armc.rewrites.coarse_weights import note_coarse_weights
 from armc.rewrites.large_constants import large_constant_as_scale_or_offset
 from armc.rewrites.layout import settle_layout
@@ -51,6 +51,8 @@ def simplify(method: Method, target: Target, *, quantized: bool) -> None:
             graph.rewrite([normalize_after_product])
         graph.rewrite([expand_composite])
         graph.rewrite(rules)
+    elif quantized:
+        graph.rewrite([*spectra.RULES, *rules])
     merge_duplicates(graph)
     method.rewrites += [_REPORTED[rule] for rule in graph.rewrites if rule in _REPORTED]
 
