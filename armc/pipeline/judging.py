@@ -13,7 +13,6 @@ from armc.frontend.sample_sets import SampleSets
 from armc.frontend.scorer import scorer_for
 from armc.ir.module import Method, Module
 from armc.pipeline.chosen_rows import find_chosen_rows
-from armc.report import words
 from armc.report.accuracy import POOR_DB, Accuracy, OutputAccuracy, TaskScore, WorstSample
 
 _WORST_SAMPLES = 5
@@ -91,8 +90,9 @@ class Judge:
         if score and score.is_at_chance:
             # The subfolders of calibration samples need not be classes.
             say = model.remarks.note if self.own_tests.classes and not are_tests else model.remarks.warn
+            shown = f"{score.float_model:.1%}" if score.metric == "top-1" else f"{score.float_model:.4g}"
             say(
-                f"the float model is no better than chance: {words.scores(score)[1]} for {score.metric}. Are its "
+                f"the float model is no better than chance, with a {score.metric} of {shown}. Are its "
                 "weights loaded, the labels in the samples' order, and the samples scaled as in training?"
             )
         elif not score and model.metric:

@@ -30,9 +30,19 @@ def signal_qparams(draft: Draft, qparams: Mapping[Node, QParams]) -> dict[Node, 
     found = {}
     for pcm, path in _paths(draft):
         if pcm:
-            roots = set(map(root, path))
-            found |= {node: qparams[pcm] for node in draft.nodes if node.is_float and root(node) in roots}
+            roots = {pcm, *map(root, path)}
+            own = _for_quiet_sound(draft, pcm, qparams[pcm])
+            found |= {node: own for node in draft.nodes if node.is_float and root(node) in roots}
     return found
+
+
+def _for_quiet_sound(draft: Draft, pcm: Node, chosen: QParams) -> QParams:
+    """Each bit of headroom is lost to the quietest frames, so one must do, unless the format gives the scale."""
+    ports = (port for method in draft.module.methods for port, node in method.port_nodes if node is pcm)
+    peak = max(map(abs, draft.seen[pcm].range))
+    if next(ports).format.scale or draft.seen[pcm].is_pcm or pcm in draft.hard.whole or not peak:
+        return chosen
+    return min(chosen, QParams.covering(0, 2 * peak, "int16"), key=lambda qparams: qparams.scale)
 
 
 def _paths(draft: Draft) -> Iterator[tuple[Node | None, list[Node]]]:
