@@ -5,6 +5,7 @@ import random
 import shlex
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ from armc.pte import ethos_u, flat, writer
 from armc.pte.flat import Blob, Number, Numbers
 from armc.report.reading import report_of, schedules_in
 from armc.runtime.ethos_u import Interpreter
+from armc.tflite.schedules import job_of
 from tests.firmware.toolchains import Host
 from tests.pipeline import test_flow
 from tests.support import U55, U85, Function
@@ -223,7 +225,7 @@ def test_state_becomes_named_inputs_and_outputs(strip, tmp_path):
     assert file.names(file.graph.InputsAsNumpy()) == ["x", "unused", "h", "last"]
     assert file.names(file.graph.OutputsAsNumpy())[4:] == ["h:next", "last:next"]
     assert ("armc_record" in file.metadata) != strip
-    assert any("the state h is input 2" in note and "save output 4" in note for note in program.report.notes)
+    assert any("input 2 with the state h" in note and "then output 4" in note for note in program.report.notes)
     (tmp_path / "m.tflite").write_bytes(program.tflite)
     as_pte, as_tflite = armc.load(program), armc.load(tmp_path / "m.tflite")
     state = [file.metadata[f"armc_state/{name}"].view(np.int8) for name in ("h", "last")]
@@ -234,6 +236,16 @@ def test_state_becomes_named_inputs_and_outputs(strip, tmp_path):
         state = outputs[4:]
         np.testing.assert_equal(outputs[:4], expected)
         np.testing.assert_equal([y.numpy() for y in as_tflite.run("forward", *inputs)], expected)
+
+
+def test_a_file_that_gives_other_bytes_is_not_handed_over(monkeypatch):
+    def with_outputs_swapped(*arguments):
+        job = job_of(*arguments)
+        return replace(job, outputs=job.outputs[::-1])
+
+    monkeypatch.setattr("armc.report.tflite_file.job_of", with_outputs_swapped)
+    with pytest.raises(armc.ArmcError, match="in call 0, the file"):
+        with_tflite(Function(lambda x: (x.tanh(), x.abs())), lambda: (torch.randn(1, 8),))
 
 
 def test_tokens_are_int32():

@@ -45,8 +45,10 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None],
 
 def _missing(folders: Iterable[Path]) -> list[Path]:
     """Outermost first."""
-    lines = ((folder, *folder.parents) for folder in map(Path.resolve, folders))
-    return sorted({each for line in lines for each in line if not each.exists()})
+    needed = set()
+    for folder in map(Path.resolve, folders):
+        needed |= {folder, *folder.parents}
+    return sorted(folder for folder in needed if not folder.exists())
 
 
 def is_device(path: Path) -> bool:

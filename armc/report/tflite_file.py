@@ -123,7 +123,7 @@ def notes_on(job: Job) -> Iterator[str]:
         first = f"the metadata {FIRST_VALUES}{state.read.name}"
         if len(set(values.tolist())) == 1:
             first = f"{int(values[0])} in each element"
-        note = f"in the .tflite, the state {state.read.name} is input {index}, which starts as {first}"
+        note = f"in the .tflite, fill input {index} with the state {state.read.name} for each call: at first {first}"
         if state.written:
-            note += f". After each call, save output {outputs.index(state.written)} before you fill any input"
-        yield f"{note}, and fill it anew for each call"
+            note += f", and then output {outputs.index(state.written)}, saved before any input is filled"
+        yield note

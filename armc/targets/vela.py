@@ -59,7 +59,7 @@ class Vela:
     weight_port: str  # "axi0", which leads to SRAM, or "axi1"
     # Only the U85 has these two. Its fast decoder reads larger weights; None leaves the choice to `compile`.
     fast_decoder: bool | None = None
-    chaining: bool = True  # operations that are chained hand their results on inside the NPU, and run in no stripes
+    chaining: bool = True  # operations that are chained hand their results on inside the NPU, and run in no tiles
 
     @property
     def has_fast_scratch(self) -> bool:
@@ -104,6 +104,7 @@ class Vela:
         if self.fast_decoder is False:
             disabled.append("FWD")
         limits = (self.arena_cache_size, self.mode_cache_size, _address_space(self.npu))
+        arena_limit = next(limit for limit in limits if limit is not None)
         system = (
             f"[architecture]\nmacs={self.npu.macs}\ncores={self.npu.cores}\n"
             f"[vela]\nsystem_config_name={_system_name(self.npu)}\nmemory_mode_name={self.memory_mode}\n{self.ini}"
@@ -111,7 +112,7 @@ class Vela:
         options = (
             "[compiler]\noutput_format=Raw\ncop_format=COP1\n"
             f"enable_db={str(tables or self.npu.has_fast_decoder).lower()}\n"
-            f"[scheduler]\noptimize={self.optimise}\narena_size_limit={next(n for n in limits if n is not None)}\n"
+            f"[scheduler]\noptimize={self.optimise}\narena_size_limit={arena_limit}\n"
             f"disable_feature={'|'.join(disabled)}\ncpu_tensor_alignment=16\ntensor_allocator=HillClimb\n"
         )
         return VelaResult(**native.call("vela", self.npu.family, tosa, system, options), settings=self)
@@ -164,7 +165,9 @@ def configure(
         raise UsageError(f"{memory_mode} does not suit {system_config}: its scratch would not be in writable memory")
     # Vela's own parser reads less than Python's does, so it gets the two sections in their plainest form.
     sections = {f"System_Config.{_system_name(target.npu)}": system, f"Memory_Mode.{memory_mode}": mode}
-    ini = "".join(f"[{title}]\n" + "".join(f"{k}={v}\n" for k, v in keys.items()) for title, keys in sections.items())
+    ini = ""
+    for title, keys in sections.items():
+        ini += f"[{title}]\n" + "".join(f"{key}={value}\n" for key, value in keys.items())
     for key in system.keys() - {"axi0_port", "axi1_port"}:
         if key.endswith(("_scale", "_length", "_latency", "_reads", "_writes", "_used")):
             number(system, key)
@@ -172,9 +175,20 @@ def configure(
         raise ArmcError(f"{name}: core_clock must be more than zero")
     cache_size = int(number(mode, "arena_cache_size")) if "arena_cache_size" in mode else None
     return Vela(
-        target.name, target.npu, name, ini, system_config, memory_mode, optimise, arena_cache_size, cache_size,
-        number(system, "core_clock"), memory("const"), memory("arena"), port_of("const"),
-    )  # fmt: skip
+        accelerator=target.name,
+        npu=target.npu,
+        config=name,
+        ini=ini,
+        system_config=system_config,
+        memory_mode=memory_mode,
+        optimise=optimise,
+        arena_cache_size=arena_cache_size,
+        mode_cache_size=cache_size,
+        clock_hz=number(system, "core_clock"),
+        weight_memory=memory("const"),
+        scratch_memory=memory("arena"),
+        weight_port=port_of("const"),
+    )
 
 
 class _Ini(configparser.ConfigParser):
