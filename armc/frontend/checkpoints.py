@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from armc.core.errors import ArmcError, first_line
 from armc.core.remarks import Remarks
 
-_TENSOR_BUILDERS = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_parameter")
 _USUAL_PLACES = ("", "state_dict", "model_state_dict", "model", "state_dict.model")
 _KEYS_SHOWN = 5
 
@@ -36,10 +35,16 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("collections", "OrderedDict"):
             return OrderedDict
-        if module == "torch._utils" and name in _TENSOR_BUILDERS:
-            build = getattr(torch._utils, name)
-            return lambda *args: build(*args)
-        return type("Inert", (_Inert,), {})  # a class of its own, since a pickle can set a class's attributes
+        # Each is a new function, and a new class below, since a pickle can set attributes on what it names.
+        if name in ("_rebuild_tensor", "_rebuild_tensor_v2"):
+            return lambda storage, offset, shape, strides, *_: _flat(storage).as_strided(shape, strides, offset)
+        if name in ("_rebuild_parameter", "_rebuild_parameter_with_state"):
+            return lambda tensor, *_: tensor
+        return type("Inert", (_Inert,), {})
+
+
+def _flat(storage: Any) -> Tensor:
+    return torch.empty(0, dtype=storage.dtype).set_(storage.untyped())
 
 
 class _Candidate(NamedTuple):

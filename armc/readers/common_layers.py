@@ -215,8 +215,13 @@ def power(x: Tensor, exponent: Tensor) -> Tensor:
 
 
 def prelu(x: Tensor, slope: Tensor) -> Tensor:
-    """The slope broadcasts, as any operand does."""
-    return torch.ops.aten._prelu_kernel(x, slope.reshape(*[1] * (x.dim() - slope.dim()), *slope.shape))
+    """The slope broadcasts, as any operand does. torch's lies along axis 1."""
+    if slope.numel() == 1:
+        return F.prelu(x, slope.flatten())
+    if x.dim() > 1 and slope.numel() in slope.shape:
+        axis = slope.shape.index(slope.numel()) - slope.dim()
+        return F.prelu(x.movedim(axis, 1), slope.flatten()).movedim(1, axis)
+    return x.relu() + slope * x.clamp(max=0)
 
 
 def top_k(x: Tensor, count: int, dim: int, largest: bool) -> Sequence[Tensor]:

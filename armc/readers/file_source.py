@@ -59,6 +59,12 @@ class FileSource(Source):
 
     def trace(self, options: Options, *, quantized: bool, warn: Callable[[str], None]) -> Module:
         network, layers = self.network, _LayerTracer(tracer_for(options, quantized=quantized), options)
+        target = options.resolved_target
+        for edge in (*self.inputs.examples, *network.outputs):
+            if quantized and edge.qparams and edge.qparams.dtype == "int16" and not target.has_int16:
+                raise ArmcError(
+                    f"{network.file} has {edge.name} in int16, which {target.name} lacks: convert it to int8"
+                )
         nodes = {}
         for edge, example in self.inputs.examples.items():
             # --state starts a state as its input's example, and noise is no value to start from.
