@@ -7,7 +7,8 @@ A kernel is a few C loops around routines in assembly, and each of those has a t
     assembly, families        how assembly is written and priced, for Thumb, DSP and Helium
     rescaling                 from sums to codes
     convolution, windows      the loops over a picture
-    tiles, weight_order       the products for a few pixels, in dense_tiles and depthwise_tiles
+    dense/, depthwise/        the products for a few pixels, by family; tiles and weight_order serve both
+    spectra, spectrum_*       Fourier transforms of sound
 
 Each other kind of layer has a file of its own.
 """

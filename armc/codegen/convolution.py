@@ -9,8 +9,10 @@ import numpy as np
 from armc.codegen import rescaling
 from armc.codegen.assembly import Family
 from armc.codegen.copying import copy_routine
-from armc.codegen.dense_tiles import DENSE_TILES, Patch, multiply_routine, stage_routine
-from armc.codegen.depthwise_tiles import DEPTHWISE_TILES, MOST_PRODUCTS, depthwise_routine
+from armc.codegen.dense import DENSE_TILES, multiply_routine, stage_routine
+from armc.codegen.dense.tile import Patch
+from armc.codegen.depthwise import DEPTHWISE_TILES, depthwise_routine
+from armc.codegen.depthwise.tile import MOST_PRODUCTS
 from armc.codegen.layers import Convolution, Sum, Window
 from armc.codegen.pooling import channel_sums
 from armc.codegen.rescaling import Sums

@@ -150,31 +150,33 @@ def channel_sums(layer: Sum, family: Family) -> Kernel:
 
 def average_pool(layer: AveragePool, family: Family) -> Kernel:
     """Padded with code 0, which adds nothing to a sum."""
-    (_, height, width, channels), (_, rows, columns, _), window = layer.input_shape, layer.output_shape, layer.window
-    windows = Windows(family, layer.input_shape, layer.output_shape, window, 1)
+    channels, taps = layer.input_shape[3], layer.window.taps
+    windows = Windows(family, layer.input_shape, layer.output_shape, layer.window, 1)
     c, scratch = Loops(), Scratch()
     c.line(f"int32_t *sums = (int32_t *)(void *)({scratch.take(rescaling.sums_bytes(channels))});")
     if windows.has_band:
         c.line("int32_t padding = 0, column = 0;")
-    for count in windows.walk(c, scratch):
-        with c.loop("pixel", count):
-            c.call(_totals(family, channels, window.taps, (windows.row_pitch, windows.tap_pitch)), "window", "sums")
-            inside = str(math.prod(window.taps))
-            if windows.has_band:
-                inside = "(uint32_t)(high * wide)"
-                for axis, (name, position, size) in enumerate([("high", "row", height), ("wide", "column", width)]):
-                    first, taps = f"first_{position}", window.taps[axis]
-                    c.line(f"int32_t {first} = {position} * {window.stride[axis]} - {window.padding[axis]};")
-                    end = f"({first} + {taps} < {size} ? {first} + {taps} : {size})"
-                    c.line(f"int32_t {name} = {end} - ({first} > 0 ? {first} : 0);", 5)
-                c.line(f"column = column + 1 < {columns} ? column + 1 : 0;", 3)
-            c.call(_means(family, channels, math.prod(window.taps), windows.has_band), "sums", "out", inside)
+    for pixels in windows.walk(c, scratch):
+        with c.loop("pixel", pixels):
+            c.call(_totals(family, channels, taps, (windows.row_pitch, windows.tap_pitch)), "window", "sums")
+            count = _count_taps_inside(c, layer) if windows.has_band else math.prod(taps)
+            c.call(_means(family, channels, math.prod(taps), windows.has_band), "sums", "out", count)
             c.line(f"window += {windows.pixel_pitch};")
             c.line(f"out += {channels};")
-    entry = c.routine(
-        "average_pool", f"Average pooling to {rows} x {columns}.", [CODES_IN, CODES_OUT, "int8_t *scratch"]
-    )
+    entry = c.routine("average_pool", "Average pooling.", [CODES_IN, CODES_OUT, "int8_t *scratch"])
     return Kernel(entry, (), scratch.size, windows.lead_after_staging(1))
+
+
+def _count_taps_inside(c: Loops, layer: AveragePool) -> str:
+    """Of the window at `row` and `column`, which it moves on. Gives the count in C."""
+    window = layer.window
+    for axis, (position, start, end) in enumerate([("row", "top", "bottom"), ("column", "left", "right")]):
+        size = layer.input_shape[1 + axis]
+        c.line(f"int32_t {start} = {position} * {window.stride[axis]} - {window.padding[axis]};")
+        c.line(f"int32_t {end} = {start} + {window.taps[axis]} < {size} ? {start} + {window.taps[axis]} : {size};", 3)
+        c.line(f"{start} = {start} > 0 ? {start} : 0;", 2)
+    c.line(f"column = column + 1 < {layer.output_shape[2]} ? column + 1 : 0;", 3)
+    return "(uint32_t)((bottom - top) * (right - left))"
 
 
 @functools.lru_cache(maxsize=1024)
@@ -190,6 +192,6 @@ def _means(family: Family, channels: int, most_taps: int, count_varies: bool) ->
             int32_t mean = (int32_t)({quotient});
             out[channel] = (int8_t)(sums[channel] < 0 ? -mean : mean);
         }}"""
-    instructions += channels * (14 if family is Thumb else 11)
+    instructions += channels * (17 if family is Thumb else 12)
     parameters = ["const int32_t *sums", CODES_OUT, "uint32_t count"]
     return c_routine("means", "Divides, and rounds ties away from zero.", parameters, body, instructions)

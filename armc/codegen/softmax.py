@@ -23,7 +23,7 @@ def softmax(layer: Softmax, family: Family) -> Kernel:
                 uint32_t exponential = (uint32_t)table[largest - x[i] < last ? largest - x[i] : last];
                 sum += (exponential + {2 ** (SOFTMAX_SUM_BITS - 1)}) >> {SOFTMAX_SUM_BITS};
             }}
-            for (; sum < 0x80000000u; sum <<= 1)
+            for (; sum < 0x80000000u && bits > 0; sum <<= 1)
                 bits--;
 
             /* The reciprocal, by three of Newton's steps in Q2.29. */

@@ -43,6 +43,7 @@ class Windows:
         self.row_pitch = self._width * column_bytes * window.dilation[0]
         if self.has_band:
             room = max(_SMALL_BAND_BYTES, self._height * self._width * self._channels // 8)
+            # With less than twice the window's reach, most of what is copied would be copied again.
             columns = max(room // (window.taps[0] * column_bytes), 2 * window.reach(1))
             fitting = (columns - window.reach(1)) // window.stride[1] + 1
             if fitting < self._columns:
@@ -93,35 +94,48 @@ class Windows:
             c.line(f"x += {self._height * row_bytes};", 0)
 
     def _fill_band(self, c: Loops, band: str, span: Span, first: int, count: int) -> None:
-        window, row_bytes = self._window, self._width * self._channels
-        rows = np.add.outer(np.arange(self._rows) * window.stride[0], np.arange(window.taps[0]) * window.dilation[0])
-        rows -= window.padding[0]
-        is_inside = (rows >= 0) & (rows < self._height)
-        inside = "1" if is_inside.all() else f"(uint32_t)from < {self._height}"
+        """For one of `count` like spans, which begin at the pixel `first`."""
+        window = self._window
         with c.loop("tap", window.taps[0]):
             c.line(f"int32_t from = row * {window.stride[0]} + tap * {window.dilation[0]} - {window.padding[0]};")
             c.line(f"int8_t *to = {band} + tap * {self.row_pitch};")
-
-            # The padding at the sides stays in place from row to row, unless other spans use the band too.
-            needs_padding, condition = ~is_inside, f"!({inside})"
-            if span.inside == 0 or (span.before + span.after > 0 and len(self.spans) > 1):
-                needs_padding, condition = np.ones_like(is_inside), "1"
-            elif span.before + span.after > 0:
-                needs_padding[0], condition = True, f"row == 0 || {condition}"
-            if needs_padding.any():
-                with c.block(f"if ({condition})", needs_padding.mean(), 2):
-                    c.call(fill_routine(self._family, self.row_pitch), "to", "padding")
-
-            if span.inside == 0:
+            self._pad_row(c, span)
+            if span.inside:
+                self._copy_row(c, span, first, count)
+            else:
                 c.line("(void)from, (void)x;", 0)
-                return
-            start = max(self._left(first), 0) * self._channels
-            step = span.pixels * window.stride[1] * self._channels if count > 1 else 0
-            skipped = span.before * self._channels * self._repeats
-            is_aligned = all(amount % 4 == 0 for amount in (row_bytes, start, step, skipped))
-            with c.block(f"if ({inside})", is_inside.mean(), 2):
-                source = f"x + from * {row_bytes} + span * {step} + {start}"
-                c.call(self._copy(span.inside * self._channels, is_aligned), source, f"to + {skipped}")
+
+    @property
+    def _share_inside(self) -> float:
+        """Of the rows that the band takes, those that are the picture's and not padding."""
+        window = self._window
+        tops = np.arange(self._rows) * window.stride[0] - window.padding[0]
+        rows = np.add.outer(tops, np.arange(window.taps[0]) * window.dilation[0])
+        return float(np.mean((rows >= 0) & (rows < self._height)))
+
+    def _pad_row(self, c: Loops, span: Span) -> None:
+        """The padding at the sides stays in place from row to row, unless other spans use the band too."""
+        has_sides = span.before + span.after > 0
+        fill = fill_routine(self._family, self.row_pitch)
+        if span.inside == 0 or (has_sides and len(self.spans) > 1):
+            c.call(fill, "to", "padding")
+            return
+        condition, share = f"(uint32_t)from >= {self._height}", 1 - self._share_inside
+        if has_sides:
+            condition, share = f"row == 0 || {condition}", share + (1 - share) / self._rows
+        if share > 0:
+            with c.block(f"if ({condition})", share, 2):
+                c.call(fill, "to", "padding")
+
+    def _copy_row(self, c: Loops, span: Span, first: int, count: int) -> None:
+        row_bytes = self._width * self._channels
+        start = max(self._left(first), 0) * self._channels
+        step = span.pixels * self._window.stride[1] * self._channels if count > 1 else 0
+        skipped = span.before * self._channels * self._repeats
+        is_aligned = all(amount % 4 == 0 for amount in (row_bytes, start, step, skipped))
+        with c.block(f"if ((uint32_t)from < {self._height})", self._share_inside, 2):
+            source = f"x + from * {row_bytes} + span * {step} + {start}"
+            c.call(self._copy(span.inside * self._channels, is_aligned), source, f"to + {skipped}")
 
     def _copy(self, size: int, is_aligned: bool) -> Routine:
         if self._repeats == 1:
@@ -161,10 +175,8 @@ class Windows:
 
 
 def is_padded(source: Picture, result: Picture, window: Window) -> bool:
-    overhangs = (
-        (result[1 + axis] - 1) * window.stride[axis] + window.reach(axis) > source[1 + axis] for axis in (0, 1)
-    )
-    return any(window.padding) or any(overhangs)
+    ends = [(result[1 + axis] - 1) * window.stride[axis] + window.reach(axis) for axis in (0, 1)]
+    return any(window.padding) or ends[0] > source[1] or ends[1] > source[2]
 
 
 def even_share(count: int, most: int) -> int:

@@ -57,7 +57,7 @@ class Case:
 
 def case(random, layer, family, inputs=None):
     kernel, inputs = codegen.generate(layer, family), inputs or random_layers.inputs_for(random, layer)
-    result, end, contents = codegen.reference(layer, *inputs), 0, []
+    result, end = codegen.reference(layer, *inputs), 0
 
     def place(size, misalignment=0):
         nonlocal end
@@ -75,7 +75,7 @@ def case(random, layer, family, inputs=None):
         padding = -kernel.lead % 4
         out = place(max(len(result), kernel.lead + len(inputs[largest])), padding)
         starts[largest] = out + kernel.lead
-    contents += zip(starts, inputs, strict=True)
+    contents = list(zip(starts, inputs, strict=True))
     arguments = [f"arena + {start}" for start in (*starts, out)]
     scratch = place(kernel.scratch_bytes)
     if kernel.scratch_bytes:

@@ -6,7 +6,7 @@ from tests.firmware import random_programs
 from tests.firmware.toolchains import LEVELS, TOOLCHAINS, damage
 
 
-@pytest.mark.parametrize(("core", "seeds"), [("cortex-m55", [0, 1]), ("cortex-m4", [2])])
+@pytest.mark.parametrize(("core", "seeds"), [("cortex-m55", [0, 3]), ("cortex-m4", [2])])
 def test_self_tests_pass_with_either_compiler_at_every_level(core, seeds, tmp_path):
     sources = [random_programs.write(seed, core, tmp_path) for seed in seeds]
     for toolchain in TOOLCHAINS:
