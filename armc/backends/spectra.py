@@ -39,9 +39,14 @@ def _spectrogram(host: Host, node: Node) -> None:
     result = node.qparams if node.op.logarithm and node.qparams.is_narrow and is_read_as_codes else FLOAT
     layer, out = spectrogram_layer(node.op, x.shape, qparams, result), Tensor(result.dtype, node.shape)
     bands, weights, levels = Tensor.constant(layer.bands), Tensor.constant(layer.weights), layer.levels
-    logarithm = (Tensor.constant(levels.knots), levels.first_octave, levels.scale) if levels else (None, 0.0, 1.0)
-    _append(host, spectra.Spectrogram(*_arguments(x, layer), layer.is_magnitude, bands, weights, *logarithm, out))
-    (host.reals if result.is_float else host.stores)[node] = out
+    knots = Tensor.constant(levels.knots) if levels else None
+    first_octave, scale = (levels.first_octave, levels.scale) if levels else (0.0, 1.0)
+    _append(
+        host,
+        spectra.Spectrogram(*_arguments(x, layer), layer.is_magnitude, bands, weights, knots, first_octave, scale, out),
+    )
+    results = host.reals if result.is_float else host.stores
+    results[node] = out
 
 
 def _operand(host: Host, node: Node) -> tuple[Tensor, QParams]:

@@ -135,7 +135,7 @@ def widen_features(draft: Draft) -> None:
         if isinstance(node.op, Spectrogram):
             is_feature = node.op.logarithm is not None
         elif isinstance(node.op, Table):
-            is_feature = node.inputs[0] in draft.powers or (node.inputs[0] in features and node.inputs[0].bounds)
+            is_feature = node.inputs[0] in draft.powers or (node.inputs[0] in features and bool(node.inputs[0].bounds))
         else:
             is_linear = node.op.scaling is not Scaling.OWN or isinstance(node.op, (Add, Sub, Affine, Linear))
             is_feature = is_linear and not isinstance(node.op, Clamp) and not features.isdisjoint(node.inputs)

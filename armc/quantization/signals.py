@@ -27,7 +27,7 @@ def keep_signals_exact(draft: Draft) -> None:
 
 def signal_qparams(draft: Draft, qparams: Mapping[Node, QParams]) -> dict[Node, QParams]:
     """With the input's own scale all the way, each step is a plain copy."""
-    found = {}
+    found: dict[Node, QParams] = {}
     for pcm, path in _paths(draft):
         if pcm:
             roots = {pcm, *map(root, path)}
