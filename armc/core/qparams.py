@@ -20,7 +20,7 @@ class QParams:
 
     @staticmethod
     def covering(low: float, high: float, dtype: str = "int8") -> "QParams":
-        """The finest grid that holds `low`, `high` and zero. TOSA gives only int8 a zero point."""
+        """The finest scale, and a zero point, that hold `low`, `high` and zero. Only int8 has a zero point."""
         low, high = min(low, 0.0), max(high, 0.0)
         if low == high:
             low, high = -1.0, 1.0

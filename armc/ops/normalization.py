@@ -65,7 +65,7 @@ def softmax(x: Tensor, dim: int, _: Any = None) -> Tensor:
         return torch.ones(x.shape)
     result = Softmax(dim % x.dim())(x.float())
     if active().target.core:
-        node_of(result).bounds = (0, 255 / 256)  # the only grid that CMSIS-NN's kernel writes
+        node_of(result).bounds = (0, 255 / 256)  # the only range that the int8 kernel writes
     return result
 
 

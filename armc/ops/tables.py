@@ -90,10 +90,10 @@ def tabulate(
         knots = build.copied(build.requantize(x, QParams("int16", x.qparams.scale * 128)))
         zooms, x = [], build.requantize(knots, x.qparams)
     x = build.as_int16(x)  # each code lands on a knot
-    grid = x.qparams
+    operand = x.qparams
 
     def exact(codes: np.ndarray) -> np.ndarray:
-        return fine.encode(sample(function, grid.decode(codes))).astype(np.int64)
+        return fine.encode(sample(function, operand.decode(codes))).astype(np.int64)
 
     tables = {1: _limit_slopes(exact(_KNOTS))}
     low, high = source.bounds or _plausible_range(source)
@@ -101,13 +101,13 @@ def tabulate(
         # 1/x and its kin bend too fast near zero for 512 straight pieces. A further table, zoomed in, adds the rest.
         near = _KNOTS / zoom
         missed = exact(near) - sum(np.interp(near * each, _KNOTS, table) for each, table in tables.items())
-        reached = (near * grid.scale >= low) & (near * grid.scale <= high)
+        reached = (near * operand.scale >= low) & (near * operand.scale <= high)
         allowed = np.maximum(np.abs(exact(near)) / 256, max(2 * out.scale, tolerance) / fine.scale)
         if np.any(np.abs(missed[reached]) > allowed[reached]):
             tables[zoom] = _limit_slopes(INT16.encode(missed).astype(np.int64))
     parts = []
     for zoom, table in tables.items():
-        codes = build.requantize(x, QParams("int16", grid.scale / zoom))
+        codes = build.requantize(x, QParams("int16", operand.scale / zoom))
         reads = domain and _entries_read(domain, codes.qparams)
         parts.append(build.lookup(codes, table, fine, reads) if ctx.target.has_int16 else _gathered(codes, table, fine))
     return build.requantize(
@@ -215,4 +215,4 @@ declare(
     __name__,
     is_table=True,
 )
-declare("asin acos atan erfinv", __name__, lambda target: "quantized only" * target.has_float, is_table=True)
+declare("asin acos atan erfinv", __name__, lambda target: "quantized only" if target.has_float else "", is_table=True)

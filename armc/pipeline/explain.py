@@ -71,6 +71,7 @@ def _rounding_groups(plan: Plan) -> dict[Origin, set[Node]]:
 
 def _remedy(origin: Origin, can_widen: bool) -> str:
     """The flag that names it. An input has no work to leave to the CPU."""
-    if not (name := origin.module or origin.source):
+    name = origin.module or origin.source
+    if not name:
         return shlex.join(["--int16-layer", origin.aliases[-1]]) if can_widen and origin.aliases else ""
     return shlex.join(["--int16-layer" if can_widen else "--cpu-layer", name])

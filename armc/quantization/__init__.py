@@ -1,1 +1,1 @@
-"""Chooses each tensor's grid from what calibration sees, and rounds the weights."""
+"""Chooses each tensor's scale and zero point from what calibration sees, and rounds the weights."""

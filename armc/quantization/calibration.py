@@ -30,7 +30,8 @@ class Calibration:
 
 def calibrate(module: Module, samples: Iterable[Sample], options: Options) -> Calibration:
     seen, ranged, links = _survey(module, samples, options)
-    if conditioned := _conditioned(module, seen, samples, options):
+    conditioned = _conditioned(module, seen, samples, options)
+    if conditioned:
         module = conditioned
         seen, ranged, links = _survey(module, samples, options)
     equalized, coarsened_by = equalize.equalized(module, links, seen)
@@ -52,7 +53,7 @@ def _survey(
     links = equalize.find_links(draft)
     by_channel = {equalize.measured_step(link) for link in links} | equalize.first_operands(module)
     seen = observe(module, samples, ranged, by_channel)
-    _require_every_arm(module, seen)
+    _require_every_branch(module, seen)
     return seen, ranged, links
 
 
@@ -62,24 +63,27 @@ def _conditioned(module: Module, seen: Observations, samples: Iterable[Sample], 
     changed = balance_outputs(module, twin, seen, samples, options.resolved_target)
     for method in twin.methods if has_cheap_int16(options.resolved_target) else ():
         for index, port in enumerate(method.outputs):
-            if not port.format.dtype and (new := root_of_a_power(method.graph.outputs[index], by_name)):
+            new = None if port.format.dtype else root_of_a_power(method.graph.outputs[index], by_name)
+            if new:
                 method.graph.outputs[index], changed = new, True
                 method.graph.link()
                 method.rewrites.append("a power that leaves as its root")
         for node in method.graph.nodes():
             for name, rule in _RULES.items():
-                if node.is_live and (new := rule(node, by_name)):
+                new = rule(node, by_name) if node.is_live else None
+                if new:
                     method.graph.replace(node, new)
                     method.rewrites.append(name)
                     changed = True
     return twin.freeze() if changed else None
 
 
-def _require_every_arm(module: Module, seen: Observations) -> None:
+def _require_every_branch(module: Module, seen: Observations) -> None:
     for flow in (flow for method in module.methods for flow in structure(method.graph).flows()):
-        for arm in (arm for arm in flow.branches if arm.when not in seen[flow.condition].range):
-            part = "the body" if flow.fork.is_loop else f"the {arm.name} branch"
-            raise ArmcError(
-                f"no calibration sample takes {part} of {flow.fork.origin}, so its ranges are unknown: "
-                "add samples that do"
-            )
+        for branch in flow.branches:
+            if branch.when not in seen[flow.condition].range:
+                part = "the body" if flow.fork.is_loop else f"the {branch.name} branch"
+                raise ArmcError(
+                    f"no calibration sample takes {part} of {flow.fork.origin}, so its ranges are unknown: "
+                    "add samples that do"
+                )

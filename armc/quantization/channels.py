@@ -75,10 +75,14 @@ def narrowed(calibration: Calibration, kept: Kept) -> Calibration:
     """Each channel that goes is replaced by its mean. No sample runs again, so each tensor keeps its range."""
     links = [link for link in channel_links(calibration.module) if link.name in kept]
     seen = {node.name: observer for node, observer in calibration.seen.items()}
-    means = {link.name: channels.mean for link in links if (channels := seen[link.steps[-1].name].channels)}
+    means = {}
     for link in links:
+        last = seen[link.steps[-1].name].channels
+        if last:
+            means[link.name] = last.mean
         for step in link.steps:
-            if channels := seen[step.name].channels:
+            channels = seen[step.name].channels
+            if channels:
                 seen[step.name] = copy.copy(seen[step.name])
                 seen[step.name].channels = channels.only(kept[link.name])
     module = with_channels(calibration.module, kept, means)

@@ -24,7 +24,10 @@ def split_steep_gain(node: Node, seen: Mapping[str, Observer]) -> Node | None:
         return None
     for x, factor in (node.inputs, node.inputs[::-1]):
         gain = factor.unmoved
-        if isinstance(gain.op, Table) and x is not factor and not gain.bounds and (cap := _useful_gain(gain, seen)):
+        if not isinstance(gain.op, Table) or x is factor or gain.bounds:
+            continue
+        cap = _useful_gain(gain, seen)
+        if cap:
             return _in_two_steps(node, x, factor, cap, is_signed=seen[gain.name].low < 0)
     return None
 
@@ -55,8 +58,10 @@ def _in_two_steps(product: Node, x: Node, factor: Node, cap: float, *, is_signed
     if is_signed:
         signed_root = Table(lambda y: root(y) * function(y).sign())
         second = signed_root.on(divisor).hinted(min_bits=16, bounds=(-(cap**0.5), cap**0.5))
-    for node in (*_terms(divisor), *[x] * (not x.is_constant)):
+    for node in _terms(divisor):
         node.hinted(min_bits=16)
+    if not x.is_constant:
+        x.hinted(min_bits=16)
     result: Node = product.op.on(Mul().on(x, _moved_as(factor, first)).hinted(min_bits=16), _moved_as(factor, second))
     # A function that flattens the rare large quotients leaves the small ones to count.
     return result.hinted(min_bits=16 if any(isinstance(user.op, Table) for user in product.users) else 8)
@@ -66,7 +71,8 @@ def _terms(total: Node, *others: type[Op]) -> set[Node]:
     """The tensor, and those that it comes from by sums and these other operators."""
     stack, found = [total], set[Node]()
     while stack:
-        if (node := stack.pop()) not in found and node.is_float:
+        node = stack.pop()
+        if node not in found and node.is_float:
             found.add(node)
             stack += node.inputs if isinstance(node.op, (Add, Sub, Sum, *others)) else node.op.carried(node)
     return found

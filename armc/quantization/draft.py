@@ -48,10 +48,11 @@ class Draft:
     def __init__(self, module: Module, seen: Observations, options: Options, overrides: Overrides) -> None:
         self.module, self.nodes, self.seen, self.target = module, module.nodes(), seen, options.resolved_target
         ports = [pair for method in module.methods for pair in method.port_nodes]
+        refusals = {node: node.op.refusal() or overrides.on_cpu.get(node.name) for node in self.nodes}
         self.hard = Constraints(
             {node: port.format.dtype.removeprefix("u") for port, node in ports if port.format.dtype},
             {node: node.bounds for node in self.nodes if node.bounds},
-            {node: why for node in self.nodes if (why := node.op.refusal() or overrides.on_cpu.get(node.name))},
+            {node: why for node, why in refusals.items() if why},
         )
         self.preferred_wide = {node for node in self.nodes if node.min_bits > 8}
         self.powers: set[Node] = set()  # sums of squares, whose quiet values matter as much as their loud ones

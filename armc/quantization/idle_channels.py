@@ -1,6 +1,6 @@
 """Finds the channels that provably do nothing: dead, constant or unread, whatever the quantized tensors hold.
 
-The proof is interval arithmetic from the ends of each tensor's grid. That a channel is quiet in calibration is none.
+The proof is interval arithmetic from the ends of each tensor's range. Being small in calibration proves nothing.
 """
 
 from collections.abc import Collection
@@ -25,7 +25,8 @@ Ranges = dict[Node, tuple[Tensor, Tensor]]
 
 def without_idle_channels(calibration: Calibration, options: Options) -> tuple[Calibration, Plan]:
     planned = plan(calibration, options)
-    if not (kept := working_channels(calibration, planned)):
+    kept = working_channels(calibration, planned)
+    if not kept:
         return calibration, planned
     calibration = with_only(calibration, kept)
     return calibration, plan(calibration, options)

@@ -37,7 +37,8 @@ def saturate_masks(draft: Draft) -> set[Node]:
     """Give each tensor on the way from a mask to a softmax or a maximum a fixed, wide range. Returns them all."""
     nodes, holders = draft.nodes, set()
     for node in nodes:
-        if not node.is_float or not (seen := draft.seen[node]).is_gapped or seen.has_nan:
+        seen = draft.seen[node]
+        if not node.is_float or not seen.is_gapped or seen.has_nan:
             continue
         if not node.inputs:
             is_factor = node.is_constant and node.size == 1 and all(isinstance(user.op, Mul) for user in node.users)
@@ -71,5 +72,5 @@ def _refuse_if_swamped(draft: Draft, node: Node) -> None:
     """A mask that has to be kept leaves no steps for the real values, and the overall error does not show that."""
     seen = draft.seen[node]
     if seen.is_finite and seen.is_gapped and seen.low <= MASKED and 0 < seen.unmasked * 16 < -seen.low:
-        reason = f"it meets a mask of {seen.low:.3g} beside values up to {seen.unmasked:.3g}, and no grid holds both"
+        reason = f"it meets a mask of {seen.low:.3g} beside values up to {seen.unmasked:.3g}, and no scale holds both"
         draft.hard.refuse((node, *node.users), Refusal(reason, "mask with a smaller number, or in the firmware"))

@@ -67,13 +67,17 @@ def _channel_gains(part: Node) -> tuple[Node, Tensor] | None:
 
 def _resolved_span(seen: Observations, part: Node) -> float:
     """The range whose 255 steps are as fine as the operands make the part's finest channel."""
-    if found := _channel_gains(part):
+    found = _channel_gains(part)
+    if found:
         source, gains = found
         return _span(seen, source) * float(gains[gains > 0].min()) if gains.any() else 0
     low, high = seen[part].range
-    if isinstance(part.op, Table) and (operand := seen[part.inputs[0]]).high > operand.low:
-        return (high - low) * _span(seen, part.inputs[0]) / (operand.high - operand.low)
-    if terms := _terms(part):
+    if isinstance(part.op, Table):
+        operand = seen[part.inputs[0]]
+        if operand.high > operand.low:
+            return (high - low) * _span(seen, part.inputs[0]) / (operand.high - operand.low)
+    terms = _terms(part)
+    if terms:
         return _count(part) * max(seen[term].range[1] - seen[term].range[0] for term in terms)
     return _span(seen, part)
 
@@ -144,7 +148,8 @@ def balance_outputs(
     for method, index, _ in found:
         own = twin.methods[module.methods.index(method)]
         output = own.graph.outputs[index]
-        if (balanced := _balanced(output, {part: extents[part.name] for part in _parts(output)}, by_name)) is not None:
+        balanced = _balanced(output, {part: extents[part.name] for part in _parts(output)}, by_name)
+        if balanced is not None:
             own.graph.outputs[index], changed = balanced, True
             own.graph.link()
             own.rewrites.append("a scale for each part of an output")
@@ -218,12 +223,12 @@ def _in_place_of(old: Node, new: Node) -> Node:
 
 def _then_affine(part: Node, scale: Tensor, offset: Tensor, seen: Mapping[str, Observer]) -> Node:
     """part * scale + offset, with both taken up by the operator that brought the offset in."""
-    op = part.op
+    op, terms = part.op, _terms(part)
     if bool((scale == 1).all()) and not offset.any():
         return part
     if isinstance(op, Clamp):
         new = _clamped(_then_affine(part.inputs[0], scale, offset, seen), *(end * scale + offset for end in op.limits))
-    elif (terms := _terms(part)) and offset.any():
+    elif terms and offset.any():
         # Each term but the first is centred, and the first takes what is left.
         middles = [-scale * sum(seen[term.name].range) / 2 for term in terms[1:]]
         rest = offset / _count(part) - sum(middles) * (-1 if isinstance(op, Sub) else 1)
@@ -248,6 +253,7 @@ def _clamped(x: Node, low: Tensor, high: Tensor) -> Node:
 
 def _without_repeats(values: Tensor) -> Tensor:
     for axis in range(values.dim()):
-        if bool((values == (first := values.narrow(axis, 0, 1))).all()):
+        first = values.narrow(axis, 0, 1)
+        if bool((values == first).all()):
             values = first
     return values.contiguous()

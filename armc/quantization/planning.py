@@ -83,10 +83,11 @@ def _tolerance(draft: Draft, node: Node) -> float:
 def _refuse_what_no_integer_holds(draft: Draft, nodes: Iterable[Node]) -> None:
     for node in nodes:
         seen = draft.seen[node]
+        peak = max(map(abs, seen.range))
         if node.is_float and not seen.is_finite:
             kind = "NaN" if seen.has_nan else "infinite values"
             refusal = Refusal(f"it meets {kind} in calibration, which no integer can hold", "clamp its operands")
-        elif not node.is_float and (peak := max(map(abs, seen.range))) > MAX_INTEGER:
+        elif not node.is_float and peak > MAX_INTEGER:
             refusal = Refusal(f"it meets integers up to {peak:.3g}, and int32 arithmetic is safe up to {MAX_INTEGER:,}")
             if node.dtype == torch.int32 or (
                 node.is_constant and all(x.op.scaling is Scaling.JOIN for x in node.users)

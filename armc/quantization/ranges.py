@@ -47,7 +47,7 @@ def best_range(
         else (response((points + step / 2).clip(max=points[-1])) - response((points - step / 2).clip(min=points[0])))
         / step
     )
-    # Zero is always on the grid, so the zeros that a ReLU leaves are not rounded.
+    # Zero is always exact, so the zeros that a ReLU leaves are not rounded.
     rounding = np.cumsum(weights * np.square(slopes) * (np.abs(points) > step / 4))
     sums = [np.cumsum(weights * effects**power) for power in (0, 1, 2)]
     fractions = np.linspace(0.02, 1, _CANDIDATES) ** 0.75
@@ -74,7 +74,8 @@ def _smoothed(observed: Sequence[Observer]) -> tuple[np.ndarray, np.ndarray]:
         width = min(each.spread, _MAX_SPREAD) * max(each.samples * len(observed), 1) ** -0.2
         points += [np.outer(np.exp(_GAINS * width), values).ravel(), np.array(each.range)]
         weights += [np.outer(_SHARES, counts).ravel(), np.full(2, 0.5)]
-    order = np.argsort(flat := np.concatenate(points), kind="stable")
+    flat = np.concatenate(points)
+    order = np.argsort(flat, kind="stable")
     return flat[order], np.concatenate(weights)[order]
 
 

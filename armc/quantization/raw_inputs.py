@@ -1,4 +1,4 @@
-"""Float inputs that 8 bits would ruin before the model has begun: readings far from zero, and numbers that it casts."""
+"""Float inputs that stay in float at first: readings too far from zero for 16 bits, and numbers that are cast."""
 
 from collections.abc import Iterator
 
@@ -15,15 +15,13 @@ _GAIN_OF_16_BITS = 64  # less what having no zero point and leaving headroom tak
 def protect_inputs(draft: Draft) -> None:
     inputs = (node for method in draft.module.methods for node in method.graph.inputs[: len(method.inputs)])
     for source in (node for node in inputs if node.is_float and node not in draft.hard.stored_as):
+        tolerated = _TOLERATED_STEPS if draft.target.core else _TOLERATED_STEPS * _GAIN_OF_16_BITS
         for reader in _first_layers(source):
-            steps = _error_in_steps(draft, source, reader)
-            if reader.op.pointwise and steps > _TOLERATED_STEPS * (1 if draft.target.core else _GAIN_OF_16_BITS):
-                reason = "its input's features are too far from zero, or too unlike in range, to share one grid"
+            if reader.op.pointwise and _error_in_steps(draft, source, reader) > tolerated:
+                reason = "its input's features are too far from zero, or too unlike in range, to share one scale"
                 _keep_in_float(draft, reader, Refusal(reason, "normalise them in the firmware"))
-            elif steps > _TOLERATED_STEPS:
-                draft.preferred_wide.add(source)
     for node in draft.nodes:
-        if isinstance(node.op, Cast) and (source := node.inputs[0]).is_float and source not in draft.hard.whole:
+        if isinstance(node.op, Cast) and node.inputs[0].is_float and node.inputs[0] not in draft.hard.whole:
             reason = "it truncates an input to integers, and a quantized 3 may be 2.98"
             _keep_in_float(draft, node, Refusal(reason, "pass integers in, or call round() first"))
 
@@ -48,5 +46,6 @@ def _keep_in_float(draft: Draft, last: Node, refusal: Refusal) -> None:
     """With the elementwise steps that lead to it."""
     stack, refused = [last], draft.hard.refusals
     while stack:
-        refused.setdefault(node := stack.pop(), refusal)
+        node = stack.pop()
+        refused.setdefault(node, refusal)
         stack += [x for x in node.inputs if x.is_float and x not in refused and (x.op.pointwise or x.op.moves_data)]

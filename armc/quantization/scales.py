@@ -50,7 +50,8 @@ def choose_qparams(draft: Draft) -> dict[Node, QParams]:
             continue
         # Calibration may see nothing but float noise, as in the mean of a normalised tensor. A scale for that
         # would overflow the rescale as soon as the operands are rounded.
-        if (finest := node.op.resolution(*(qparams_of(x).scale for x in node.inputs)) / 4) > chosen[shared].scale:
+        finest = node.op.resolution(*(qparams_of(x).scale for x in node.inputs)) / 4
+        if finest > chosen[shared].scale:
             chosen[shared] = replace(chosen[shared], scale=float(np.float32(finest)))
         if node.op.scaling is Scaling.JOIN:
             joined = list(map(qparams_of, shared.requantized))
@@ -77,7 +78,8 @@ def _finer_squares(draft: Draft, node: Node, own: QParams, x: QParams) -> QParam
     """Beside one outlier, the other squares in a sum may be too small even for 16 bits."""
     if not is_summed_square(node):
         return None
-    count = node.size // (total := node.users[0]).size
+    total = node.users[0]
+    count = node.size // total.size
     if own.scale <= draft.seen[total].range[0] / total.op.factor / count / 4 or count > 2**14:
         return None
     # No sum of `count` of them overflows, and a power of two is what the U55 can fuse.
@@ -105,14 +107,16 @@ def _width(draft: Draft, shared: SharedQParams) -> str:
 
 def _calibrated(draft: Draft, shared: SharedQParams, dtype: str) -> QParams:
     nodes = shared.observed
-    if bounds := [draft.hard.bounds[node] for node in nodes if node in draft.hard.bounds]:
+    bounds = [draft.hard.bounds[node] for node in nodes if node in draft.hard.bounds]
+    if bounds:
         return QParams.covering(min(low for low, _ in bounds), max(high for _, high in bounds), dtype)
     observed = [draft.seen[node] for node in nodes if draft.seen[node].is_finite]
     if not observed:
         return QParams(dtype)
     low, high = observed_range(observed)
     if len(nodes) == 1 and isinstance(nodes[0].op, Cast):
-        if (source := nodes[0].inputs[0].dtype) == torch.bool:
+        source = nodes[0].inputs[0].dtype
+        if source == torch.bool:
             return QParams.covering(0, 1, dtype)
         if source in (torch.uint8, torch.int8) and dtype == "int8":
             return integer_qparams(source)
@@ -124,7 +128,8 @@ def _calibrated(draft: Draft, shared: SharedQParams, dtype: str) -> QParams:
             return QParams(dtype, PCM_STEP * min(2.0 ** math.ceil(math.log2(max(-low, high) * _INT16_HEADROOM)), 1))
         if draft.features.issuperset(nodes):
             return QParams.covering(low * _QUIET_HEADROOM, high * _QUIET_HEADROOM, dtype)
-        if response := _response(nodes):  # the table's 512 pieces are the limit here, and not the bits
+        response = _response(nodes)
+        if response:  # the table's 512 pieces are the limit here, and not the bits
             if not draft.widened.isdisjoint(nodes):
                 return _on_round_knots(*sloping_part(response, low, high, 1.0))
             return QParams.covering(*sloping_part(response, low, high, _TABLE_HEADROOM), dtype)
@@ -179,10 +184,11 @@ def _limits(draft: Draft, nodes: Sequence[Node], low: float, high: float) -> tup
         node = node.inputs[0]
     if len(nodes) > 1:
         return -math.inf, math.inf
-    if limits := node.op.limits:
+    limits = node.op.limits
+    if limits:
         return limits[0], limits[1]
-    if isinstance(node.op, Table) and (source := draft.seen[node.inputs[0]]).is_finite:
-        first, last = source.range
+    if isinstance(node.op, Table) and draft.seen[node.inputs[0]].is_finite:
+        first, last = draft.seen[node.inputs[0]].range
         reachable = sample(node.op.function, np.linspace(min(first * 2, first / 2), max(last * 2, last / 2), 1025))
         return min(float(reachable.min()), low), max(float(reachable.max()), high)
     return (low, high) if node.is_constant else (-math.inf, math.inf)

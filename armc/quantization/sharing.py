@@ -46,7 +46,8 @@ def _kept_values(read: Node, write: Node) -> list[Node]:
             reached.add(node)
     path, stack = dict[Node, None](), [write]
     while stack:
-        if (node := stack.pop()) not in path:
+        node = stack.pop()
+        if node not in path:
             path[node] = None
             stack += [x for x in node.op.carried(node) if x in reached]
     return [read, *path]
@@ -57,7 +58,9 @@ def _tied_sets(draft: Draft) -> Iterable[list[Node]]:
         tied = []
         for read, write in (use for use in uses if use[0].is_float):
             source = root(write.inputs[0])
-            tied += [*_kept_values(read, write), *[source] * bool(source.inputs and not draft.has_hints(source))]
+            tied += _kept_values(read, write)
+            if source.inputs and not draft.has_hints(source):
+                tied.append(source)
         yield list(map(root, tied))
     ties = defaultdict[Hashable, list[Node]](list)
     for node in draft.nodes:

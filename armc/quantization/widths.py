@@ -9,7 +9,7 @@ from armc.ops.convolution import Conv
 from armc.ops.matmul import MatMul
 from armc.ops.normalization import REACH_IN_8_BITS
 from armc.ops.reductions import Sum
-from armc.ops.tables import Table, sample
+from armc.ops.tables import Table
 from armc.ops.views import Reshape
 from armc.quantization.draft import Draft
 from armc.quantization.masks import is_softmax_shift
@@ -34,7 +34,6 @@ def choose_widths(draft: Draft) -> None:
     widen_outputs(draft)
     widen_distances(draft)
     _widen_residual_streams(draft)
-    _widen_steep_tables(draft)
     _widen_iterations(draft)
     shifts = [node for node in draft.nodes if is_softmax_shift(node) and node.bounds]
     # An error in a softmax's operand is a relative error of its result, whatever the range.
@@ -65,12 +64,14 @@ def widen_statistics(draft: Draft) -> None:
     for node in draft.nodes:
         if not isinstance(node.op, Sum) or not node.is_float:
             continue
-        if is_of_squares := is_summed_square(node.inputs[0]):
+        is_of_squares = is_summed_square(node.inputs[0])
+        if is_of_squares:
             draft.preferred_wide.add(node.inputs[0])
         steps = [node]
         while steps[-1].is_private and isinstance(steps[-1].users[0].op, (Affine, Clamp, Reshape, Table)):
             steps.append(steps[-1].users[0])
-        if tables := [at for at, step in enumerate(steps) if isinstance(step.op, Table)]:
+        tables = [at for at, step in enumerate(steps) if isinstance(step.op, Table)]
+        if tables:
             is_factor = all(isinstance(user.op, Mul) for user in steps[-1].users)
             draft.preferred_wide.update(steps if is_factor and is_of_squares else steps[: tables[0]])
 
@@ -122,7 +123,10 @@ def _widen_stream(draft: Draft, source: Node, noise: float) -> None:
 
 
 def _widen_iterations(draft: Draft) -> None:
-    """A loop's errors add up from trip to trip, and one scale serves them all. With no layer in it, bits are cheap."""
+    """A loop's errors add up from one iteration to the next, and one scale serves them all.
+
+    With no layer in it, bits are cheap.
+    """
     flows = (flow for method in draft.module.methods for flow in structure(method.graph).flows())
     for flow in (flow for flow in flows if flow.fork.is_loop):
         (body,) = flow.branches.values()
@@ -130,20 +134,3 @@ def _widen_iterations(draft: Draft) -> None:
             draft.preferred_wide.update(x for x in (*flow.variables, *body.steps) if isinstance(x, Node) and x.is_float)
             for first, _ in flow.variables.values():
                 _widen_stream(draft, first, noise=_COSTLY_NOISE)
-
-
-def _widen_steep_tables(draft: Draft) -> None:
-    """A logarithm or a reciprocal does most of its work on the first few steps of a power."""
-    hard = draft.hard
-    for node in (node for node in draft.nodes if isinstance(node.op, Table)):
-        if node in hard.whole or (source := node.inputs[0]) in hard.whole or source in hard.bounds:
-            continue
-        seen, results = draft.seen[root(source)], draft.seen[node]
-        if not (seen.is_finite and results.is_finite and 0 <= seen.low < seen.high):
-            continue
-        (values, counts), step = seen.distribution(), seen.high / 255
-        exact, rough = (
-            sample(node.op.function, x).clip(*results.range) for x in (values, (values / step).round() * step)
-        )
-        if counts @ (rough - exact) ** 2 > _COSTLY_NOISE**2 * (counts @ exact**2):
-            _widen_stream(draft, source, noise=math.inf)

@@ -37,7 +37,7 @@ def find_wild_samples(module: Module, samples: Samples) -> WildSamples | None:
 
     for _ in module.run(samples, watch):
         number += 1
-    found = [wild for node, own in peaks.items() if (wild := _standing_apart(node, own))]
+    found = list(filter(None, (_standing_apart(node, own) for node, own in peaks.items())))
     if not found or any(not wild.tensor.inputs for wild in found):
         return None
     return max(found, key=lambda wild: wild.peak / wild.usual_peak)

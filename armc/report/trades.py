@@ -57,7 +57,8 @@ class Traded:
     @property
     def gains(self) -> Iterator[str]:
         for figure, unit in UNITS.items():
-            if (old := self.before.of(figure)) and (new := self.after.of(figure)) != old:
+            old, new = self.before.of(figure), self.after.of(figure)
+            if old and new != old:
                 yield f"{old:,} > {new:,} {unit} ({new / old - 1:+.0%})"
 
 

@@ -9,7 +9,7 @@ from armc.ir.graph import Node
 
 _MOST_LEVELS, _MOST_CLUSTERS = 63, 64
 _TOLERANCE = 0.05  # of a step, for weights that were saved in half precision
-# Fewer weights might lie on a grid by chance, and would save nothing.
+# Fewer weights might be multiples of one step by chance, and would save nothing.
 _LEAST_IN_A_CHANNEL, _LEAST_IN_A_LAYER = 8, 256
 
 
@@ -20,14 +20,20 @@ def note_coarse_weights(node: Node) -> Node | None:
     rows = node.op.weight.flatten(1)
     if rows.shape[1] < _LEAST_IN_A_CHANNEL or rows.numel() < _LEAST_IN_A_LAYER:
         return None
-    if (steps := _rounding_steps(rows)) is None and (steps := _clustering_steps(rows)) is None:
+    steps = _rounding_steps(rows)
+    if steps is None:
+        steps = _clustering_steps(rows)
+    if steps is None:
         return None
     return Node(replace(node.op, coarse_steps=steps), node.inputs, node.example)
 
 
 def _rounding_steps(rows: Tensor) -> Tensor | None:
     """For each channel, the largest step of which all its weights are multiples."""
-    if _levels(rows[:2, :_LEAST_IN_A_LAYER]) is None or (levels := _levels(rows)) is None:  # most fail at a glance
+    if _levels(rows[:2, :_LEAST_IN_A_LAYER]) is None:  # most fail at a glance
+        return None
+    levels = _levels(rows)
+    if levels is None:
         return None
     return rows.abs().amax(1) / levels
 
@@ -35,7 +41,8 @@ def _rounding_steps(rows: Tensor) -> Tensor | None:
 def _levels(rows: Tensor) -> Tensor | None:
     shares, levels = (rows / rows.abs().amax(1, keepdim=True)).nan_to_num(0), torch.zeros(len(rows))
     for count in range(1, _MOST_LEVELS + 1):
-        codes = shares[is_open := levels == 0] * count
+        is_open = levels == 0
+        codes = shares[is_open] * count
         levels[is_open] = count * ((codes - codes.round()).abs().amax(1) <= _TOLERANCE).float()
         if levels.all():
             return levels

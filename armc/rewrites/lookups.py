@@ -35,6 +35,7 @@ def narrow_tables(method: Method) -> None:
 
 
 def _reads_large_table(node: Node) -> bool:
-    if not node.op.is_lookup or not node.is_float or not (table := node.inputs[0]).is_constant:
+    if not node.op.is_lookup or not node.is_float or not node.inputs[0].is_constant:
         return False
+    table = node.inputs[0]
     return table.size >= _LARGE and table.shape[2] >= _LEAST_DEPTH and bool(table.example.isfinite().all())

@@ -50,7 +50,8 @@ def find_aims(plan: Plan, fitting: FittingSet, most_rows: int = 16384) -> dict[s
 
     def step(node: Node, operands: list[Tensor]) -> Tensor:
         result = in_float(node, operands)
-        if alike := uses.pop(node, None):  # of a loop's trips, the first
+        alike = uses.pop(node, None)
+        if alike:  # of a loop's iterations, the first
             pixels, width = result.reshape(-1, node.shape[-1]), node.op.groups * node.op.weight[0].numel()
             affordable = max(most_rows * _USUAL_WIDTH // width, _FEWEST_ROWS)
             count = min(affordable, most_rows, 512 * node.op.weight[0].numel())

@@ -47,7 +47,8 @@ def in_bands(module: Module, bands: Bands) -> Module:
     for method in module.methods:
         graph = method.graph
         for end in [node for node in graph.nodes() if node.name == bands.until]:
-            if not (stage := _stage(end)) or not 1 < bands.count <= end.shape[1]:
+            stage = _stage(end)
+            if not stage or not 1 < bands.count <= end.shape[1]:
                 raise ArmcError(f"the layers up to {end.name} cannot run in {bands.count} bands")
             cuts = [end.shape[1] * number // bands.count for number in range(bands.count + 1)]
             parts = [_band(stage, range(start, stop)) for start, stop in itertools.pairwise(cuts)]

@@ -36,11 +36,13 @@ def fit_sram(
         return fastest, False
     room = limit - sum(use.bytes or 0 for use in first.uses if use.memory == "sram" and "scratch" not in use.name)
     settings = [replace(vela, optimise="Performance", arena_cache_size=max(int(room * share), 0)) for share in _SHARES]
-    settings += [replace(vela, optimise="Size")] * (not vela.has_fast_scratch)
+    if not vela.has_fast_scratch:
+        settings.append(replace(vela, optimise="Size"))
     settings = [each for setting in settings for each in setting.with_and_without_chaining()]
     # Reshaped forms keep Vela from running layers in stripes, so the plain ones may fit where they do not.
     lowered, rivals = [fastest], {site: each for region in fastest.regions for site, each in region.rivals.items()}
-    changes = [{}, *for_stripes(fastest.choices, rivals)][-1]
+    attempts = for_stripes(fastest.choices, rivals)
+    changes = attempts[-1] if attempts else {}
     if changes:
         overrides = {**fastest.choices, **changes}
         lowered.append(build(fastest.module, options, costs, overrides, checked=checked))

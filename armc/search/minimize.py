@@ -13,14 +13,14 @@ from armc.search.savings import Savings
 from armc.search.trades import Trades
 from armc.search.trials import BUDGETS, Trial, Trials
 
-_NEAR_DB = 0.35  # above the floor
+_NEAR_DB = 0.35  # above the limit on accuracy
 _MOST_STEPS = 6
 _LONGEST_STEP = 8.0  # as a factor on the noise
 _RANGE_OF_NOISE, _BISECTIONS = 256, 4
 _CAUTIONS = (1.0, 4.0, 0.25, math.inf)
 _PRODUCTS_OF_A_LARGE_FIT = 5e10
 _BUDGET_WEIGHTS = (1.0, 8.0)
-_STEPS_BELOW_FLOOR, _REFINEMENTS = 6, 2
+_STEPS_BELOW_LIMIT, _REFINEMENTS = 6, 2
 
 
 class Minimizer:
@@ -40,7 +40,7 @@ class Minimizer:
 
     @property
     def best(self) -> Trial:
-        """Within the floor; then within the budgets, or nearest to them; then least; then most accurate."""
+        """Accurate enough; then within the budgets, or nearest to them; then least; then most accurate."""
         usable = [x for x in self.trials.built if x.verdict.holds and x.undelegated <= self.start.undelegated]
         return min(usable or [self.start], key=lambda x: (x.excess, x.figures.of(self.figure), -x.verdict.snr_db))
 
@@ -91,7 +91,7 @@ class Minimizer:
         return self._noise or 10 ** (-verdict.snr_db / 10) * (10 ** (verdict.slack_db / 10) - 1) + 1e-12
 
     def _descend(self, start: Recipe, savings: Savings, caution: float) -> Recipe:
-        """The most noise that keeps the floor. Noises add up, so each trial tells roughly how much more fits."""
+        """The most noise that keeps the limits. Noises add up, so each trial tells roughly how much more fits."""
         noise, best, low, high = self._first_noise(), start, 0.0, math.inf
         load_at_start = 10 ** (-self.start.verdict.slack_db / 10)
         for _ in range(_MOST_STEPS):
@@ -145,8 +145,8 @@ class Minimizer:
         def at(noise: float) -> Trial:
             return self.trials.build(self.trades.recipe(start, savings, noise, 1))
 
-        noise = max(self._first_noise(), 0.25**_STEPS_BELOW_FLOOR)
-        for _ in range(_STEPS_BELOW_FLOOR):
+        noise = max(self._first_noise(), 0.25**_STEPS_BELOW_LIMIT)
+        for _ in range(_STEPS_BELOW_LIMIT):
             if meets(at(noise)):
                 for step in range(_REFINEMENTS):
                     less = noise / 2 ** (0.5**step)

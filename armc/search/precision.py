@@ -22,7 +22,6 @@ from armc.search.steady_errors import without_steady_errors
 from armc.search.widening import likeliest
 
 _GAIN_WITHOUT_WILD_SAMPLES = 4  # times less noise on the others
-_GAIN_OF_BIASES = 10 ** (0.3 / 10)
 _ERROR_OF_ESTIMATES, _ERROR_OF_A_STEP = 2, 8  # times by which a price, and a difference of two, may be too high
 _NEGLIGIBLE, _CLEARLY_WORSE = 0.005, 0.05  # as prices
 
@@ -57,14 +56,14 @@ class Precision:
         return self.fitted(best) if best.noise > worth.POOR else best
 
     def _corrected(self, candidate: Candidate) -> Candidate:
-        """With better biases, if they show."""
+        """With the steady errors of its activations taken out of its biases, unless that makes it worse."""
         if candidate.measured.most < worth.FINE:
             return candidate
         plan = without_steady_errors(candidate.plan, self.samples, self.options.resolved_target)
         if plan is candidate.plan:
             return candidate
         corrected = replace(candidate, plan=plan)
-        return corrected if corrected.noise * _GAIN_OF_BIASES < candidate.noise else candidate
+        return corrected if corrected.noise <= candidate.noise else candidate
 
     @property
     def is_sound(self) -> bool:

@@ -101,9 +101,10 @@ def as_text(recipe: Recipe, module: Module, target: str) -> str:
 def read(path: Path, module: Module, target: str) -> Recipe:
     try:
         content = tomllib.loads(path.read_text("utf-8-sig"))
-        if isinstance(version := content.get("version"), int) and version > VERSION:
+        version, model = content.get("version"), content.get("model")
+        if isinstance(version, int) and version > VERSION:
             raise ArmcError(f"a later armc wrote {path}: it is version {version}, and this one reads {VERSION}")
-        if not isinstance(model := content.get("model"), dict) or "decisions" not in content:
+        if not isinstance(model, dict) or "decisions" not in content:
             raise ValueError("it needs the tables [decisions] and [model] that --save-plan writes")
         saved = typed.load(_File, content | {"model": model.get("tensors")})
         _refuse_unknown_keys(content["decisions"], Recipe)
@@ -118,7 +119,8 @@ def read(path: Path, module: Module, target: str) -> Recipe:
     if saved.target != target:
         raise ArmcError(f"{path} is a plan for {saved.target}, and not for {target}")
     for planned, found in itertools.zip_longest(saved.model, _tensors(module)):
-        if difference := _difference(planned, found):
+        difference = _difference(planned, found)
+        if difference:
             raise ArmcError(f"{path} is a plan for another model: {difference}. Run --minimize again.")
     return saved.decisions
 

@@ -38,7 +38,8 @@ def refitted(plan: Plan, wishes: Mapping[str, LayerWish], fitting: FittingSet, t
     pending = dict(wishes)
 
     def step(node: Node, operands: list[Tensor]) -> Tensor:
-        if (wish := pending.pop(node.name, None)) and not plan.tensors[node].refusal:
+        wish = pending.pop(node.name, None)
+        if wish and not plan.tensors[node].refusal:
             layer, uses = node.op, [by_name[each.name] for each in wish.aim.nodes]
             if wish.aim.is_plain:
                 patches = layer.patches(simulator.operands(node, operands)[0], wish.aim.rows)

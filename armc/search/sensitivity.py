@@ -35,7 +35,7 @@ def sensitivities(module: Module, aims: Mapping[str, Aim], fitting: FittingSet) 
     graphs, random = {method.name: method.graph for method in module.methods}, torch.Generator().manual_seed(0)
     size = max(min(_ELEMENTS // sum(x.size for x in module.nodes() if x.inputs), 16), 1)
     if any(node.op.is_gate for node in module.nodes()):
-        size = 1  # or an arm would see only some of the rows
+        size = 1  # or a branch would see only some of the rows
     noises = {name: torch.zeros(len(aim.layer.op.weight)) for name, aim in aims.items()}
     rows, total, powers = 0, 0.0, _output_powers(module, fitting, size)
 
@@ -49,7 +49,8 @@ def sensitivities(module: Module, aims: Mapping[str, Aim], fitting: FittingSet) 
 
     def step(node: Node, operands: list[Tensor]) -> Tensor:
         result = in_float(node, operands)
-        if not (name := owners.get(node)):
+        name = owners.get(node)
+        if not name:
             return result
         if name not in dials:
             dials[name] = torch.zeros(len(result), node.shape[-1], requires_grad=True), error_of(name)

@@ -18,7 +18,7 @@ _NOISE_OF_A_BYTE = 8 * math.log(4)
 
 
 @dataclass(frozen=True)
-class _Rung:
+class _Offer:
     price: float  # noise for each unit saved
     noise: float
     layer: str
@@ -45,17 +45,20 @@ class Trades:
         error = two_of_four(weight, aim.moments)[0] - weight
         return float((error @ aim.moments.covariance * error).sum(2)[0] @ self.planner.sensitivities[name].to_error)
 
-    def _rungs(self, savings: Savings) -> Iterator[_Rung]:
+    def _offers(self, savings: Savings) -> Iterator[_Offer]:
         planner = self.planner
         for name, batches in self._weak_channels.items():
-            if saving := savings.of_channel(planner.links[name]):
+            saving = savings.of_channel(planner.links[name])
+            if saving:
                 # A later batch counts on the earlier ones, so it is never the cheaper.
                 prices = itertools.accumulate((noise / saving / len(gone) for gone, noise in batches), max)
                 for price, (gone, noise) in zip(prices, batches, strict=True):
-                    yield _Rung(price, noise, name, tuple(planner.channels_of(name)[gone].tolist()))
+                    yield _Offer(price, noise, name, tuple(planner.channels_of(name)[gone].tolist()))
         for name in filter(planner.can_be_sparse, planner.sensitivities):
-            if saving := sum(map(savings.of_sparsity, planner.aims[name].nodes)):
-                yield _Rung((noise := self._sparsity_noise(name)) / saving, noise, name)
+            saving = sum(map(savings.of_sparsity, planner.aims[name].nodes))
+            if saving:
+                noise = self._sparsity_noise(name)
+                yield _Offer(noise / saving, noise, name)
 
     def recipe(self, start: Recipe, savings: Savings, noise: float, caution: float) -> Recipe:
         """All trades have one price, at which they add up to `noise`. Those that change a layer's structure pay
@@ -64,13 +67,14 @@ class Trades:
         rates = {name: savings.of_byte(aims[name].layer) / _NOISE_OF_A_BYTE for name in measured}
         rate = sum(each * aims[name].layer.op.weight.numel() for name, each in rates.items())
         layers, passed_over = {name: LayerRecipe() for name in aims}, set[str]()
-        for rung in sorted(self._rungs(savings) if caution < math.inf else (), key=lambda rung: rung.price):
-            if rung.noise + caution * rung.price * rate > noise or (rung.channels and rung.layer in passed_over):
-                passed_over |= {rung.layer} if rung.channels else set()
+        for offer in sorted(self._offers(savings) if caution < math.inf else (), key=lambda offer: offer.price):
+            if offer.noise + caution * offer.price * rate > noise or (offer.channels and offer.layer in passed_over):
+                if offer.channels:
+                    passed_over.add(offer.layer)
                 continue
-            noise -= rung.noise
-            layers[rung.layer].removed = sorted([*layers[rung.layer].removed, *rung.channels])
-            layers[rung.layer].sparse |= not rung.channels
+            noise -= offer.noise
+            layers[offer.layer].removed = sorted([*layers[offer.layer].removed, *offer.channels])
+            layers[offer.layer].sparse |= not offer.channels
         for name in (name for name in rates if rates[name]):
             weight = aims[name].layer.op.weight
             steps = (noise * rates[name] / rate * weight[0].numel() / measured[name].to_step).sqrt()

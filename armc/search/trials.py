@@ -15,7 +15,7 @@ from armc.search.recipe import Recipe
 
 GatesOf = Callable[[Report], list[Gate]]
 
-# The figures that each gate is about. The others are floors, or nothing that a trade can mend.
+# The figures that each gate is about. The others are limits on accuracy, or nothing that a trade can mend.
 BUDGETS = {
     "--max-flash": ("flash",),
     "--max-cycles": ("cycles",),

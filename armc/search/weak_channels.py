@@ -41,7 +41,7 @@ def weakest_first(width: int, readers: Sequence[tuple[Aim, Tensor]]) -> Iterator
     Each reader comes with how much an error in each of its own channels counts.
     """
     layers, left = [_Reader(*reader) for reader in readers], torch.arange(width)
-    while (fewer := (len(left) - 1) // BLOCK * BLOCK) >= max(BLOCK, width // 8):
+    for fewer in range((width - 1) // BLOCK * BLOCK, max(BLOCK, width // 8) - 1, -BLOCK):
         gone, noise = list[int](), 0.0
         while len(left) > fewer:
             order = torch.stack([layer.losses(left) for layer in layers]).sum(0).argsort(stable=True)

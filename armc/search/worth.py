@@ -19,7 +19,7 @@ SOUND = 10 ** (-22 / 10)  # with less than this, a model may only get what is ne
 POOR = 10 ** (-20 / 10)
 RUINED = 10 ** (-10 / 10)
 _NEARLY_FREE_SHARE = 0.02
-_NEARLY_FREE = Cost(cycles=3_000, scratch=256, flash=4_096)
+_NEARLY_FREE = Cost(cycles=3_000, scratch=1_024, flash=4_096)
 LEAST_GAIN = 10 ** (1 / 10)  # a smaller one may be luck
 
 
