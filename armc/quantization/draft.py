@@ -57,6 +57,7 @@ class Draft:
         self.preferred_wide = {node for node in self.nodes if node.min_bits > 8}
         self.powers: set[Node] = set()  # sums of squares, whose quiet values matter as much as their loud ones
         self.features: set[Node] = set()  # from the logarithm of a power to an output
+        self.distances: set[Node] = set()  # from a difference to an output that measures its size
         self.asked_narrow = {node for node in self.nodes if overrides.bits.get(node.name) == 8}
         self.widened = {node for node in self.nodes if overrides.bits.get(node.name) == 16}  # by measurement
         self.asked_wide = set(self.nodes if options.int16 else self.widened)

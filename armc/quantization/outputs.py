@@ -119,7 +119,8 @@ def widen_distances(draft: Draft) -> None:
             if any(map(_is_magnitude, steps[:-1])) and not steps[-1].only_moves:
                 break
         if any(map(_is_magnitude, steps[:-1])) and any(isinstance(step.op, Sum) for step in steps):
-            draft.asked_wide.update(step for step in steps if step.inputs and step not in draft.asked_narrow)
+            draft.distances.update(step for step in steps if step.inputs)
+    draft.asked_wide |= draft.distances - draft.asked_narrow
 
 
 def _is_magnitude(node: Node) -> bool:

@@ -13,7 +13,7 @@ from armc.ops.casts import Cast
 from armc.ops.reductions import Sum
 from armc.ops.tables import ZOOM, Table, sample
 from armc.quantization.draft import Draft
-from armc.quantization.observers import PCM_STEP, Observer
+from armc.quantization.observers import PCM_STEP
 from armc.quantization.powers import power_qparams
 from armc.quantization.ranges import Response, best_range, observed_range, sloping_part
 from armc.quantization.sharing import SharedQParams, find_shared, root
@@ -22,7 +22,7 @@ from armc.quantization.widths import can_be_wide, is_summed_square
 
 # One of sixteen bits buys room for samples that are louder than calibration's.
 _INT16_HEADROOM, _TABLE_HEADROOM = 2.0, 1.5
-_MOST_INT16_HEADROOM, _STEPS_OF_A_USUAL_VALUE = 8.0, 1024
+_SPARE_HEADROOM = 8.0  # of an output that has 16 bits although 13 would do: a fault lies far beyond healthy samples
 _QUIET_HEADROOM = 8.0  # of decibels, which quieter sound takes far below calibration's
 
 
@@ -133,25 +133,14 @@ def _calibrated(draft: Draft, shared: SharedQParams, dtype: str) -> QParams:
             if not draft.widened.isdisjoint(nodes):
                 return _on_round_knots(*sloping_part(response, low, high, 1.0))
             return QParams.covering(*sloping_part(response, low, high, _TABLE_HEADROOM), dtype)
-        headroom = _int16_headroom(observed)
+        is_spare = any(node in draft.distances or (node.exits and node in draft.widened) for node in shared.members)
+        headroom = _SPARE_HEADROOM if is_spare else _INT16_HEADROOM
         return QParams.covering(max(low * headroom, limits[0]), min(high * headroom, limits[1]), dtype)
     response = _response(nodes)
     low, high = best_range(observed, limits, response, may_clip=not any(map(_needs_extremes, nodes)))
     if response:
         low, high = sloping_part(response, low, high, 1.0)
     return QParams.covering(low, high)
-
-
-def _int16_headroom(observed: Sequence[Observer]) -> float:
-    """More where the usual values have steps to spare: a fault's score lies far beyond those of healthy samples."""
-    if any(each.counts is None for each in observed):
-        return _INT16_HEADROOM
-    values, counts = (np.concatenate(parts) for parts in zip(*(each.distribution() for each in observed), strict=True))
-    peak = float(np.abs(values).max())
-    if not peak:
-        return _INT16_HEADROOM
-    usual = math.sqrt(float(counts @ values**2 / counts.sum()))
-    return min(max(32767 / _STEPS_OF_A_USUAL_VALUE * usual / peak, _INT16_HEADROOM), _MOST_INT16_HEADROOM)
 
 
 def _on_round_knots(low: float, high: float) -> QParams:
