@@ -1,10 +1,11 @@
 """Scores of a model's outputs against labels: top-1, or the user's own Metric."""
 
+import contextlib
 import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from armc.report.accuracy import ClassScore, TaskScore
 
 _IGNORED = -100  # the label that torch's losses pass over
 _SHUFFLES = 5
+_MOST_LEFT_OUT = 64  # samples. Among more, no single one decides a Metric's verdict
 _FEWEST_LABELS = 16  # that can vouch for a program, or show that a Metric is at chance
 _MOST_CLASSES = 100  # that the report lists, since its record takes flash
 # Shares of the float model's lead over chance. Between the two, the labels leave the verdict to the decibels.
@@ -62,6 +64,8 @@ def _is_kept(score: TaskScore, labels: int, luck: float = 0, least_step: float =
     if score.chance is None or score.is_at_chance or score.float_model <= score.chance:
         return None
     lead, drop = score.float_model - score.chance, score.float_model - score.program
+    if score.metric == "Metric":  # one such as an overlap is high by chance alone, and falls a little in any build
+        lead = max(lead, score.float_model)
     if drop > max(_HARMFUL_LOSS * lead, luck):
         return False
     if labels >= _FEWEST_LABELS and drop <= max(_HARMLESS_LOSS * lead, least_step):
@@ -251,7 +255,21 @@ class OwnMetric(Task):
             score.chance = statistics.mean(by_chance)
             lead = score.float_model - score.chance
             score.is_at_chance = labels >= _FEWEST_LABELS and lead <= 2 * statistics.pstdev(by_chance)
-        return Outcome(score, _is_kept(score, labels), labels)
+        is_kept = _is_kept(score, labels)
+        if not is_kept and score.chance is not None and 1 < labels <= _MOST_LEFT_OUT:
+            of_one_sample = score.drop / 100 - self._least_drop_without_one(of_float_model, of_program)
+            is_kept = _is_kept(replace(score, program=score.program + of_one_sample), labels)
+        return Outcome(score, is_kept, labels)
+
+    def _least_drop_without_one(self, before: Sequence[Kept], after: Sequence[Kept]) -> float:
+        """One sample at a threshold of the Metric's own tips over in any build, and among few it weighs much."""
+        drops = [self.total(before) - self.total(after)]
+        for at in range(len(before)):
+            with contextlib.suppress(ArmcError):  # such as an area under a curve, left with one class
+                drops.append(
+                    self.total([*before[:at], *before[at + 1 :]]) - self.total([*after[:at], *after[at + 1 :]])
+                )
+        return min(drops)
 
 
 def _joined(labels: Sequence[Any], batch: int) -> Tensor | list[Any]:

@@ -6,6 +6,7 @@ from torch import nn
 
 import armc
 from armc.data.parts import Parts
+from armc.data.tasks import OwnMetric
 from tests.support import M55, TOSA_FP, Function
 
 
@@ -84,6 +85,14 @@ def test_labels_outrank_decibels_both_ways():
     assert lost.main.accuracy.snr_db > 30 and not lost.is_sound and "is poor" in lost.warnings[0]
     worst = lost.main.accuracy.worst_samples[0]
     assert worst.label == worst.float_model == str(int(labels[worst.number])) != worst.program
+
+
+@pytest.mark.parametrize(("wrong", "is_kept"), [(1, True), (4, False)])
+def test_one_sample_does_not_decide_a_metrics_verdict(wrong, is_kept):
+    labels = torch.arange(16) % 4
+    answers = [torch.eye(4)[labels], torch.eye(4)[labels + (torch.arange(16) < wrong) * (1 - 2 * (labels % 2))]]
+    kept = [[([row[None]], label) for row, label in zip(side, labels, strict=True)] for side in answers]
+    assert OwnMetric(accuracy_of, ["output_0"]).compare(*kept).is_kept == is_kept
 
 
 @pytest.mark.parametrize(("peak", "ruin"), [(30, "most samples poor"), (1, None)])
