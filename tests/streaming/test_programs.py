@@ -72,6 +72,17 @@ def test_a_model_of_fixed_length_is_verified_window_by_window():
     assert method.accuracy.snr_db > 30
 
 
+def test_weights_are_equalized_across_the_state():
+    first, second = nn.Conv1d(8, 8, 1), nn.Conv1d(8, 8, 3, groups=8)
+    with torch.no_grad():
+        for tensor in (first.weight, first.bias):
+            tensor[1:] /= 100
+        second.weight[1:] *= 100
+    options = {"calibration": clips(8), "stream": {"input": "2:4"}}
+    method = armc.compile(nn.Sequential(first, nn.ReLU(), second), clips(1)[0], U55, **options).report.main
+    assert method.rewrites["weight equalization"] == 1 and method.accuracy.snr_db > 30
+
+
 class ByHand(nn.Module):
     def __init__(self):
         super().__init__()
