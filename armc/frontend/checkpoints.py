@@ -3,7 +3,7 @@
 import pickle
 import warnings
 import zipfile
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from armc.core.errors import ArmcError, first_line
 from armc.core.remarks import Remarks
+from armc.data.folders import and_more
 
 _USUAL_PLACES = ("", "state_dict", "model_state_dict", "model", "state_dict.model")
 _KEYS_SHOWN = 5
@@ -104,11 +105,11 @@ def _state_dicts(content: Any, place: str = "", depth: int = 3) -> Iterator[tupl
 
 def _by_prefix(place: str, tensors: dict[str, Tensor], own: Mapping[str, Any]) -> Iterator[_Candidate]:
     """Lightning and DataParallel hold the model in an attribute, whose name comes before each key."""
-    prefixes = Counter({"": 0})
+    prefixes = {""}
     for key in tensors:
         starts = [at + 1 for at, letter in enumerate(key) if letter == "."]
         prefixes.update(key[:start] for start in starts if key[start:] in own)
-    for prefix in prefixes:
+    for prefix in sorted(prefixes):
         inside = {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
         yield _Candidate(f"{place}.{prefix}".strip("."), inside)
 
@@ -139,5 +140,4 @@ def _load(module: nn.Module, tensors: dict[str, Tensor], path: Path) -> None:
 
 
 def _listed(names: Sequence[str]) -> str:
-    shown = ", ".join(names[:_KEYS_SHOWN])
-    return shown if len(names) <= _KEYS_SHOWN else f"{shown} and {len(names) - _KEYS_SHOWN} more"
+    return ", ".join(names[:_KEYS_SHOWN]) + and_more(len(names) - _KEYS_SHOWN)

@@ -70,16 +70,14 @@ def transposed_convolution(
 ) -> Tensor:
     """`crops` are cut from the full result. A negative one adds pixels, which hold the bias alone."""
     require(min(*strides, *dilations, groups) > 0, "its strides, dilations and groups must be positive")
-    # torch crops both ends alike, and can add less than a stride at the end.
-    padding = [max(before, 0) for before, _ in crops]
-    added = [
-        min(max(own - after, 0), stride - 1) for own, (_, after), stride in zip(padding, crops, strides, strict=True)
-    ]
-    if any(own - more > after for own, more, (_, after) in zip(padding, added, crops, strict=True)):
-        padding, added = [0] * len(crops), [0] * len(crops)
-    rest = [
-        (own - before, own - more - after) for own, more, (before, after) in zip(padding, added, crops, strict=True)
-    ]
+    # torch crops both ends alike, and can add less than a stride at the end. What is left over is done after it.
+    padding, added, rest = [], [], []
+    for (before, after), stride in zip(crops, strides, strict=True):
+        both_ends = max(min(before, after + stride - 1), 0)
+        at_the_end = min(max(both_ends - after, 0), stride - 1)
+        padding.append(both_ends)
+        added.append(at_the_end)
+        rest.append((both_ends - before, both_ends - at_the_end - after))
     if bias is not None and max(map(max, rest)) > 0:
         result = torch.convolution(x, weight, None, strides, padding, dilations, True, added, groups)
         return pad(result, rest) + bias.reshape(-1, *[1] * len(crops))

@@ -14,14 +14,16 @@ def bound_inner_tensors(method: Method) -> list[Origin]:
     """Gives the layers whose own result has no scale either. The ranges from there on are only guesses."""
     nodes = method.graph.nodes()
     unscaled = [node for node in nodes if _needs_a_range(node)]
-    known = {node: ends for node in nodes if (ends := _known_range(node))}
-    steps = ordered(unscaled, known)
-    operands = [x for x in known if any(user in steps for user in x.users)]
-    generator, extremes = torch.Generator().manual_seed(0), {node: [] for node in unscaled}
-    for trial in range(_TRIALS if unscaled else 0):
-        values = {node: _spanning(node, known[node], trial, generator) for node in operands}
-        for node in steps:
-            values[node] = node.op.evaluate(*(values[x] for x in node.inputs)) if node.inputs else node.example
+    steps = ordered(unscaled, {node for node in nodes if node.op.given_qparams})
+    generator = torch.Generator().manual_seed(0)
+    extremes: dict[Node, list[Tensor]] = {node: [] for node in unscaled}
+    for trial in range(_TRIALS):
+        values: dict[Node, Tensor] = {}
+        for node in (node for node in steps if node.inputs):
+            for operand in node.inputs:
+                if operand not in values:
+                    values[operand] = _probe(operand, trial, generator)
+            values[node] = node.op.evaluate(*(values[operand] for operand in node.inputs))
         for node, found in extremes.items():
             found.extend(torch.aminmax(values[node]))
     for node, found in extremes.items():
@@ -51,19 +53,20 @@ def _leaves_its_layer(node: Node) -> bool:
     return bool(node.exits) or any(user.origins[:1] != node.origins[:1] for user in node.users)
 
 
-def _known_range(node: Node) -> tuple[float, float] | None:
+def _probe(node: Node, trial: int, generator: torch.Generator) -> Tensor:
+    """Values over all of its range: by turns spread evenly, at either end, and mostly small with a few peaks."""
+    low: float
+    high: float
     if node.op.given_qparams:
-        return node.op.given_qparams.bounds
-    if not node.inputs and not node.is_constant and node.dtype in (torch.int8, torch.uint8, torch.int16):
-        return torch.iinfo(node.dtype).min, torch.iinfo(node.dtype).max
-    return None
-
-
-def _spanning(node: Node, ends: tuple[float, float], trial: int, generator: torch.Generator) -> Tensor:
-    """Values within the ends: by turns spread evenly, at either end, and all near zero but for one in sixteen."""
+        low, high = node.op.given_qparams.bounds
+    elif node.is_constant or node.dtype in (torch.bool, torch.int32, torch.int64):
+        return node.example
+    elif node.is_float:
+        return torch.randn(node.shape, generator=generator)
+    else:
+        low, high = torch.iinfo(node.dtype).min, torch.iinfo(node.dtype).max
     shares = torch.rand(node.shape, generator=generator)
-    low, high = ends
-    values = low + (high - low) * (shares.round() if trial % 3 else shares)
+    values = low + (high - low) * (shares if trial % 3 == 0 else shares.round())
     if trial % 3 == 2:
         values = torch.where(torch.rand(node.shape, generator=generator) < 1 / 16, values, values / 16)
     return values.to(node.dtype)

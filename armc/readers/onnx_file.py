@@ -44,7 +44,7 @@ def network_of(model: onnx.ModelProto, path: Path) -> Network:
     if not model.graph.output:
         raise ValueError("it has no outputs")
     if model.functions:
-        onnx.checker.check_model(_without_weights(model))  # the inliner trusts its input
+        onnx.checker.check_model(_functions_alone(model))  # the inliner trusts its input
         model = onnx.inliner.inline_local_functions(model)
     _load_weights(model, path)
     model = _checked(model, path.name)
@@ -58,7 +58,7 @@ def network_of(model: onnx.ModelProto, path: Path) -> Network:
         [Edge(each.name, each.name) for each in graph.output],
         [_layer(node, number, opset) for number, node in enumerate(graph.node)],
         constants,
-        is_quantized=any(_quantizes_an_activation(node, constants) for node in graph.node),
+        is_quantized=_quantizes_activations(graph),
     )
 
 
@@ -77,8 +77,7 @@ def _stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
         yield from (each.t for node in graph.node for each in node.attribute if each.HasField("t"))
 
 
-def _without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Its functions alone."""
+def _functions_alone(model: onnx.ModelProto) -> onnx.ModelProto:
     graph = onnx.GraphProto(name="functions")
     return onnx.ModelProto(
         ir_version=onnx.IR_VERSION, opset_import=model.opset_import, functions=model.functions, graph=graph
@@ -139,8 +138,10 @@ def _text(value: str | bytes) -> str:
     return value.decode() if isinstance(value, bytes) else value
 
 
-def _quantizes_an_activation(node: onnx.NodeProto, constants: dict[Any, Tensor]) -> bool:
-    return node.op_type == "QuantizeLinear" and node.input[0] not in constants
+def _quantizes_activations(graph: onnx.GraphProto) -> bool:
+    constants = {each.name for each in graph.initializer}
+    constants |= {node.output[0] for node in graph.node if node.op_type == "Constant"}
+    return any(node.op_type == "QuantizeLinear" and node.input[0] not in constants for node in graph.node)
 
 
 def _tensor(stored: onnx.TensorProto) -> Tensor:

@@ -2,7 +2,7 @@
 
 import functools
 import struct
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from armc.core.errors import ArmcError, Untraceable, first_line
-from armc.core.qparams import QParams
 from armc.readers import tflite_recurrent  # noqa: F401 (it registers its operators)
 from armc.readers.network import Edge, Key, Layer, Network, refuse_unknown
 from armc.readers.tflite_operators import OPERATORS, activated
@@ -129,7 +128,7 @@ def _initialize(network: Network, graph: Subgraph) -> None:
 
 
 def _edge_names(tensors: list[FileTensor], side: str) -> Iterable[str]:
-    names: list[Hashable] = [tensor.name for tensor in tensors]
+    names = [tensor.name for tensor in tensors]
     for at, tensor in enumerate(tensors):
         yield tensor.name if tensor.name and names.count(tensor.name) == 1 else f"{side}_{at}"
 
@@ -142,7 +141,7 @@ def _input(tensor: FileTensor, name: str) -> Edge:
 
 
 def _output(tensor: FileTensor, name: str, network: Network) -> Edge:
-    qparams: QParams | None = tensor.qparams
+    qparams = tensor.qparams
     if qparams is None or tensor.type in ("int32", "int64"):
         return Edge(tensor.index, name)
     if is_storable(qparams):

@@ -223,3 +223,16 @@ def test_a_size_past_the_limit_is_refused(tmp_path):
     text = "(float[1] x) => (float[] y) { a = ConstantOfShape(shape) y = Add(a, x) }"
     with pytest.raises(ArmcError, match="1,099,511,627,776 elements"):
         traced(written(tmp_path / "m.onnx", text, shape=[2**20, 2**20]))
+
+
+def test_any_name_stays_text_in_the_c(tmp_path):
+    name = "1st */ ??/ é\\"
+    model = onnx.load(convolution(tmp_path / "m.onnx", "1, 3, 4, 4"))
+    model.graph.input[0].name = model.graph.node[0].input[0] = name
+    model.graph.node[0].name = f"{name}\n#error layer"
+    onnx.save(model, tmp_path / "m.onnx")
+    program = armc.compile(tmp_path / "m.onnx", target="cortex-m4", int_io=True)
+    program.save_firmware(tmp_path / "c")
+    assert program.report.main.inputs[0].name == name
+    for file in (tmp_path / "c").rglob("*.[ch]"):
+        assert "1st */" not in file.read_text() and "\n#error layer" not in file.read_text(), file.name
