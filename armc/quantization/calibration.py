@@ -12,13 +12,18 @@ from armc.options import Options
 from armc.quantization import equalize, widths
 from armc.quantization.divisors import split_steep_gain
 from armc.quantization.draft import Draft, Overrides, has_cheap_int16
+from armc.quantization.logarithms import quotient_in_logarithms
 from armc.quantization.loudness import level_frames
 from armc.quantization.observers import Observations, observe
 from armc.quantization.outputs import balance_outputs
 from armc.quantization.powers import root_of_a_power
 from armc.quantization.sharing import find_shared, root
 
-_RULES = {"division in two steps": split_steep_gain, "frames brought to full scale": level_frames}
+_RULES = {
+    "a quotient of powers in logarithms": quotient_in_logarithms,
+    "division in two steps": split_steep_gain,
+    "frames brought to full scale": level_frames,
+}
 
 
 @dataclass(frozen=True)
@@ -68,8 +73,8 @@ def _conditioned(module: Module, seen: Observations, samples: Iterable[Sample], 
                 method.graph.outputs[index], changed = new, True
                 method.graph.link()
                 method.rewrites.append("a power that leaves as its root")
-        for node in method.graph.nodes():
-            for name, rule in _RULES.items():
+        for name, rule in _RULES.items():
+            for node in method.graph.nodes():
                 new = rule(node, by_name) if node.is_live else None
                 if new:
                     method.graph.replace(node, new)

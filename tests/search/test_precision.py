@@ -132,3 +132,22 @@ def test_a_plan_keeps_its_groups(tmp_path):
     (tmp_path / "plan.toml").write_text(found.plan)
     assert "[decisions.groups]" in found.plan
     assert uneven.compiled(M55, plan=tmp_path / "plan.toml", verify=False).data == found.data
+
+
+def test_energy_over_its_running_mean_holds_for_quiet_sound_and_silence():
+    window, bank = torch.hann_window(64), torch.eye(8).repeat_interleave(4, 1)
+
+    def pcen(audio):
+        spectrum = torch.stft(audio, 64, 64, window=window, center=False, return_complex=True)
+        energy = bank @ (spectrum.abs() ** 2)[:, :32]
+        smooth = [energy[..., 0]]
+        for frame in energy.unbind(2)[1:]:
+            smooth.append(0.9 * smooth[-1] + 0.1 * frame)
+        return (energy / (1e-6 + torch.stack(smooth, 2)) ** 0.98 + 2) ** 0.5 - 2**0.5
+
+    def sound(level_db):
+        return ((torch.randn(1, 256) * 10 ** (level_db / 20) * 32768).round() / 32768,)
+
+    samples = [sound(level) for level in range(-15, -66, -3)]
+    built = build(pcen, None, calibrations=samples, tests=[sound(-20), sound(-60), (torch.zeros(1, 256),)])
+    assert built.is_whole and built.snr_db > 25 and built.actual[0][2].abs().max() < 0.02
