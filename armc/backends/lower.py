@@ -163,7 +163,11 @@ def _entry(ctx: Lowering, node: Node) -> tuple[Value, Value]:
 
 def _exit(ctx: Lowering, node: Node, value: Value) -> Value:
     value = build.as_produced(value) if ctx.target.npu or value.rank > MAX_RANK else value
-    return build.requantize(value, QParams("uint8")) if port_dtype(node) == "uint8" else value
+    if port_dtype(node) != "uint8":
+        return value
+    unsigned = build.requantize(value, QParams("uint8"))
+    build.viewed(unsigned).inherit(node.origins)  # the operator that gives uint8 pays for the change of sign
+    return unsigned
 
 
 def _constant(x: Node, user: Node) -> Value:

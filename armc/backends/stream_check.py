@@ -8,8 +8,8 @@ import numpy as np
 from armc.core.dag import Graph
 from armc.core.errors import Refusal
 from armc.core.qparams import QParams
+from armc.core.words import plural
 from armc.ir.graph import Node
-from armc.report.words import plural
 from armc.runtime.ethos_u import Interpreter
 from armc.runtime.ethos_u.stream import StreamFault
 from armc.tosa.dialect import Value

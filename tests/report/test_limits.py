@@ -51,6 +51,7 @@ def test_a_shallow_layer_is_bound_by_its_outputs():
 
 
 def test_the_operations_that_vela_adds_count_for_their_operator():
-    report = compiled(Function(lambda x: (x.argmax(-1), x.tanh())), (2, 100))
+    report = compiled(Function(lambda x: (x.argmax(-1).to(torch.uint8), x.tanh())), (2, 100))
     costliest = max(report.main.layers, key=lambda layer: layer.npu_cycles or 0)
     assert costliest.operator == "argmax"
+    assert {layer.operator for layer in report.main.layers} == {"argmax", "to", "tanh"}
