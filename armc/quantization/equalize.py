@@ -16,6 +16,7 @@ from armc.ir.interfaces import commutes_with_channel_scales, keeps_channels_apar
 from armc.ir.module import Module
 from armc.ops.convolution import Conv
 from armc.quantization.draft import Draft
+from armc.quantization.kept_frames import readers_beyond_state
 from armc.quantization.observers import Observations, Observer
 
 # A channel stays this far under the tensor's range, since a few samples show its own range only roughly.
@@ -33,10 +34,7 @@ class Link:
     """A layer, the steps after it that commute with scaling a channel, and the layers that read the last of them."""
 
     steps: list[Node]
-
-    @property
-    def readers(self) -> list[Node]:
-        return list(dict.fromkeys(self.steps[-1].users))
+    readers: list[Node]
 
 
 def find_links(draft: Draft) -> list[Link]:
@@ -48,7 +46,11 @@ def find_links(draft: Draft) -> list[Link]:
         is_plain = not any(draft.has_hints(step) or step.tie or step.exits for step in steps)
         readers = [reader.op for reader in steps[-1].users]
         if is_plain and all(reader.has_free_weights and reader.coarse_steps is None for reader in readers):
-            links.append(Link(steps))
+            links.append(Link(steps, list(dict.fromkeys(steps[-1].users))))
+        elif draft.module.methods[0].stream:  # state that the model itself has keeps its values
+            later_readers = readers_beyond_state(draft, steps)
+            if later_readers:
+                links.append(Link(steps, later_readers))
     return links
 
 

@@ -13,6 +13,7 @@ from armc.quantization.applying import apply
 from armc.quantization.planning import Plan
 from armc.report.model import Report
 from armc.search.bands import candidates, in_bands
+from armc.search.core_memory import fit_by_tiles
 from armc.search.fit import fit_sram
 from armc.search.recipe import Bands, Recipe
 from armc.tosa.autotuner import Costs
@@ -40,6 +41,8 @@ class Builder:
 
     def within_sram(self, built: Build, recipe: Recipe, *, checked: bool) -> tuple[Build, bool]:
         limits = [parse_size(each) for each in (self.options.max_sram, recipe.sram_limit) if each is not None]
+        if limits and self.options.resolved_target.core:
+            return fit_by_tiles(built, min(limits), self.options, self.report_of)
         if not limits or not built.vela:
             return built, False
         return self._within(built, min(limits), may_tile=not recipe.bands, checked=checked)
