@@ -24,6 +24,7 @@ from armc.runtime.executor import Executor
 from armc.targets import find_target
 from armc.targets.vela import configure
 from benchmarks.models import MODELS
+from benchmarks.pretrained import PRETRAINED
 
 HERE = Path(__file__).parent
 TARGETS = ("ethos-u55-128", "ethos-u85-256")
@@ -40,8 +41,12 @@ class Figures:
     cpu_operators: int = 0
 
 
+def model_file():
+    return HERE / ("pretrained.py" if os.environ["BENCHMARK_MODEL"] in PRETRAINED else "models.py")
+
+
 def compile_with(compiler, target, folder):
-    model, output = HERE / "models.py", folder / "model.pte"
+    model, output = model_file(), folder / "model.pte"
     flags = ["-t", target, "--int", "--no-verify", "-o", output, "--intermediates", folder]
     commands = {
         "armc": ["-m", "armc", "compile", model, *flags],
@@ -91,7 +96,7 @@ def print_comparison(target, names):
     pairs = []
     for name in names:
         os.environ["BENCHMARK_MODEL"] = name
-        model = runpy.run_path(str(HERE / "models.py"))
+        model = runpy.run_path(str(model_file()))
         ours, theirs = (measure(compiler, target, model) for compiler in ("armc", "peer"))
         cells = [f"{getattr(ours, key):{form}} / {getattr(theirs, key):{form}}" for key, form in columns.items()]
         split = f" (CPU operators: {ours.cpu_operators} / {theirs.cpu_operators})" * bool(
@@ -119,10 +124,14 @@ def print_scaling():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--model", action="append", choices=MODELS)
+    parser.add_argument("--model", action="append", choices=[*PRETRAINED, *MODELS])
     parser.add_argument("--target", action="append")
     args = parser.parse_args()
     torch.set_grad_enabled(False)
     for target in args.target or TARGETS:
-        print_comparison(target, args.model or MODELS)
+        # Trained networks show accuracy. Random weights serve for cycles and memory alone.
+        for models in (PRETRAINED, MODELS):
+            names = [name for name in args.model or models if name in models]
+            if names:
+                print_comparison(target, names)
     print_scaling()
