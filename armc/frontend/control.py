@@ -100,7 +100,8 @@ class Control:
         return results
 
     def _boundary(self, op: Op, inputs: Sequence[Node], example: Tensor) -> Node:
-        self.placed.add(node := Node(op, inputs, example))
+        node = Node(op, inputs, example)
+        self.placed.add(node)
         return node
 
 

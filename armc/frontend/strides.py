@@ -30,7 +30,8 @@ def on_storage(node: fx.Node, values: Mapping[fx.Node, Any]) -> tuple[Any, ...]:
     """The arguments of the same call on the storage itself, as a flat tensor."""
     named = dict(zip(("self", "size", "stride", "storage_offset"), node.args, strict=False)) | node.kwargs
     view: Any = named["self"]
-    layout = (owner := _owner(view)).meta["val"]
+    owner = _owner(view)
+    layout = owner.meta["val"]
     order = sorted(range(layout.dim()), key=lambda axis: -layout.stride(axis))
     start = view.meta["val"].storage_offset() if named.get("storage_offset") is None else named["storage_offset"]
     if not layout.permute(order).is_contiguous() or start < layout.storage_offset():

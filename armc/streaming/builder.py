@@ -1,10 +1,8 @@
 """Builds the graph of one call. A pass from the outputs finds the frames that each node is asked for, and a pass from
 the inputs computes those that are new and takes the others from state."""
 
-import itertools
 import math
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -12,51 +10,12 @@ from torch import Tensor
 from armc.core.dag import Graph, ordered
 from armc.ir.graph import Input, Node, Scaling, constant, node_of, tensor_of
 from armc.ops.tracing import Tracer
-from armc.ops.transposes import Permute
-from armc.ops.views import Reshape
 from armc.ops.whole_recurrent import Recurrent
 from armc.streaming.frames import Piece, gathered, joined, resized, sliced
 from armc.streaming.history import Ring, StreamState, ring_pays
-from armc.streaming.rules import FrameByFrame, Recurring, Rule, Want
+from armc.streaming.rules import FrameByFrame, Recurring, Want
 from armc.streaming.timelines import Timelines
-
-# A layer that would compute more of the frames than this computes them all, and keeps none.
-_WORTH_KEEPING = 0.75
-
-
-@dataclass(frozen=True)
-class _Work:
-    computed: list[range]
-    kept: range = range(0)  # the frames that come from state
-
-
-def _span(frames: Collection[int]) -> range:
-    return range(min(frames), max(frames) + 1) if frames else range(0)
-
-
-def _is_thin_view(node: Node, rule: Rule) -> bool:
-    """A tensor of one channel is slow to copy on an NPU, so its frames are kept as they were before this view."""
-    return isinstance(rule, FrameByFrame) and isinstance(node.op, (Permute, Reshape)) and node.shape[-1] == 1
-
-
-def _runs_in_window(frames: Collection[int]) -> list[range]:
-    """Those before the widest gap, and those after it."""
-    whole, in_order = _span(frames), sorted(frames)
-    if len(whole) == len(frames):
-        return [whole]
-    last, next_ = max(itertools.pairwise(in_order), key=lambda pair: pair[1] - pair[0])
-    return [range(whole.start, last + 1), range(next_, whole.stop)]
-
-
-def _work_in_window(asked: set[int], steady: range, step: int) -> _Work:
-    """Two runs at the most: the frames near the window's start, and the newest with those near its end."""
-    repeated = _span([frame for frame in asked if frame in steady])
-    kept = repeated[:-step]
-    early = _span([frame for frame in asked if frame < steady.start])
-    late = _span([*repeated[-step:], *(frame for frame in asked if frame >= steady.stop)])
-    if not steady or len(early) + len(late) > _WORTH_KEEPING * len(_span(asked)):
-        return _Work([_span(asked)])
-    return _Work([run for run in (early, late) if run], kept)
+from armc.streaming.work import Work, divide_work
 
 
 def _share_scale(tensors: Sequence[Node]) -> None:
@@ -82,7 +41,7 @@ class Builder:
         self.state, self.tracer = state, tracer
         self.recomputed: dict[Node, tuple[str, float]] = {}  # why, and which share of its frames
         self._asked: dict[Node, set[int]] = {}
-        self._work: dict[Node, _Work] = {}
+        self._work: dict[Node, Work] = {}
         self._padded: set[Node] = set()  # on a recording: their frames before the start are read, as zeros
         self._pieces: dict[Node, list[Piece]] = {}  # what is computed, then any state, then what was gathered
         self._rings: dict[Node, Ring] = {}
@@ -94,7 +53,7 @@ class Builder:
             self._ask(want)
         for node in reversed(self.graph.nodes()):
             if node in self._asked:
-                self._work[node] = self._divide_work(node)
+                self._work[node] = divide_work(node, self._asked[node], self.timelines)
                 for want in self._wants(node):
                     self._ask(want)
         for node in (node for node in self.graph.nodes() if node in self._work):
@@ -116,23 +75,6 @@ class Builder:
         if timeline:
             asked.update(want.frames if want.axis == timeline.axis else range(want.node.shape[timeline.axis]))
 
-    def _divide_work(self, node: Node) -> _Work:
-        timeline = self.timelines.of.get(node)
-        if not timeline:
-            return _Work([range(1)])
-        asked, step = _span(self._asked[node]), self._step(node)
-        if node in self.new_frames:
-            new = timeline.steady[-step:]
-            return _Work([new], range(asked.start, new.start))
-        if _is_thin_view(node, self.timelines.rules[node]):
-            return _Work(_runs_in_window(self._asked[node]) if self.timelines.has_ends else [asked])
-        if not self.timelines.has_ends:
-            new = range(asked.stop - step, asked.stop)
-            if len(asked) < step and not isinstance(self.timelines.rules[node], Recurring):
-                return _Work([asked])
-            return _Work([new], range(asked.start, new.start))
-        return _work_in_window(self._asked[node], timeline.steady, step)
-
     def _wants(self, node: Node) -> list[Want]:
         rule = self.timelines.rules.get(node)
         if not rule:
@@ -141,8 +83,9 @@ class Builder:
             self._padded.update(rule.along)
         wants = rule.wants(self._work[node].computed, has_ends=self.timelines.has_ends)
         if isinstance(rule, FrameByFrame):
-            reached = self.timelines.is_reached
-            wants = [x if reached(x.node) else x._replace(frames=rule.repeated(x.frames)) for x in wants]
+            for place, want in enumerate(wants):
+                if not self.timelines.is_reached(want.node):  # such as a constant that varies along time
+                    wants[place] = want._replace(frames=rule.repeated(want.frames))
         return wants
 
     def _compute(self, node: Node) -> None:
@@ -167,8 +110,8 @@ class Builder:
             self._pieces[node].append(self._read_history(node, piece.axis, work.kept))
         if node in self.timelines.reasons:
             self.recomputed[node] = self.timelines.reasons[node], 1.0
-        elif self.timelines.has_ends and sum(map(len, work.computed)) > self._step(node):
-            share = sum(map(len, work.computed)) / node.shape[piece.axis]
+        elif self.timelines.has_ends and work.count > self._step(node):
+            share = work.count / node.shape[piece.axis]
             self.recomputed[node] = self.timelines.of[node].why_unsteady, share
 
     def _beside_junk(self, node: Node) -> Piece | None:
@@ -244,20 +187,19 @@ class Builder:
         assert isinstance(node.op, Recurrent)
         layer, firsts = node.op.layer, node.inputs[1:]
         sequence = self._fetch(self._wants(node)[0])
-        names = ("hidden", "cell")[: len(firsts)]
-        reads = [
-            self.state.new(f"{self._name_for(node)}.{name}", x.example) for name, x in zip(names, firsts, strict=True)
-        ]
-        early = -frames.start % len(frames) or len(frames)  # in some call, so many frames come just before the start
+        reads = []
+        for part, first in zip(("hidden", "cell"), firsts, strict=False):
+            reads.append(self.state.new(f"{self._name_for(node)}.{part}", first.example))
+        step = len(frames)
+        # The recording may start in the middle of some call's frames. The layer then runs on each side in turn.
+        early = -frames.start % step or step
         state, outputs = reads, []
-        for places in (range(early), range(early, len(frames))) if frames.start < 0 else (range(len(frames)),):
-            if not places:
-                continue
+        for places in filter(None, (range(early), range(early, step))):
             operands = [sliced(sequence, rule.axis, places), *state]
             output, *state = (Recurrent(layer, result).on(*operands) for result in range(len(operands)))
             outputs.append(output)
             if frames.start < 0 and places.start == 0:
-                started = self._has_started([frames[places[-1]]], len(frames))
+                started = self._has_started([frames[early - 1]], step)
                 state = [self._unless_started(started, first, new) for first, new in zip(firsts, state, strict=True)]
         for read, write in zip(reads, state, strict=True):
             self.state.writes[read] = self._attributed(write, node)
@@ -265,9 +207,10 @@ class Builder:
 
     def _unless_started(self, started: Node, first: Node, new: Node) -> Node:
         with self.tracer.tracing():
-            gate = tensor_of(started)
-            kept = tensor_of(new) * gate
-            return node_of(kept + first.example * (1 - gate) if first.example.any() else kept)
+            state = tensor_of(new) * tensor_of(started)
+            if first.example.any():
+                state = state + first.example * (1 - tensor_of(started))
+            return node_of(state)
 
     def _zero_before_start(self, piece: Piece, step: int) -> Node:
         started = self._has_started([frame for frame in piece.frames if frame is not None], step)
@@ -287,7 +230,7 @@ class Builder:
             pieces = [Piece(past, 0, kept), Piece(constant(torch.ones(step)), 0, range(step))]
             self.state.writes[past] = gathered(pieces, range(kept.start + step, step))
             self._started[step] = pieces
-        return gathered(self._started[step], frames)
+        return gathered(self._started[step], [min(frame, step - 1) for frame in frames])
 
     def _reader_of(self, node: Node) -> Node:
         """The first layer that reads it."""

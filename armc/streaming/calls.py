@@ -114,6 +114,7 @@ def _frames(clip: Tensor, streamed: StreamedInput, calls: range) -> Tensor:
     The last call ends where the clip does, so that the last window is the clip's own.
     """
     length = clip.shape[streamed.axis]
-    frames = torch.arange(calls.start * streamed.step, calls.stop * streamed.step) - -length % streamed.step
+    missing = -length % streamed.step  # from the first call
+    frames = torch.arange(calls.start * streamed.step, calls.stop * streamed.step) - missing
     frames %= 2 * length
     return clip.index_select(streamed.axis, torch.minimum(frames, 2 * length - 1 - frames))

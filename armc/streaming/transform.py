@@ -44,10 +44,8 @@ def _stream_method(method: Method, inputs: Sequence[StreamedInput], source: Sour
         if port.name in by_name
     }
     _reduce_each_frame_first(graph, follow_time(graph, streamed, tracer.target, has_ends=True), tracer.target)
-    in_window, on_recording = (
-        follow_time(graph, streamed, tracer.target, has_ends=True),
-        follow_time(graph, streamed, tracer.target, has_ends=False),
-    )
+    in_window = follow_time(graph, streamed, tracer.target, has_ends=True)
+    on_recording = follow_time(graph, streamed, tracer.target, has_ends=False)
     _check_step(inputs[0], [*(x for x in in_window.of.values() if x.steady), *_before(graph.outputs, on_recording)])
 
     growths = output_growth(source, method, inputs)
@@ -106,10 +104,13 @@ def _reduce_each_frame_first(graph: Graph[Node], timelines: Timelines, target: T
     In 8 bits, the rounding of those rows would cost as much again as that of the mean.
     """
     for node in graph.nodes():
-        op, timeline = node.op, timelines.of.get(node.inputs[0]) if node.inputs else None
-        if not isinstance(op, Reduction) or not timeline or timeline.axis not in op.axes or is_square(node.inputs[0]):
+        op = node.op
+        if not isinstance(op, Reduction):
             continue
         (x,) = node.inputs
+        timeline = timelines.of.get(x)
+        if not timeline or timeline.axis not in op.axes or is_square(x):
+            continue
         others = tuple(axis for axis in op.axes if axis != timeline.axis)
         count = math.prod(x.shape[axis] for axis in others)
         if count == 1 or not node.is_float or len(timeline.steady) <= timeline.step:

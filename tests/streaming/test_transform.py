@@ -52,6 +52,12 @@ ON_A_RECORDING = {
         1,
         0,
     ),
+    "one channel, padded twice": (
+        lambda: nn.Sequential(nn.ConstantPad1d((2, 0), 0), nn.Conv1d(1, 2, 3, padding=1)),
+        (1, 1, 12),
+        2,
+        0,
+    ),
     "STFT": (lambda: Function(lambda x: spectrum(x, center=False).abs()), (1, 96), 8, 3),
     "STFT and back": (lambda: Function(lambda x: torch.istft(spectrum(x) / 2, 16, 4, window=WINDOW)), (1, 96), 4, 12),
 }
