@@ -167,7 +167,9 @@ def _fingerprints(root: nn.Module, module: Module) -> dict[Attribute, Hashable]:
 
     def of_container(value: Any, depth: int) -> Hashable:
         if isinstance(value, Tensor):
-            return value.shape, zlib.crc32(value.detach().flatten().contiguous().view(torch.uint8).numpy().data)
+            # One value counts as contiguous with any stride, but only a stride of 1 can be viewed as bytes.
+            dense = torch.empty(value.numel(), dtype=value.dtype).copy_(value.detach().flatten())
+            return value.shape, zlib.crc32(dense.view(torch.uint8).numpy().data)
         if isinstance(value, np.ndarray):
             return value.shape, zlib.crc32(value.tobytes())
         if isinstance(value, (Mapping, list, tuple, deque)):

@@ -117,6 +117,12 @@ def test_the_size_limit_holds_in_a_branch_whether_the_example_takes_it_or_not(si
         armc.compile(Function(huge), sign * torch.ones(1, 1), TOSA_FP)
 
 
+def test_a_buffer_may_be_a_view_with_no_stride():
+    model = nn.Identity()
+    model.gain = nn.Buffer(torch.ones(()).expand(1))
+    assert not armc.compile(model, torch.ones(1), TOSA_FP, verify=False).report.main.state
+
+
 def test_buffers_count_as_weights():
     model = nn.Identity()
     model.table = nn.Buffer(torch.zeros(1).expand(2**30))
