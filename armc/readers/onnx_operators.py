@@ -23,7 +23,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Integers = Tensor | Sequence[int]
 
 OPERATORS: dict[str, dict[int, Callable[..., Any]]] = {"If": {}}  # by name, and then by the opset that brought each
-_TYPES = {
+_TYPES: dict[int, torch.dtype] = {
     **dict.fromkeys((TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE), torch.float32),
     TensorProto.BOOL: torch.bool,
     TensorProto.UINT8: torch.uint8,
@@ -32,7 +32,7 @@ _TYPES = {
     TensorProto.INT32: torch.int32,
     TensorProto.INT64: torch.int64,
 }
-_WEIGHT_TYPES = {TensorProto.INT4: torch.int8, TensorProto.UINT4: torch.uint8}
+_WEIGHT_TYPES: dict[int, torch.dtype] = {TensorProto.INT4: torch.int8, TensorProto.UINT4: torch.uint8}
 
 
 def reads(name: str, since: int = 1) -> Callable[[Function], Function]:
@@ -298,7 +298,7 @@ def expand(x: Tensor, shape: Tensor) -> Tensor:
 
 @reads("Transpose")
 def transpose(x: Tensor, perm: Sequence[int] | None = None) -> Tensor:
-    return x.permute(list(reversed(range(x.dim()))) if perm is None else perm)
+    return x.permute(list(reversed(range(x.dim()))) if perm is None else list(perm))
 
 
 @reads("Concat")
