@@ -144,11 +144,16 @@ def _move(c: Code, target: View, source: View, places: list[str], run: int, is_a
     return f"{c.define(kernel)}({cast('const int8_t', places[1])}, {cast('int8_t', places[0])});", kernel.cost
 
 
-def for_each(c: Code, views: Sequence[View], statements: Callable[[list[str]], list[str]]) -> None:
-    """`statements` takes the address of an element in each view. They all have one shape."""
+def for_each(
+    c: Code, views: Sequence[View], statements: Callable[[list[str]], list[str]], each: Cost | None = None
+) -> None:
+    """`statements` takes the address of an element in each view. They all have one shape. `each` is their cost."""
     if 0 not in views[0].shape:
         loops = _loops(views)
-        c.cost = None
+        if each:
+            c.spend((each + Cost.of_c(_LOOP)) * math.prod(views[0].shape))
+        else:
+            c.cost = None
         _nest(c, loops, statements(_places(c, views, loops)), declares=True)
 
 

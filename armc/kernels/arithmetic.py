@@ -8,12 +8,15 @@ from armc.c.arrays import NUMBER_TYPES, converted, loops, number, operand, resul
 from armc.c.code import Code, Inexpressible
 from armc.c.syntax import c_type
 from armc.c.views import View, for_each
+from armc.codegen import Cost
 from armc.kernels.portable import portable
 from armc.schedule import Tensor
 
 Operand = Tensor | float | int | bool
 # Every library gives the same bits for these. Its other functions may round in their own way.
 _EXACT_FUNCTIONS = {"ceilf", "copysignf", "fabsf", "floorf", "fmodf", "rintf", "truncf"}
+
+_INSTRUCTIONS_FOR_EACH_TENSOR = 2
 
 _FLOORED_FLOATS = """\
 static inline float floored_remainder(float a, float b)
@@ -46,12 +49,17 @@ def compute(c: Code, out: Tensor, operands: Sequence[Operand], floats: str | Non
         lines, supply = [], iter(addresses[1:])
         for name, each in zip("abcd", operands, strict=False):
             value = c.load(each.dtype, next(supply)) if isinstance(each, Tensor) else number(c, each, dtype)
-            is_converted = isinstance(each, Tensor) and each.dtype != dtype
-            lines.append(f"const {c_type(dtype)} {name} = {f'({c_type(dtype)})' if is_converted else ''}{value};")
+            if isinstance(each, Tensor) and each.dtype != dtype:
+                value = converted(value, dtype)
+            lines.append(f"const {c_type(dtype)} {name} = {value};")
         return [*lines, c.store(out.dtype, addresses[0], converted(formula, out.dtype))]
 
+    # What a library's function, a division or a float without an FPU takes depends on the values.
+    is_soft_float = dtype == "float32" and c.family == "scalar"
+    is_predictable = not is_soft_float and not re.search(r"\w\(|[/%]", formula.replace("product(", "("))
+    cost = Cost.of_c(_INSTRUCTIONS_FOR_EACH_TENSOR * (1 + len(tensors))) if is_predictable else None
     # From the last element to the first, so that the result may start after an operand that it overwrites.
-    for_each(c, [View.of(x).broadcast(out.shape).reversed() for x in (out, *tensors)], statements)
+    for_each(c, [View.of(x).broadcast(out.shape).reversed() for x in (out, *tensors)], statements, cost)
 
 
 def _common_type(operands: Sequence[Operand]) -> str:

@@ -1,6 +1,9 @@
 """Quantizing and dequantizing. Both work in place: the one that narrows runs forwards, and the other backwards."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+
+import numpy as np
 
 from armc.c.code import Code, Inexpressible
 from armc.c.syntax import as_float32, c_type
@@ -11,7 +14,7 @@ from armc.schedule import Tensor
 
 _HELIUM_STORES = {"int8": "vstrbq_p_s32((int8_t *)", "uint8": "vstrbq_p_s32((int8_t *)", "int16": "vstrhq_p_s32("}
 
-# For each element, by the family of the core. The scalar ones have no FPU.
+# Rough figures for each element, by the family of the core. The scalar ones have no FPU.
 _QUANTIZE_COSTS = {"scalar": Cost(330, 470), "DSP": Cost(17, 22), "MVE": Cost(2.3, 4.5)}
 _DEQUANTIZE_COSTS = {"scalar": Cost(170, 240), "DSP": Cost(8, 11), "MVE": Cost(8, 10)}
 
@@ -70,6 +73,12 @@ class _Conversion(Kernel):
     def only_converts(self) -> bool:
         return self.x.dim_order == self.out.dim_order
 
+    def _in_order_of_result(self, read: Callable[[Tensor], np.ndarray]) -> np.ndarray:
+        """The operand, as float32."""
+        axes = range(len(self.x.shape))
+        row_major = read(self.x).transpose(np.argsort(self.x.dim_order or axes).tolist())
+        return row_major.transpose(self.out.dim_order or axes).astype(np.float32)
+
     def _pointers(self, c: Code, reals: Tensor, codes: Tensor) -> tuple[str, str]:
         if reals.dtype != "float32" or codes.dtype not in _HELIUM_STORES:
             raise Inexpressible(f"it converts {self.x.dtype} to {self.out.dtype}")
@@ -86,6 +95,10 @@ class Quantize(_Conversion):
 
     def loops(self, family: str) -> Loops | None:
         return f"quantize to {self.out.dtype}", loop(self.x.size, 16, 8)
+
+    def reference(self, read: Callable[[Tensor], np.ndarray]) -> list[np.ndarray]:
+        steps = np.rint(self._in_order_of_result(read) * np.float32(1 / self.scale))
+        return [np.clip(np.nan_to_num(steps) + self.zero_point, self.low, self.high)]
 
     def overlaps(self) -> list[Overlap]:
         return [Overlap(self.out, self.x)]
@@ -107,6 +120,9 @@ class PortableQuantize(Quantize):
 
 
 class _Dequantize(_Conversion):
+    def reference(self, read: Callable[[Tensor], np.ndarray]) -> list[np.ndarray]:
+        return [(self._in_order_of_result(read) - np.float32(self.zero_point)) * np.float32(self.scale)]
+
     def overlaps(self) -> list[Overlap]:
         return [Overlap(self.x, self.out)]
 

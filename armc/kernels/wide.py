@@ -18,7 +18,7 @@ from armc.schedule import Tensor
 
 Read = Callable[[Tensor], np.ndarray]
 
-# The instructions of GCC's code at -O2, by the family of the core.
+# Rough figures for the instructions of the compiled C, by the family of the core.
 _FINISH = {"scalar": 95, "DSP": 24, "MVE": 20}  # from a sum to a stored code
 _PRODUCT_IN_A_DOT = {"scalar": 5.2, "DSP": 2.2, "MVE": 0.5}
 _PLAIN_PRODUCT = {"scalar": 14, "DSP": 6, "MVE": 5}

@@ -159,9 +159,12 @@ def _method(method: Schedule, facts: Facts, system: System | None, size: int) ->
 
     cycles = by_step(each.npu_cycles for each in facts.delegates)
     corrected = by_step((each.npu_cycles or 0) + (each.decoder_wait_cycles or 0) for each in facts.delegates)
-    has_cycles = system and all(each.npu_cycles is not None for each in facts.delegates)
-    has_limits = system and all(each.floor_cycles is not None for each in facts.delegates)
+    has_cycles = system is not None and all(each.npu_cycles is not None for each in facts.delegates)
+    has_limits = system is not None and all(each.floor_cycles is not None for each in facts.delegates)
     npu_cycles = paths.most(cycles) if has_cycles else None
+    milliseconds = None
+    if system and system.clock_hz > 0 and npu_cycles is not None:
+        milliseconds = 1000 * npu_cycles / system.clock_hz
     for branch, span in zip(facts.branches, paths.spans, strict=False):
         branch.npu_cycles = paths.most(cycles, span) if has_cycles else None
     # The record lists the operators of the steps that fall back, and it does so for files that hold no roles too.
@@ -179,9 +182,7 @@ def _method(method: Schedule, facts: Facts, system: System | None, size: int) ->
         least_npu_cycles=paths.least(cycles) if has_cycles else None,
         corrected_npu_cycles=paths.most(corrected) if has_limits else None,
         floor_cycles=paths.most(by_step(x.floor_cycles for x in facts.delegates)) if has_limits else None,
-        npu_milliseconds=1000 * npu_cycles / system.clock_hz
-        if system and system.clock_hz > 0 and npu_cycles is not None
-        else None,
+        npu_milliseconds=milliseconds,
         cpu_instructions=None,
         unestimated_kernels={},
     )

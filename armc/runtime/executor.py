@@ -115,18 +115,14 @@ def _run_kernel(kernel: str, args: list[Any]) -> None:
     space, _, rest = kernel.partition("::")
     name, _, overload = rest.partition(".")
     result = args[-1]
-    if name == "quantize_per_tensor":
-        result.copy_((torch.round(args[0] * (1 / args[1])) + args[2]).clamp(args[3], args[4]))
-    elif name == "dequantize_per_tensor":
-        result.copy_((args[0].float() - args[2]) * args[1])
-    elif name == "et_view":
+    if name == "et_view":
         result.copy_(args[0].reshape(result.shape))
     elif name in ("_to_dim_order_copy", "_clone_dim_order"):
         result.copy_(args[0])
     elif space == "aten":
         _call(getattr(getattr(torch.ops.aten, name), overload or "default"), args)
     else:
-        # Importing these takes seconds, so it waits until a program has such a kernel.
+        # Only another compiler's program has such a kernel, and importing these takes seconds.
         importlib.import_module("executorch.backends.cortex_m.ops.operators")
         reference = getattr(getattr(torch.ops, space), name).default
         with _IntegerConvolutions():
