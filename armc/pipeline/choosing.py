@@ -1,9 +1,8 @@
 """Chooses how a prepared model is quantized and built."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from armc.backends.builds import Build
-from armc.core.errors import ArmcError
 from armc.core.words import plural
 from armc.data.samples import Samples
 from armc.frontend import grids
@@ -16,23 +15,20 @@ from armc.pipeline.journal import Journal
 from armc.pipeline.preparing import Prepared
 from armc.pipeline.searching import Searching
 from armc.pipeline.traded import widened
+from armc.pipeline.within_limits import Outcome, within_limits
 from armc.quantization.calibration import Calibration
 from armc.quantization.planning import Plan, float_plan
 from armc.quantization.wild_samples import WildSamples
-from armc.report.accuracy import POOR_DB
 from armc.report.gates import Gates
-from armc.report.model import Gate, LayerError, Report
+from armc.report.model import LayerError
 from armc.report.trades import Search, Traded, Widened
-from armc.search import worth
 from armc.search.building import Builder
+from armc.search.ladder import Candidate
 from armc.search.precision import Precision
 from armc.search.recipe import Recipe
-from armc.search.steering import BUDGET_FLAGS, Steering
 from armc.search.trials import GatesOf as GatesOf
-from armc.search.trials import Trial
 
 _MOST_NAMED = 8
-_MOST_GAIN_OF_TRADES = 5  # times less of any cost. A budget beyond that is not searched for.
 
 
 @dataclass
@@ -62,71 +58,35 @@ def choose(prepared: Prepared, options: Options, gates: Gates, gates_of: GatesOf
 
 
 def _measured(prepared: Prepared, builder: Builder, gates: Gates, gates_of: GatesOf, journal: Journal) -> Chosen:
-    options = builder.options
     with journal.stage("quantize"):
         precision = Precision(prepared.module, prepared.samples.calibration, builder)
-        steering = Steering(precision, prepared.source.model, gates, gates_of)
-        default = best = precision.plain
-        missed, cheapest = [], []
-        if not prepared.source.is_quantized:  # or it was trained or tuned for the scales that it came with
-            default = precision.best()
-            best = steering.accurate_enough(default)
-            fitting = steering.within_budgets(best)
-            cheapest = steering.missed_budgets(fitting)
-            if cheapest:
-                missed = steering.missed_budgets(best)
-            else:
-                best = fitting
-        if precision.left_out:
-            journal.warnings.append(_left_out(precision.left_out, prepared))
-    if cheapest:
-        with journal.stage("search"):
-            searching, trial = _traded_for_budgets(prepared, precision, cheapest, gates, gates_of)
-        if searching and trial and not trial.missed:
-            chosen = _from_search(prepared, searching, journal)
-            chosen.unfitted, chosen.plan_file = searching.judged_on, None
-            return chosen
-        cheapest += trial.missed if trial else []
+        if prepared.source.is_quantized:  # it was trained or tuned for the scales that it came with
+            outcome = Outcome(precision.plain)
+        else:
+            outcome = within_limits(precision, prepared.source.model, gates, gates_of)
+    if precision.left_out:
+        journal.warnings.append(_left_out(precision.left_out, prepared))
+    if outcome.searching:
+        chosen = _from_search(prepared, outcome.searching, journal)
+        chosen.unfitted, chosen.plan_file = outcome.searching.judged_on, None
+    else:
+        chosen = _from_candidate(prepared, precision, outcome.best, journal)
+    chosen.is_steered, chosen.possible_savings = outcome.is_steered, outcome.possible_savings
+    return chosen
+
+
+def _from_candidate(prepared: Prepared, precision: Precision, best: Candidate, journal: Journal) -> Chosen:
+    builder, options = precision.builder, precision.options
     with journal.stage("quantize"):
         journal.warnings += _range_warnings(prepared, best.calibration, best.plan, options)
     errors = _layer_errors(prepared, best.calibration, best.plan, options, journal)
     chosen = _built(best.plan, best.recipe, builder, prepared, journal, best.built if best.is_built else None)
-    chosen.layer_errors, chosen.is_steered = errors, best is not default
-    chosen.possible_savings = _savings(missed, cheapest)
+    chosen.layer_errors = errors
     if best is not precision.plain:
         chosen.widened = widened(precision.plain, best)
     if best.recipe.fitted and precision.halves:
         chosen.unfitted = precision.halves.judged
     return chosen
-
-
-def _traded_for_budgets(
-    prepared: Prepared, precision: Precision, missed: list[Gate], gates: Gates, gates_of: GatesOf
-) -> tuple[Searching, Trial] | tuple[None, None]:
-    """The search of --minimize, as far as the budgets need it. None if it cannot run, or finds nothing sound."""
-    is_in_reach = all((gate.value or 0) <= _MOST_GAIN_OF_TRADES * (gate.limit or 0) for gate in missed)
-    if not (is_in_reach and precision.options.verify and precision.halves):
-        return None, None
-    limits = gates if gates.has_floor else replace(gates, min_snr=POOR_DB)
-
-    def budgets_of(report: Report) -> list[Gate]:
-        return [gate for gate in gates_of(report) if gate.flag in BUDGET_FLAGS]
-
-    try:
-        searching = Searching(prepared.module, precision.samples, precision.builder)
-        trial = searching.meet_budgets(prepared.source.model, limits, budgets_of)
-    except ArmcError:  # the samples cannot judge a trade
-        return None, None
-    is_sound = gates.has_floor or precision.meter.total(searching.planner(trial.recipe)).mean < worth.POOR
-    return (searching, trial) if trial.verdict.holds and is_sound else (None, None)
-
-
-def _savings(missed: list[Gate], cheaper: list[Gate]) -> dict[str, int]:
-    savings = {}
-    for gate in missed:
-        least = min((other.value or 0 for other in cheaper if other.flag == gate.flag), default=gate.value or 0)
-        savings[gate.flag] = round(max((gate.value or 0) - least, 0))
-    return savings
 
 
 def _left_out(wild: WildSamples, prepared: Prepared) -> str:
@@ -135,7 +95,7 @@ def _left_out(wild: WildSamples, prepared: Prepared) -> str:
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     return (
         f"armc left out {plural(len(names), 'calibration sample')}: {', '.join(names[:_MOST_NAMED])}{more}. On them "
-        f"{diagnose.where(wild.tensor, prepared.module)} reaches {wild.peak:,.3g}, and on all others at most "
+        f"{diagnose.where(wild.tensor, prepared.module)} reaches {wild.peak:,.5g}, and on all others at most "
         f"{wild.usual_peak:,.3g}. Inputs like them will be clipped: if they matter, use --int16."
     )
 

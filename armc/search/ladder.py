@@ -98,9 +98,9 @@ class Ladder:
     def __getitem__(self, number: int) -> Candidate:
         if number not in self._candidates:
             names = [name for each in self.widenings[: self.rungs[number].count] for name in each.names]
-            planned = (
-                plan(self.calibration, self.options, Overrides(dict.fromkeys(names, 16))) if names else self.narrow
-            )
+            planned = self.narrow
+            if names:
+                planned = plan(self.calibration, self.options, Overrides(dict.fromkeys(names, 16)))
             if self._rounding:
                 planned = self._rounding(planned)
             recipe = Recipe(int16=names, groups=self.groups, compensated=bool(self._rounding))

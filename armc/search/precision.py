@@ -85,6 +85,7 @@ class Precision:
             self.plain, self.meter, self.samples, self.left_out = plain, meter, others, wild
 
     def _best_for_nearly_nothing(self) -> Candidate:
+        """Nothing is built unless the gradients foresee a gain, since most models end here."""
         rungs = self.ladder.rungs
         start = likeliest(rungs, _ERROR_OF_ESTIMATES * worth.nearly_free_price(self.ladder.estimate))
         if rungs[start].noise * worth.LEAST_GAIN >= rungs[0].noise:
@@ -92,7 +93,7 @@ class Precision:
         return self._climb(start)
 
     def _climb(self, start: int) -> Candidate:
-        """From a rung, up and then down, for as long as that is better."""
+        """From a rung, up and then down, for as long as that is better. The plain plan if no rung is."""
         ladder = self.ladder
         loss = functools.cache(lambda number: self._loss(ladder[number]))
         while start > 0 and loss(start) == math.inf:
@@ -116,6 +117,7 @@ class Precision:
         return ladder[best] if is_gain and loss(best) < worth.harm(self.plain.noise) else self.plain
 
     def _loss(self, candidate: Candidate) -> float:
+        """The harm of its noise plus its price. Infinite for one that may not be taken."""
         plain = self.plain
         price = worth.price_of(candidate.cost, plain.cost)
         self._trials += 1
