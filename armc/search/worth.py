@@ -1,7 +1,7 @@
 """The one rule by which accuracy is weighed against cycles, SRAM and flash.
 
 Everything is counted in shares of the plain int8 build's time. While an output is poor, each decibel is worth 4% more
-time. That halves at 28 dB, and is next to nothing at 40.
+time. That halves at 32 dB, and is next to nothing at 45.
 """
 
 import math
@@ -9,7 +9,7 @@ import math
 from armc.targets.cost import Cost
 
 _WORTH_OF_A_DECIBEL = 0.04
-_TOLERABLE = 10 ** (-28 / 10)
+_TOLERABLE = 10 ** (-32 / 10)
 _SCRATCH_WEIGHT, _FLASH_WEIGHT = 0.3, 0.25
 # Added to the build's own figures, since nobody misses a few cycles or bytes of a model that is tiny anyway.
 _SMALL = Cost(cycles=50_000, scratch=16_384, flash=65_536)
