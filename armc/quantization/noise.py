@@ -24,7 +24,7 @@ from armc.quantization.simulator import Batches, Simulator, StateValues, in_floa
 from armc.targets import Target
 
 # The calls that judge: as many as have this many values in all their tensors, within these limits.
-_VALUES, _FEWEST_CALLS, _MOST_CALLS = 2**26, 12, 256
+_VALUES, _FEWEST_CALLS, _MOST_CALLS, _MOST_CALLS_WITH_STATE = 2**26, 12, 48, 256
 # The backward pass keeps a chunk's values. It is larger where many small operators would take Python's time.
 _VALUES_OF_A_CHUNK, _LEAST_VALUES_OF_AN_OPERATOR = 2**23, 2**13
 # With state, calls run in stretches side by side. Each step of a stretch takes Python's time for every operator.
@@ -222,7 +222,7 @@ def _chunks(module: Module, samples: Samples) -> list[Batches]:
     """An even spread of the samples, in parts that a backward pass can hold."""
     nodes = [node for node in module.nodes() if not node.is_constant]
     values = max(sum(node.size for node in nodes), 1)
-    calls = min(max(_VALUES // values, _FEWEST_CALLS), _MOST_CALLS)
+    calls = min(max(_VALUES // values, _FEWEST_CALLS), _MOST_CALLS_WITH_STATE if module.states else _MOST_CALLS)
     if module.states:
         length = min(max(_OPERATOR_CALLS // len(nodes), _SHORTEST_STRETCH), _LONGEST_STRETCH, calls)
         stretches = _stretches(samples, module.warm_up_calls, length, calls // length)

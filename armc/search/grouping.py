@@ -31,7 +31,7 @@ def worthwhile_groups(
             continue
         noise = sum(float(shares.tensors[step.name].sum()) for step in chain.steps[:2])
         cycles = estimates.total_cycles(chain.steps, options.resolved_target)
-        price_of_a_group = worth.price(plain, _SLOWDOWN * cycles + _CYCLES, flash=_FLASH)
+        price_of_a_group = worth.price(plain, options.resolved_target, _SLOWDOWN * cycles + _CYCLES, flash=_FLASH)
         outcomes = []
         for count in range(1, min(channel_groups.MOST_GROUPS, -(-len(ranges) // channel_groups.BLOCK)) + 1):
             cuts, remaining = channel_groups.best_cuts(ranges, shares.sensitivities[chain.table.name], count)

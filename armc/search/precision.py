@@ -56,14 +56,14 @@ class Precision:
         return self.fitted(best) if best.noise > worth.POOR else best
 
     def _corrected(self, candidate: Candidate) -> Candidate:
-        """With the steady errors of its activations taken out of its biases, unless that makes it worse."""
+        """With the steady errors of its activations taken out of its biases, unless that is clearly worse."""
         if candidate.measured.most < worth.FINE:
             return candidate
         plan = without_steady_errors(candidate.plan, self.samples, self.options.resolved_target)
         if plan is candidate.plan:
             return candidate
         corrected = replace(candidate, plan=plan)
-        return corrected if corrected.noise <= candidate.noise else candidate
+        return corrected if corrected.noise <= candidate.measured.most else candidate
 
     @property
     def is_sound(self) -> bool:
@@ -87,7 +87,8 @@ class Precision:
     def _best_for_nearly_nothing(self) -> Candidate:
         """Nothing is built unless the gradients foresee a gain, since most models end here."""
         rungs = self.ladder.rungs
-        start = likeliest(rungs, _ERROR_OF_ESTIMATES * worth.nearly_free_price(self.ladder.estimate))
+        nearly_free = worth.nearly_free_price(self.ladder.estimate, self.options.resolved_target)
+        start = likeliest(rungs, _ERROR_OF_ESTIMATES * nearly_free)
         if rungs[start].noise * worth.LEAST_GAIN >= rungs[0].noise:
             return self.plain
         return self._climb(start)
@@ -119,9 +120,11 @@ class Precision:
     def _loss(self, candidate: Candidate) -> float:
         """The harm of its noise plus its price. Infinite for one that may not be taken."""
         plain = self.plain
-        price = worth.price_of(candidate.cost, plain.cost)
+        price = worth.price_of(candidate.cost, plain.cost, self.options.resolved_target)
         self._trials += 1
-        self.options.trial(f"build {self._trials}: {worth.decibels(candidate.noise)} dB for {price:.0%} more cost")
+        self.options.trial(
+            f"build {self._trials}: {worth.decibels(candidate.noise)} dB with {len(candidate.recipe.int16)} wide tensors"
+        )
         if len(candidate.built.refusals) > len(plain.built.refusals):
             return math.inf
         if self.is_sound and not worth.is_nearly_free(candidate.cost, plain.cost):

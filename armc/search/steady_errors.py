@@ -21,7 +21,7 @@ from armc.quantization.simulator import Simulator, in_float
 from armc.quantization.weights import applications
 from armc.targets import Target
 
-_VALUES, _FEWEST_SAMPLES, _MOST_SAMPLES = 2**23, 8, 64
+_VALUES, _FEWEST_SAMPLES, _MOST_SAMPLES = 2**23, 8, 48
 
 
 def without_steady_errors(plan: Plan, samples: Samples, target: Target) -> Plan:

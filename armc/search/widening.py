@@ -77,7 +77,7 @@ def widenings(calibration: Calibration, narrow: Plan, shares: Shares, options: O
         nodes = units[number]
         tables = sum(isinstance(node.op, Table) for node in nodes)
         cycles = estimates.cycles_to_widen(nodes, options.resolved_target)
-        return worth.price(plain, cycles, memory.growth(nodes), tables * _TABLE_BYTES)
+        return worth.price(plain, options.resolved_target, cycles, memory.growth(nodes), tables * _TABLE_BYTES)
 
     # A price changes as others raise the peak of memory, so the best is priced again before it is taken.
     queue = [(-noise / price_now(number), number) for number, noise in enumerate(noises)]

@@ -6,11 +6,14 @@ time. That halves at 32 dB, and is next to nothing at 45.
 
 import math
 
+from armc.targets import Target
 from armc.targets.cost import Cost
 
 _WORTH_OF_A_DECIBEL = 0.04
 _TOLERABLE = 10 ** (-32 / 10)
 _SCRATCH_WEIGHT, _FLASH_WEIGHT = 0.3, 0.25
+# On a Cortex-M, 16 bits take three to six times as long. At the full price, a poor output would stay poor.
+_WEIGHT_OF_INSTRUCTIONS = 0.25
 # Added to the build's own figures, since nobody misses a few cycles or bytes of a model that is tiny anyway.
 _SMALL = Cost(cycles=50_000, scratch=16_384, flash=65_536)
 
@@ -32,17 +35,17 @@ def worth_of_less_noise(noise: float) -> float:
     return _WORTH_OF_A_DECIBEL * 10 / math.log(10) / (_TOLERABLE + max(noise, 0))
 
 
-def price(plain: Cost, cycles: float = 0, scratch: float = 0, flash: float = 0) -> float:
+def price(plain: Cost, target: Target, cycles: float = 0, scratch: float = 0, flash: float = 0) -> float:
     """Of so many more cycles and bytes than the plain build takes."""
     return (
-        cycles / (plain.cycles + _SMALL.cycles)
+        (_WEIGHT_OF_INSTRUCTIONS if target.core else 1) * cycles / (plain.cycles + _SMALL.cycles)
         + _SCRATCH_WEIGHT * scratch / (plain.scratch + _SMALL.scratch)
         + _FLASH_WEIGHT * flash / (plain.flash + _SMALL.flash)
     )
 
 
-def price_of(cost: Cost, plain: Cost) -> float:
-    return price(plain, *(max(new - old, 0) for new, old in zip(cost, plain, strict=True)))
+def price_of(cost: Cost, plain: Cost, target: Target) -> float:
+    return price(plain, target, *(max(new - old, 0) for new, old in zip(cost, plain, strict=True)))
 
 
 def is_nearly_free(cost: Cost, plain: Cost) -> bool:
@@ -50,8 +53,8 @@ def is_nearly_free(cost: Cost, plain: Cost) -> bool:
     return all(new - old <= max(old * _NEARLY_FREE_SHARE, free) for new, old, free in figures)
 
 
-def nearly_free_price(plain: Cost) -> float:
-    return price(plain, max(plain.cycles * _NEARLY_FREE_SHARE, _NEARLY_FREE.cycles))
+def nearly_free_price(plain: Cost, target: Target) -> float:
+    return price(plain, target, max(plain.cycles * _NEARLY_FREE_SHARE, _NEARLY_FREE.cycles))
 
 
 def decibels(noise: float) -> float:
