@@ -14,6 +14,7 @@ from armc.report.trades import Figures, LayerTrade, Traded, Widened
 from armc.search.ladder import Candidate
 from armc.search.recipe import Recipe
 from armc.search.worth import decibels
+from armc.targets.cost import Cost
 
 Build = tuple[Plan, Report]
 
@@ -83,12 +84,15 @@ def widened(plain: Candidate, chosen: Candidate) -> Widened:
     weights = None
     if chosen.plan.layers and (recipe.fitted or recipe.compensated):
         weights = "fitted" if recipe.fitted else "compensated"
-    target = chosen.builder.options.resolved_target
-    growth = {}
-    if target.npu or target.core:
-        figures = "cycles" if target.npu else "instructions", "scratch" if target.npu else "SRAM", "flash"
-        for figure, old, new in zip(figures, plain.cost, chosen.cost, strict=True):
-            if old:
-                growth[figure] = round(new / old - 1, 3)
+    options, growth = chosen.builder.options, {}
+    if options.resolved_target.npu:
+        growth = _growth(("cycles", "scratch", "flash"), plain.cost, chosen.cost)
+    elif options.resolved_target.core:
+        before, after = (each.cost_on_a_core(as_firmware=options.as_firmware) for each in (plain, chosen))
+        growth = _growth(("instructions", "SRAM", "flash"), before, after)
     grouped = [name.rpartition(":")[0] for name in recipe.groups]
     return Widened(layers(recipe.int16), grouped, weights, [decibels(plain.noise), decibels(chosen.noise)], growth)
+
+
+def _growth(names: tuple[str, str, str], before: Cost, after: Cost) -> dict[str, float]:
+    return {name: round(new / old - 1, 3) for name, old, new in zip(names, before, after, strict=True) if old}

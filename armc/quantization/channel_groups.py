@@ -30,6 +30,7 @@ from armc.quantization.weights import applications
 
 BLOCK = 16  # channels: the NPU stores and computes them in blocks of this many
 MOST_GROUPS = 4
+_HEADROOM = 1.5  # of all groups but the last: they hold the channels that happened to stay small in calibration
 
 
 @dataclass(frozen=True)
@@ -134,15 +135,20 @@ def in_groups(calibration: Calibration, cuts: Mapping[str, Sequence[int]], sampl
     chains = [chain for chain in find_chains(calibration.module) if chain.name in cuts]
     module = _sorted(calibration, chains)
     changed = {node.name for chain in chains for node in chain.sorted_with}
+    small_ranges: list[Node] = []
     for method in module.methods:
         nodes = {node.name: node for node in method.graph.nodes()}
         for chain in (chain for chain in chains if chain.name in nodes):
             steps = [nodes[step.name] for step in chain.steps]
-            method.graph.replace(steps[-1], _by_groups(steps, cuts[chain.name]))
+            groups = _by_groups(steps, cuts[chain.name])
+            method.graph.replace(steps[-1], steps[-1].twin([group[-1] for group in groups], Concat(steps[-1].rank - 1)))
+            small_ranges += [node for group in groups[:-1] for node in group[:2]]
             method.rewrites.append("a scale for each group of channels")
     module.freeze()
     known = {node.name: seen for node, seen in calibration.seen.items() if node.name not in changed}
     seen = observe(module, samples, set(module.nodes()), known=known)
+    for node in small_ranges:
+        seen[node].headroom = _HEADROOM
     return replace(calibration, module=module, seen=seen)
 
 
@@ -170,12 +176,14 @@ def _sorted(calibration: Calibration, chains: Sequence[Chain]) -> Module:
     return calibration.module.copy(remake)
 
 
-def _by_groups(steps: Sequence[Node], cuts: Sequence[int]) -> Node:
-    parts = []
+def _by_groups(steps: Sequence[Node], cuts: Sequence[int]) -> list[list[Node]]:
+    """For each group, its own copy of the steps."""
+    groups = []
     for start, stop in itertools.pairwise((0, *cuts, steps[0].shape[-1])):
-        part = steps[0].inputs[0]
+        group, operand = [], steps[0].inputs[0]
         for step in steps:
-            part = step.twin([part], step.op.with_channels(torch.arange(start, stop)))
-            part.name, part.example = f"{step.name}[{start}:{stop}]", step.example[..., start:stop]
-        parts.append(part)
-    return steps[-1].twin(parts, Concat(steps[-1].rank - 1))
+            operand = step.twin([operand], step.op.with_channels(torch.arange(start, stop)))
+            operand.name, operand.example = f"{step.name}[{start}:{stop}]", step.example[..., start:stop]
+            group.append(operand)
+        groups.append(group)
+    return groups

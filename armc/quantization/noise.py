@@ -129,7 +129,7 @@ def _sharing_step(plan: Plan, shares: Shares) -> Step:
             error = fake_quantize(value, plan.tensors[node].qparams) - value
             add(shares.tensors, node, _by_channel(node, gradient * error).square())
             add(shares.sensitivities, node, _by_channel(node, gradient.square()))
-            if node in plan.layers:
+            if node in plan.layers and not plan.tensors[node].refusal:
                 exact, rounded = node.op, plan.layers[node]
                 errors = replace(exact, weight=rounded.weight - exact.weight, bias=rounded.bias - exact.bias)
                 add(shares.weights, node, _by_channel(node, gradient * in_float(node, operands, errors)).square())
@@ -149,7 +149,11 @@ def _by_channel(node: Node, values: Tensor) -> Tensor:
 def _is_rounded(plan: Plan, node: Node) -> bool:
     """Whether its values are rounded here, and not merely handed on."""
     tensor = plan.tensors[node]
-    if not node.is_float or not node.size or tensor.refusal or tensor.is_mask or node.op.scaling is Scaling.PICK:
+    if not node.is_float or not node.size or tensor.is_mask:
+        return False
+    if tensor.refusal:
+        return plan.is_quantized(node)
+    if node.op.scaling is Scaling.PICK:
         return False
     if node.op.scaling is Scaling.JOIN:
         return any(plan.tensors[x].qparams != tensor.qparams for x in node.op.carried(node) if not x.is_constant)

@@ -80,6 +80,7 @@ class Observer:
         self.samples = 0
         self.log_peaks = np.zeros(3)  # count, sum and sum of squares, over the samples
         self.channels = channels
+        self.headroom = 1.0  # above its largest value, where other samples are known to reach further
 
     @property
     def range(self) -> tuple[float, float]:

@@ -34,6 +34,10 @@ class Plan:
     tensors: Mapping[Node, TensorPlan]
     layers: Mapping[Node, Conv]  # with their weights rounded, and the step of each channel
 
+    def is_quantized(self, node: Node) -> bool:
+        """A result of the CPU's float kernels is so only if an integer kernel reads it."""
+        return not self.tensors[node].refusal or any(not self.tensors[user].refusal for user in node.users)
+
 
 def plan(calibration: Calibration, options: Options, overrides: Overrides | None = None) -> Plan:
     overrides = overrides or Overrides()

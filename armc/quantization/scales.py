@@ -131,13 +131,14 @@ def _calibrated(draft: Draft, shared: SharedQParams, dtype: str) -> QParams:
         response = _response(nodes)
         if response:  # the table's 512 pieces are the limit here, and not the bits
             if not draft.widened.isdisjoint(nodes):
-                return _on_round_knots(*sloping_part(response, low, high, 1.0))
+                return _on_round_knots(*sloping_part(response, low, high, observed[0].headroom))
             return QParams.covering(*sloping_part(response, low, high, _TABLE_HEADROOM), dtype)
         is_spare = any(node in draft.distances or (node.exits and node in draft.widened) for node in shared.members)
         headroom = _SPARE_HEADROOM if is_spare else _INT16_HEADROOM
         return QParams.covering(max(low * headroom, limits[0]), min(high * headroom, limits[1]), dtype)
     response = _response(nodes)
     low, high = best_range(observed, limits, response, may_clip=not any(map(_needs_extremes, nodes)))
+    high = max(high, min(high * observed[0].headroom, limits[1]))
     if response:
         low, high = sloping_part(response, low, high, 1.0)
     return QParams.covering(low, high)

@@ -16,6 +16,7 @@ from armc.search.building import Builder
 from armc.search.grouping import worthwhile_groups
 from armc.search.recipe import Recipe
 from armc.search.rounding import CompensatedRounding, brief_aims
+from armc.search.trials import figures_of
 from armc.search.widening import estimated_cost, rungs_of, widenings
 from armc.targets.cost import Cost
 
@@ -56,14 +57,19 @@ class Candidate:
         if target.npu:
             return self.built.cost
         if target.core:
-            report = self.builder.report_of(self.built)
-            instructions = sum(method.cpu_instructions or 0 for method in report.methods)
-            return Cost(instructions, report.memory.sram_bytes or 0, report.program_bytes - (report.record_bytes or 0))
+            return self.cost_on_a_core(as_firmware=True)  # so that both forms of a program compute the same
         cycles = 0.0
         for node in self.plan.module.nodes():
             is_wide = any(self.plan.tensors[x].qparams.dtype == "int16" for x in node.inputs)
             cycles += estimates.cycles(node, target, reads_16_bits=is_wide)
         return Cost(round(cycles), round(estimates.Memory(self.plan).first_peak), 0)
+
+    def cost_on_a_core(self, *, as_firmware: bool) -> Cost:
+        """A .pte runs 16-bit layers in float, so it grows far more than the C does."""
+        report = self.builder.report_of(self.built)
+        figures = figures_of(self.built, report, as_firmware and report.firmware is not None)
+        instructions = sum(method.cpu_instructions or 0 for method in report.methods)
+        return Cost(instructions, figures.sram_bytes or 0, figures.flash_bytes)
 
 
 class Ladder:

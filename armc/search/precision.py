@@ -5,6 +5,7 @@ import math
 from dataclasses import replace
 
 from armc.core.errors import ArmcError
+from armc.core.words import plural
 from armc.data.samples import Samples
 from armc.ir.module import Module
 from armc.quantization.calibration import calibrate
@@ -114,6 +115,13 @@ class Precision:
             if worth.harm(ladder[best - 1].noise) >= to_beat or loss(best - 1) >= to_beat:  # the first needs no build
                 break
             best -= 1
+        if ladder[best].noise > worth.POOR and not self.is_sound:
+            # Gradients miss some errors, such as a root's of a square that rounds to zero. A high rung may mend them.
+            for number in range(best + 1, len(ladder)):
+                least_price = ladder.rungs[number].price / _ERROR_OF_ESTIMATES
+                may_pay = least_price < loss(best) and least_price + worth.harm(ladder[number].noise) < loss(best)
+                if may_pay and loss(number) < loss(best) - _NEGLIGIBLE:
+                    best = number
         is_gain = ladder[best].noise * worth.LEAST_GAIN < self.plain.noise
         return ladder[best] if is_gain and loss(best) < worth.harm(self.plain.noise) else self.plain
 
@@ -122,9 +130,8 @@ class Precision:
         plain = self.plain
         price = worth.price_of(candidate.cost, plain.cost, self.options.resolved_target)
         self._trials += 1
-        self.options.trial(
-            f"build {self._trials}: {worth.decibels(candidate.noise)} dB with {len(candidate.recipe.int16)} wide tensors"
-        )
+        wide = plural(len(candidate.recipe.int16), "16-bit tensor")
+        self.options.trial(f"build {self._trials}: {worth.decibels(candidate.noise)} dB with {wide}")
         if len(candidate.built.refusals) > len(plain.built.refusals):
             return math.inf
         if self.is_sound and not worth.is_nearly_free(candidate.cost, plain.cost):

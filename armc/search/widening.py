@@ -109,6 +109,7 @@ def _units(calibration: Calibration, narrow: Plan, options: Options) -> list[lis
         if is_free and can_be_wide(group, draft.target):
             for node in group.members:
                 tensor = narrow.tensors[node]
-                if tensor.qparams.dtype == "int8" and not (node.is_constant or tensor.refusal or tensor.is_whole):
+                is_rounded = narrow.is_quantized(node) and not node.is_constant and not tensor.is_whole
+                if is_rounded and tensor.qparams.dtype == "int8":
                     units[leader].append(node)
     return list(units.values())
