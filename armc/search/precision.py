@@ -23,7 +23,8 @@ from armc.search.steady_errors import without_steady_errors
 from armc.search.widening import likeliest
 
 _GAIN_WITHOUT_WILD_SAMPLES = 4  # times less noise on the others
-_ERROR_OF_ESTIMATES, _ERROR_OF_A_STEP = 2, 8  # times by which a price, and a difference of two, may be too high
+# Times by which an estimated price may be too high: of a low rung, of a high one, and from one rung to the next.
+_ERROR_OF_ESTIMATES, _ERROR_OF_A_FAR_RUNG, _ERROR_OF_A_STEP = 2, 3, 8
 _NEGLIGIBLE, _CLEARLY_WORSE = 0.005, 0.05  # as prices
 
 
@@ -36,7 +37,7 @@ class Precision:
         self.left_out: WildSamples | None = None
         self.plain, self.meter = self._calibrated(module, samples)
         self.module = module
-        self._trials = 0
+        self._losses: dict[int, float] = {}  # by the number of a rung
 
     def _calibrated(self, module: Module, samples: Samples) -> tuple[Candidate, NoiseMeter]:
         calibration, plan = without_idle_channels(calibrate(module, samples, self.options), self.options)
@@ -95,43 +96,61 @@ class Precision:
         return self._climb(start)
 
     def _climb(self, start: int) -> Candidate:
-        """From a rung, up and then down, for as long as that is better. The plain plan if no rung is."""
+        """The best rung that is found from this one, or the plain plan if that is no worse."""
         ladder = self.ladder
-        loss = functools.cache(lambda number: self._loss(ladder[number]))
-        while start > 0 and loss(start) == math.inf:
+        while start > 0 and self._loss_of(start) == math.inf:
             start -= 1
-        best = start
-        for number in range(start + 1, len(ladder)):
-            # A rung may show no gain by chance, so the climb goes on until it can no longer pay.
+        best = self._upwards(start)
+        if best == start:
+            best = self._downwards(start)
+        if ladder[best].measured.most > worth.SOUND and not self.is_sound:
+            best = self._by_a_leap(best)
+        is_gain = ladder[best].noise * worth.LEAST_GAIN < self.plain.noise
+        return ladder[best] if is_gain and self._loss_of(best) < worth.harm(self.plain.noise) else self.plain
+
+    def _upwards(self, best: int) -> int:
+        """A rung may show no gain by chance, so it goes on until it can no longer pay."""
+        ladder, loss = self.ladder, self._loss_of
+        for number in range(best + 1, len(ladder)):
             last = number - 1
             least_step = (ladder.rungs[number].price - ladder.rungs[last].price) / _ERROR_OF_A_STEP
             least_price = loss(last) - worth.harm(ladder[last].noise) + max(least_step, _NEGLIGIBLE)
             if least_price > loss(best) or loss(last) > loss(best) + _CLEARLY_WORSE:
                 break
-            if loss(number) < loss(best) - _NEGLIGIBLE:
+            if self._beats(number, best):
                 best = number
-        while 0 < best <= start:
-            to_beat = loss(best) - _NEGLIGIBLE
-            if worth.harm(ladder[best - 1].noise) >= to_beat or loss(best - 1) >= to_beat:  # the first needs no build
-                break
+        return best
+
+    def _downwards(self, best: int) -> int:
+        while best > 0 and self._beats(best - 1, best):
             best -= 1
-        if ladder[best].noise > worth.POOR and not self.is_sound:
-            # Gradients miss some errors, such as a root's of a square that rounds to zero. A high rung may mend them.
-            for number in range(best + 1, len(ladder)):
-                least_price = ladder.rungs[number].price / _ERROR_OF_ESTIMATES
-                may_pay = least_price < loss(best) and least_price + worth.harm(ladder[number].noise) < loss(best)
-                if may_pay and loss(number) < loss(best) - _NEGLIGIBLE:
-                    best = number
-        is_gain = ladder[best].noise * worth.LEAST_GAIN < self.plain.noise
-        return ladder[best] if is_gain and loss(best) < worth.harm(self.plain.noise) else self.plain
+        return best
+
+    def _by_a_leap(self, best: int) -> int:
+        """Gradients miss some errors, such as a root's of a square that rounds to zero. A far rung may mend them."""
+        for number in range(best + 1, len(self.ladder)):
+            if self._beats(number, best, least_price=self.ladder.rungs[number].price / _ERROR_OF_A_FAR_RUNG):
+                best = number
+        return best
+
+    def _beats(self, number: int, other: int, least_price: float = 0.0) -> bool:
+        """The cheap checks come first: a simulation takes a while, and a build longer."""
+        to_beat = self._loss_of(other) - _NEGLIGIBLE
+        if least_price >= to_beat or least_price + worth.harm(self.ladder[number].noise) >= to_beat:
+            return False
+        return self._loss_of(number) < to_beat
+
+    def _loss_of(self, number: int) -> float:
+        if number not in self._losses:
+            self._losses[number] = self._loss(self.ladder[number])
+        return self._losses[number]
 
     def _loss(self, candidate: Candidate) -> float:
         """The harm of its noise plus its price. Infinite for one that may not be taken."""
         plain = self.plain
         price = worth.price_of(candidate.cost, plain.cost, self.options.resolved_target)
-        self._trials += 1
         wide = plural(len(candidate.recipe.int16), "16-bit tensor")
-        self.options.trial(f"build {self._trials}: {worth.decibels(candidate.noise)} dB with {wide}")
+        self.options.trial(f"build {len(self._losses) + 1}: {worth.decibels(candidate.noise)} dB with {wide}")
         if len(candidate.built.refusals) > len(plain.built.refusals):
             return math.inf
         if self.is_sound and not worth.is_nearly_free(candidate.cost, plain.cost):

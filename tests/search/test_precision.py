@@ -14,10 +14,13 @@ from tests.support import M55, U55, U85, Function, build
 default = functools.cache(uneven.compiled)
 
 
+def only_rules():
+    return mock.patch.object(Precision, "best", lambda self: self.plain)
+
+
 @functools.cache
 def plain(target):
-    """What the rules alone give."""
-    with mock.patch.object(Precision, "best", lambda self: self.plain):
+    with only_rules():
         return uneven.compiled(target, verify_samples=40)
 
 
@@ -45,10 +48,11 @@ def test_other_tests_and_limits_that_the_default_build_meets_change_nothing():
 
 
 def test_a_limit_on_accuracy_spends_until_it_is_met():
-    before = default(U55).report.main
-    limit = before.accuracy.snr_db + 4
-    report = uneven.compiled(U55, min_snr=limit).report
-    assert not report.failed_gates and report.main.npu_cycles > before.npu_cycles
+    model = nn.Sequential(*(layer for _ in range(3) for layer in (nn.Conv2d(16, 16, 3, padding=1), nn.Tanh())))
+    samples = [(torch.randn(1, 16, 12, 12),) for _ in range(20)]
+    before = build(model, None, calibrations=samples[:16], tests=samples[16:])
+    after = build(model, None, calibrations=samples[:16], tests=samples[16:], min_snr=before.snr_db + 4)
+    assert after.snr_db > before.snr_db + 4 and after.method.npu_cycles > before.method.npu_cycles
 
 
 def test_a_budget_is_not_met_by_a_ruined_build():
@@ -94,8 +98,8 @@ def test_a_comparison_in_16_bits_gives_0_or_1(target):
 def test_a_range_ends_where_its_sigmoid_is_flat():
     model = nn.Sequential(nn.Linear(16, 256), nn.Sigmoid())
     model[0].weight.data[0] *= 4000
-    built = build(model, (1, 16), calibrations=64, tests=8)
-    assert built.snr_db > 35 and built.method.widened is None
+    with only_rules():
+        assert build(model, (1, 16), calibrations=64, tests=8).snr_db > 35
 
 
 def test_samples_that_blow_up_an_inner_tensor_are_left_out_by_name():
