@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from armc.core import files
 from armc.core.errors import ArmcError, UsageError, did_you_mean
+from armc.facts.report import Report
 from armc.firmware import project
 from armc.firmware.header import c_header
 from armc.firmware.translation import translate
@@ -21,7 +22,6 @@ from armc.pte import bundle, reader
 from armc.report import board_fit
 from armc.report.comparison import compare
 from armc.report.gates import Gates
-from armc.report.model import Report
 from armc.report.reading import report_of
 from armc.report.real_time import add_real_time
 from armc.targets import find_target
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     import torch
 
     from armc.frontend.model import Model
-    from armc.pipeline.running import LoadedProgram
+    from armc.verification.running import LoadedProgram
 
 FilePath = str | os.PathLike[str]
 
@@ -58,7 +58,7 @@ class Program:
 
     def save_firmware(self, folder: FilePath, name: str = "model", section: str | None = None) -> None:
         """Write the program as plain C, whole or not at all. Files of your own are never replaced."""
-        from armc.pipeline.self_test_cases import firmware_files
+        from armc.verification.self_test_cases import firmware_files
 
         written = firmware_files(self.data, self.report, Path(folder), name, section, warnings.warn)
         files.write_whole(written, project.folders_in(Path(folder)))
@@ -141,7 +141,7 @@ def load(program: Program | FilePath) -> LoadedProgram:
     Raises:
         ArmcError: the file is missing, damaged, or has a delegate that armc does not run.
     """
-    from armc.pipeline.running import LoadedProgram
+    from armc.verification.running import LoadedProgram
 
     if isinstance(program, Program):
         return LoadedProgram(program.data, "the program", program.tosa)

@@ -203,7 +203,7 @@ def run_command(
     api.read_report(program)  # a damaged file fails here, before torch is imported
     remarks = Remarks()
     with working(verbose=verbose):
-        from armc.pipeline.running import run_file
+        from armc.verification.running import run_file
 
         results = run_file(program, methods, [*inputs, *more_inputs], intermediates, remarks)
     for note in remarks.notes:

@@ -185,6 +185,11 @@ class Options:
         return self.max_drop is not None or self.min_agreement is not None
 
     @property
+    def follows_a_search(self) -> bool:
+        """Whether its trades come from --minimize, now or through a saved plan."""
+        return bool(self.minimize or self.plan)
+
+    @property
     def quantized(self) -> bool:
         return self.int8 or self.int16
 

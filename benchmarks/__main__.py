@@ -99,11 +99,11 @@ def print_comparison(target, names):
         model = runpy.run_path(str(model_file()))
         ours, theirs = (measure(compiler, target, model) for compiler in ("armc", "peer"))
         cells = [f"{getattr(ours, key):{form}} / {getattr(theirs, key):{form}}" for key, form in columns.items()]
-        split = f" (CPU operators: {ours.cpu_operators} / {theirs.cpu_operators})" * bool(
-            ours.cpu_operators or theirs.cpu_operators
-        )
-        print(f"| {name}{split} | {' | '.join(cells)} |", flush=True)
-        pairs += [] if split else [(ours, theirs)]
+        if ours.cpu_operators or theirs.cpu_operators:
+            name += f" (CPU operators: {ours.cpu_operators} / {theirs.cpu_operators})"
+        else:
+            pairs.append((ours, theirs))
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
     if pairs:
         means = {
             key: f"{statistics.geometric_mean(getattr(b, key) / getattr(a, key) for a, b in pairs):.2f}x"

@@ -19,7 +19,8 @@ def row(model, target, figure, folder):
     stem = folder / f"{model.stem}-{target}-{figure}"
     flags = ["-t", target, "--int", "--strip", "--require-full-delegation", "--verify-samples", "1000"]
     flags += ["-o", f"{stem}.pte", "--json", f"{stem}.json", "--intermediates", stem]
-    flags += ["--minimize", figure, "--min-snr", str(FLOORS[model.stem])] * (figure != "none")
+    if figure != "none":
+        flags += ["--minimize", figure, "--min-snr", str(FLOORS[model.stem])]
     command = [sys.executable, Path(__file__).with_name("timed.py"), sys.executable, "-m", "armc", "compile", model]
     done = subprocess.run([*command, *flags], capture_output=True, text=True, check=False)
     if done.returncode not in (0, 3):

@@ -9,7 +9,9 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "armc"
 _TABLE = (PACKAGE.parent / "docs/architecture.md").read_text().partition("## Layers")[2].partition("\n## ")[0]
-LAYERS = [re.findall(r"`(\w+)`", row.split("|")[1]) for row in _TABLE.splitlines() if row.startswith("| `")]
+ROWS = [row.split("|")[1:] for row in _TABLE.splitlines() if row.startswith("| `")]
+LAYERS = [re.findall(r"`(\w+)`", row[0]) for row in ROWS]
+WITH_TORCH = {name for names, row in zip(LAYERS, ROWS, strict=True) if row[1].strip() == "yes" for name in names}
 RANKS = {name: rank for rank, names in enumerate(LAYERS) for name in names}
 MODULES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
@@ -42,7 +44,7 @@ def test_imports_point_to_earlier_layers(module):
         if name.startswith("armc"):
             assert package_of(name) == own or RANKS[package_of(name)] < RANKS[own], name
         if name.split(".")[0] == "torch" or name == PRIVATE:
-            assert module == PRIVATE or RANKS[own] >= RANKS["data"], name
+            assert module == PRIVATE or own in WITH_TORCH, name
 
 
 def test_no_module_imports_itself_through_others():

@@ -19,9 +19,14 @@ from torch import nn
 
 import armc
 from armc import cli
+from armc.facts import report as model
+from armc.facts import typed
+from armc.kernels import arithmetic, portable
 from armc.ops import registry
 from armc.pipeline import catalog
-from armc.report import model, typed
+from armc.pte import reader
+from armc.schedule import Schedule
+from tests.firmware.portable_calls import in_c
 from tests.support import build
 
 ROOT = Path(__file__).parents[1]
@@ -95,7 +100,7 @@ def test_the_python_example_runs():
 
 
 def test_the_example_of_a_new_operator_works():
-    (example,) = blocks(ROOT / "docs/architecture.md", "python")
+    example = blocks(ROOT / "docs/architecture.md", "python")[0]
     with mock.patch.dict(registry.CONVERSIONS):
         registry.CONVERSIONS.pop("dist", None)
         exec(example, {"converts": registry.converts, "Tensor": torch.Tensor, "__name__": "armc.ops.reductions"})
@@ -103,6 +108,22 @@ def test_the_example_of_a_new_operator_works():
         registry.CONVERSIONS["dist"] = replace(added, function=(spy := mock.Mock(wraps=added.function)))
         built = build(torch.dist, [(4, 8), (4, 8)])
     assert spy.called and built.is_whole and built.snr_db > 30
+
+
+def test_the_example_of_a_new_kernel_works(tmp_path):
+    example, x = blocks(ROOT / "docs/architecture.md", "python")[1], torch.randn(3, 5)
+    with mock.patch.dict(portable.FORMS):
+        del portable.FORMS["aten::leaky_relu.out"]
+        exec(example, dict(vars(arithmetic)))
+        ((_, expected, in_the_c, _),) = in_c([(torch.ops.aten.leaky_relu.default, x, 0.2)], tmp_path).results
+    np.testing.assert_array_equal(in_the_c, expected)
+
+
+def test_the_example_of_a_new_writer_works():
+    names = {"Schedule": Schedule}
+    exec(blocks(ROOT / "docs/architecture.md", "python")[2], names)
+    quantize_run_dequantize = reader.read(build(nn.Linear(4, 4), [(1, 4)]).data)[0]
+    assert names["as_graphviz"](quantize_run_dequantize) == "digraph { 0 -> 1; 1 -> 2; }"
 
 
 def test_the_whole_applications_compile(tmp_path):

@@ -33,7 +33,7 @@ def _move_into(schedule: Schedule, state: Tensor, value: Tensor, until: int, hom
     # A job or a loop that fails must leave the state as it was, and a branch may not run at all.
     if not isinstance(writer, Call) or any(isinstance(step, (DelegateCall, Jump)) for step in later):
         return False
-    if any(written in branch for branch in schedule.arms):
+    if any(written in branch for branch in schedule.branches):
         return False
     if any(x.storage is state.storage for step in later for x in step.tensors):
         return False

@@ -14,7 +14,7 @@ from armc.core.errors import ArmcError, first_line
 from armc.kernels import Call, Kernel
 from armc.kernels.generated import Generated
 from armc.pte.flat import Damaged
-from armc.schedule import MAX_TRIPS, DelegateCall, Jump, Schedule, Step, Tensor
+from armc.schedule import MAX_ITERATIONS, DelegateCall, Jump, Schedule, Step, Tensor
 
 _INSTEAD = "Use --header, and link ExecuTorch's runtime."
 _JUMP_INSTRUCTIONS = 4
@@ -122,7 +122,7 @@ def _body(c: Code, schedule: Schedule) -> Body:
 def _count_iteration(c: Code) -> None:
     """Rounding can keep a loop's condition true for ever. The limit is the host's."""
     c.helper("static int32_t iterations; /* of all the loops of this call */")
-    c.add(f"if (++iterations > {MAX_TRIPS})", f"    return {c.error('LOOP')};")
+    c.add(f"if (++iterations > {MAX_ITERATIONS})", f"    return {c.error('LOOP')};")
 
 
 def _write_jump(c: Code, jump: Jump) -> None:

@@ -8,10 +8,10 @@ from typing import Any
 from armc.c import syntax
 from armc.core import files
 from armc.core.errors import ArmcError, UsageError
+from armc.facts.report import Report
 from armc.firmware import header, project
 from armc.report import terminal
 from armc.report.console import console_for, say
-from armc.report.model import Report
 from armc.report.page import html_page
 
 
@@ -60,7 +60,7 @@ class Outputs:
         """Writes every file, `others` among them, and prints the report."""
         written = dict(others)
         if self.firmware:
-            from armc.pipeline.self_test_cases import firmware_files  # it runs the program, which takes torch
+            from armc.verification.self_test_cases import firmware_files  # it runs the program, which takes torch
 
             try:
                 note = report.notes.append

@@ -33,7 +33,7 @@ class Format:
     classes: int | str | None = None  # the axis of an output that holds classes, or "none"
 
     @property
-    def grid(self) -> QParams | None:
+    def qparams(self) -> QParams | None:
         return QParams(self.dtype, self.scale, self.zero_point or 0) if self.dtype and self.scale else None
 
     @property
@@ -65,7 +65,7 @@ class Format:
                 raise UsageError(f"{self.pixels or name} belongs in --input-format, not in --output-format")
 
     def _check_scale_and_zero_point(self, text: str) -> None:
-        qparams = self.grid
+        qparams = self.qparams
         if not qparams:
             if self.zero_point is not None:
                 raise UsageError(f"the format {text!r} has a zero point, and so needs scale= too")

@@ -2,12 +2,12 @@
 
 import contextlib
 import functools
-import os
 import re
 import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from armc.core.errors import ArmcError, first_line
 
@@ -38,25 +38,40 @@ def frames_of(stack_trace: str) -> list[tuple[str, int]]:
 
 def user_frame(frames: Iterable[tuple[str, int]], folder: Path | None) -> tuple[str, int] | None:
     """The innermost frame of the user's own code, or else of a library other than torch."""
-    named = [(found[0], frame) for frame in frames if (found := _describe(frame[0], folder))]
-    return ([each for each in named if each[0]] or named)[-1][1] if named else None
+    in_a_library = None
+    for frame in reversed(list(frames)):
+        file = _describe(frame[0], folder)
+        if file and file.is_the_users:
+            return frame
+        if file and not in_a_library:
+            in_a_library = frame
+    return in_a_library
 
 
 def user_line(frames: Iterable[tuple[str, int]], folder: Path | None) -> str:
     """That frame as file:line, and never with an absolute path."""
-    file, line = user_frame(frames, folder) or ("<none>", 0)
-    return f"{found[1]}:{line}" if (found := _describe(file, folder)) else ""
+    path, line = user_frame(frames, folder) or ("<none>", 0)
+    file = _describe(path, folder)
+    return f"{file.short_name}:{line}" if file else ""
+
+
+class _SourceFile(NamedTuple):
+    is_the_users: bool
+    short_name: str
 
 
 @functools.cache
-def _describe(file: str, folder: Path | None) -> tuple[bool, str] | None:
-    """Whether a file is the user's, and its short name."""
+def _describe(file: str, folder: Path | None) -> _SourceFile | None:
+    """None for armc's, torch's and Python's own files."""
     path = Path(file).resolve()
     if "<" in file or path.is_relative_to(_OWN):
         return None
-    if packages := [at for at, part in enumerate(path.parts) if part in ("site-packages", "dist-packages")]:
+    packages = [at for at, part in enumerate(path.parts) if part in ("site-packages", "dist-packages")]
+    if packages:
         inside = path.parts[packages[-1] + 1 :]
-        return None if inside[0] in ("torch", "torchao", "click") else (False, "/".join(inside))
+        return None if inside[0] in ("torch", "torchao", "click") else _SourceFile(False, "/".join(inside))
     if path.is_relative_to(_STANDARD):
         return None
-    return True, Path(os.path.relpath(path, folder)).as_posix() if folder and path.is_relative_to(folder) else path.name
+    if folder and path.is_relative_to(folder):
+        return _SourceFile(True, path.relative_to(folder).as_posix())
+    return _SourceFile(True, path.name)

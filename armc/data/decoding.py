@@ -19,7 +19,7 @@ from armc.data import cameras, labels, media, pixels, recordings
 from armc.data.folders import listed
 from armc.data.slots import Misfit, Slot, checked, type_name
 from armc.data.tables import Table, read_table
-from armc.report.inputs import FileReading
+from armc.facts.inputs import FileReading
 
 _CLIPPED = 0.1  # of the values of one sample
 _PCM = 32768
@@ -166,7 +166,7 @@ class Decoder:
 
     def values(self, tensor: Tensor, slot: Slot, where: str) -> Tensor:
         """Narrow integers are the input's own codes, or else pixels."""
-        kind, qparams = type_name(tensor.dtype), slot.format.grid
+        kind, qparams = type_name(tensor.dtype), slot.format.qparams
         if slot.holds_reals and kind in _NARROW_INTEGERS and tensor.dtype != slot.dtype:
             tensor = self._from_integers(tensor, slot, where)
         if slot.takes_reals and qparams and tensor.is_floating_point():
@@ -177,7 +177,7 @@ class Decoder:
         return tensor
 
     def _from_integers(self, tensor: Tensor, slot: Slot, where: str) -> Tensor:
-        kind, qparams = type_name(tensor.dtype), slot.format.grid
+        kind, qparams = type_name(tensor.dtype), slot.format.qparams
         holds = f"{where} holds {kind}, and the model takes {slot}"
         if qparams and qparams.dtype == kind:
             return slot.normalised(torch.as_tensor(qparams.decode(tensor.numpy())))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from armc.data.folders import and_more
 from armc.data.scores import Error, class_axis, decibels
-from armc.report.accuracy import POOR_DB
+from armc.facts.accuracy import POOR_DB
 
 RUINED_DB = 10
 _HIDDEN_DB = 6  # by which the pooled figure must flatter the median sample to mislead

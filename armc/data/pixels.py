@@ -54,7 +54,7 @@ def range_of_example(slot: Slot) -> Format | None:
 
 def has_large_range(format: Format) -> bool:
     """Whether its scale is for bytes or 16-bit sound, and not for values near 1."""
-    return bool(format.grid and format.grid.bounds[1] > BRIGHT)
+    return bool(format.qparams and format.qparams.bounds[1] > BRIGHT)
 
 
 def known_range(slot: Slot) -> tuple[Format, str] | None:

@@ -23,7 +23,7 @@ from armc.data.folders import and_more, listed, sample_files, unzipped, with_cla
 from armc.data.samples import Sample, Samples
 from armc.data.slots import ARRAYS, Misfit, Slot, describe, fits, is_labels, is_transposed, split
 from armc.data.tables import TABLES
-from armc.report.inputs import FileReading
+from armc.facts.inputs import FileReading
 
 PATHS = (str, os.PathLike)
 _LABEL_KEYS = ("label", "labels", "target", "targets", "y")

@@ -12,7 +12,7 @@ from torch import Tensor
 from armc.core.errors import ArmcError
 from armc.core.formats import Format
 from armc.data.arrays import StoredArray
-from armc.report.inputs import FileReading
+from armc.facts.inputs import FileReading
 
 ARRAYS = (Tensor, np.ndarray, StoredArray)
 

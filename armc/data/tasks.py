@@ -17,7 +17,7 @@ from armc.core.errors import ArmcError
 from armc.core.sources import user_code
 from armc.data.scores import Outputs
 from armc.data.slots import describe
-from armc.report.accuracy import ClassScore, TaskScore
+from armc.facts.accuracy import ClassScore, TaskScore
 
 _IGNORED = -100  # the label that torch's losses pass over
 _SHUFFLES = 5

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 
 from armc.c.syntax import c_type, check_names, literal, rows
 from armc.core.errors import UsageError
+from armc.facts.report import MethodReport, Port, Report
 from armc.pte import reader
 from armc.report import stream_views
-from armc.report.model import MethodReport, Port, Report
 from armc.schedule import Schedule, Tensor
 from armc.tflite.job import is_tflite
 

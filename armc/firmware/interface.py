@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from armc.c.code import Code
 from armc.c.syntax import c_type, literal, words_of
+from armc.facts.report import Facts, Port
 from armc.firmware.halves import Halves, halves_of
 from armc.firmware.translation import Function, Translation
 from armc.report import stream_views, words
-from armc.report.model import Facts, Port
 from armc.schedule import Tensor
 
 _PORT_MACROS = ("count", "shape", "scale", "zero_point", "mean", "std", "classes", "class_count", *stream_views.MACROS)

@@ -9,6 +9,7 @@ from armc.c import syntax
 from armc.c.code import CACHE_LINE
 from armc.core.errors import ArmcError, UsageError
 from armc.core.words import printable
+from armc.facts.report import Report
 from armc.firmware import marks
 from armc.firmware.interface import interface_of
 from armc.firmware.sections import driver_settings, sections_of
@@ -16,7 +17,6 @@ from armc.firmware.self_test import Case, self_test
 from armc.firmware.translation import translate
 from armc.pte import reader
 from armc.report import words
-from armc.report.model import Report
 
 _SOURCES = ("model.h", "model.c")  # replaced whenever they have armc's mark
 _COMPANIONS = ("CMakeLists.txt", "README.md", "example/main.c")  # replaced only if they were not edited

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from armc.report.model import Report, System
+from armc.facts.report import Report, System
 
 # Plain .bss often lies in DTCM, which an NPU does not reach. Arm's evaluation kit and the SDKs that follow it place
 # these names for the NPU, and any other linker script takes them for .bss.

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from armc.c.code import Code
 from armc.c_writer.statements import needs_the_record, print_c
 from armc.core.dag import Origin
+from armc.facts.report import Memory, MethodReport, Report
 from armc.report.memory import fast_scratch_of_c, memory_of_c
-from armc.report.model import Memory, MethodReport, Report
 from armc.report.reading import schedules_in
 from armc.schedule import Schedule
 

@@ -13,7 +13,7 @@ from armc.ir.flow import Branch, Enter, Fork, Iteration, Loop, Merge, Variable
 from armc.ir.graph import Node, Op, Traced, node_of, tensor_of
 from armc.ops.prequantized import Requantize
 from armc.ops.views import reshaped
-from armc.schedule import MAX_TRIPS
+from armc.schedule import MAX_ITERATIONS
 
 
 class Control:
@@ -64,15 +64,16 @@ class Control:
             raise Untraceable("its condition is always true, so it never ends")
         if not again.is_constant and not is_counted(again, dict(zip(variables, nexts, strict=True))):
             self.warn(
-                f"no counter bounds {origin}, and rounding can keep its condition true. After {MAX_TRIPS:,} iterations "
-                "the C returns an error, and the .pte leaves the loop: add a counter and its limit to the condition."
+                f"no counter bounds {origin}, and rounding can keep its condition true. "
+                f"After {MAX_ITERATIONS:,} iterations the C returns an error, and the .pte leaves the loop: "
+                "add a counter and its limit to the condition."
             )
             firsts.append(_node(torch.zeros((), dtype=torch.int32)))
             variables.append(self._boundary(Variable(branch, len(variables)), (), firsts[-1].example))
             count = Traced(variables[-1]) + 1
             nexts.append(node_of(count))
             # One past the limit, so that the host and the C give their error first.
-            again = node_of(Traced(again) & (count <= MAX_TRIPS))
+            again = node_of(Traced(again) & (count <= MAX_ITERATIONS))
         pairs = []
         for variable, first, new in zip(variables, firsts, nexts, strict=True):
             if (first.shape, first.dtype) != (new.shape, new.dtype):

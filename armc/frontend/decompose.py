@@ -181,8 +181,9 @@ class _Interpreter:
                 result = args[0]
             elif func is torch.ops.aten.select.int and isinstance(args[2], Tensor):
                 result = row_at_counter(*args)
-            elif isinstance(func, OpOverload) and schema(func).is_mutable and (plain := functional_form(func)):
-                result = plain(*args, **kwargs).to(args[0].dtype)
+            elif isinstance(func, OpOverload) and schema(func).is_mutable:
+                plain = functional_form(func)
+                result = plain(*args, **kwargs).to(args[0].dtype) if plain else func(*args, **kwargs)
             else:
                 result = func(*args, **kwargs)
         except (Untraceable, RuntimeError, ValueError, IndexError, NotImplementedError) as error:

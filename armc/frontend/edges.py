@@ -205,8 +205,8 @@ def mark_stored_tensors(method: Method, samples: Samples) -> None:
     graph = method.graph
     for index, node in enumerate(graph.outputs):
         if node.is_float and (index >= len(method.outputs) or method.outputs[index].format.dtype):
-            has_grid = index < len(method.outputs) and method.outputs[index].format.grid
-            kept = None if has_grid else getattr(node.op, "qparams", None)
+            has_scale = index < len(method.outputs) and method.outputs[index].format.qparams
+            kept = None if has_scale else getattr(node.op, "qparams", None)
             graph.outputs[index] = Node(Requantize(kept), [node], node.example)
     graph.link()
     for index, (port, node) in enumerate(zip(method.inputs, graph.inputs, strict=False)):

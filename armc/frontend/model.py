@@ -21,11 +21,11 @@ from armc.core.errors import ArmcError, UsageError, did_you_mean, first_line
 from armc.core.remarks import Remarks
 from armc.core.sources import user_code
 from armc.core.torch_private import load_quantized_operators, pytree
+from armc.facts import record
 from armc.frontend.checkpoints import load_weights
 from armc.frontend.locate import GRAPH_SUFFIXES, Call
 from armc.frontend.script import run_script
 from armc.options import check_size, parse_input
-from armc.report import record
 
 
 @dataclass

@@ -12,8 +12,8 @@ from armc.data.calls import CallReader
 from armc.data.reader import Reader
 from armc.data.samples import Samples
 from armc.data.slots import Slot
+from armc.facts.inputs import FileReading
 from armc.frontend.model import Model
-from armc.report.inputs import FileReading
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ from armc.core.errors import Refusal
 from armc.core.qparams import QParams
 from armc.data import cameras
 from armc.data.samples import Sample, Slot, method_of
+from armc.facts.streams import Stream
 from armc.ir.flow import Branch, Iteration, Merge, structure
 from armc.ir.graph import Node, Shape, Visitor
 from armc.ir.walk import evaluate
 from armc.options import Format
-from armc.report.streams import Stream
 
 
 @dataclass

@@ -9,7 +9,7 @@ from armc.core.dag import Graph
 from armc.core.errors import ArmcError
 from armc.ir.flow import Block, Branch, Flow, structure
 from armc.ir.graph import Node, Step, Visitor
-from armc.schedule import MAX_TRIPS
+from armc.schedule import MAX_ITERATIONS
 
 Values = dict[Node, Tensor]
 
@@ -83,8 +83,8 @@ def _run_flow(flow: Flow, outer: Values, step: Step, rows: int) -> Values:
         (body,), iteration = flow.branches, 0
         while taken.any():
             iteration += 1
-            if iteration > MAX_TRIPS:
-                raise ArmcError(f"{flow.fork.origin} has not ended after {MAX_TRIPS:,} iterations")
+            if iteration > MAX_ITERATIONS:
+                raise ArmcError(f"{flow.fork.origin} has not ended after {MAX_ITERATIONS:,} iterations")
             given = {node: of(first if iteration == 1 else new) for node, (first, new) in flow.variables.items()}
             given[flow.iteration] = torch.full((rows,), iteration, dtype=flow.iteration.dtype)
             run_branch(body, taken, given)

@@ -7,13 +7,14 @@ from importlib import metadata
 
 from armc.backends.builds import Build
 from armc.core.version import VERSION
+from armc.diagnostics import repeats
+from armc.facts import record
+from armc.facts.report import Report
 from armc.options import Options
-from armc.pipeline import repeats
 from armc.pipeline.describe import describe
 from armc.pipeline.preparing import Prepared
 from armc.pte import reader, writer
-from armc.report import board_fit, record, tflite_file
-from armc.report.model import Report
+from armc.report import board_fit, tflite_file
 from armc.report.reading import report_on, system_of
 from armc.schedule import Schedule
 from armc.tflite import writer as tflite_writer

@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from armc.backends.builds import Build
 from armc.core.words import plural
 from armc.data.samples import Samples
-from armc.frontend import grids
+from armc.diagnostics import diagnose, explain
+from armc.diagnostics.growing_state import growing_state
+from armc.facts.report import LayerError
+from armc.facts.trades import Search, Traded, Widened
+from armc.frontend import given_scales
 from armc.ir.module import Module
 from armc.options import Options
-from armc.pipeline import diagnose, explain, verify
 from armc.pipeline.assembling import price
-from armc.pipeline.growing_state import growing_state
 from armc.pipeline.journal import Journal
 from armc.pipeline.preparing import Prepared
 from armc.pipeline.searching import Searching
@@ -20,13 +22,12 @@ from armc.quantization.calibration import Calibration
 from armc.quantization.planning import Plan, float_plan
 from armc.quantization.wild_samples import WildSamples
 from armc.report.gates import Gates
-from armc.report.model import LayerError
-from armc.report.trades import Search, Traded, Widened
 from armc.search.building import Builder
 from armc.search.ladder import Candidate
 from armc.search.precision import Precision
 from armc.search.recipe import Recipe
 from armc.search.trials import GatesOf as GatesOf
+from armc.verification import verify
 
 _MOST_NAMED = 8
 
@@ -52,7 +53,7 @@ def choose(prepared: Prepared, options: Options, gates: Gates, gates_of: GatesOf
         with journal.stage("quantize"):
             plan = float_plan(prepared.module, prepared.samples.calibration, options)
         return _built(plan, Recipe(), builder, prepared, journal)
-    if options.minimize or options.plan:
+    if options.follows_a_search:
         return _searched(prepared, builder, gates, gates_of, journal)
     return _measured(prepared, builder, gates, gates_of, journal)
 
@@ -131,7 +132,7 @@ def _built(
     with journal.stage("lower"):
         module = trial.module if trial else builder.applied(plan, recipe)
         if prepared.quantized:
-            grids.check_grids(module)
+            given_scales.check_scales(module)
             journal.keep_graph("quantize", module.as_text)
         fastest = trial if trial and trial.passes_check() else builder.fastest(module, recipe)
         built, is_least_sram = builder.within_sram(fastest, recipe, checked=True)

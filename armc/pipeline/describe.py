@@ -10,12 +10,12 @@ from armc.backends.emitter import dtype_name
 from armc.backends.lower import Region
 from armc.backends.place import Boundary, Placement
 from armc.core.dag import EDGE, Origin
+from armc.diagnostics.limits import bound_of, cycles_by_use
+from armc.facts.report import Branch, Delegate, Facts, Layer, Port, Undelegated
 from armc.ir import module as ir
 from armc.ir.graph import Node
 from armc.ops.views import Reshape
 from armc.options import Options
-from armc.pipeline.limits import bound_of, cycles_by_use
-from armc.report.model import Branch, Delegate, Facts, Layer, Port, Undelegated
 from armc.schedule import Role, Schedule
 
 

@@ -10,10 +10,12 @@ import torch
 
 from armc import native
 from armc.backends.delegates import find_converter
+from armc.diagnostics import advice, limits
+from armc.facts.report import Gate, Report
 from armc.frontend.model import Model
 from armc.frontend.sample_sets import SampleSets
 from armc.options import Options
-from armc.pipeline import advice, branches, limits, tflite_form, verify
+from armc.pipeline import tflite_form
 from armc.pipeline.assembling import Assembled, assemble, finish, price
 from armc.pipeline.choosing import Chosen, GatesOf, choose
 from armc.pipeline.journal import Journal
@@ -25,8 +27,8 @@ from armc.pte import reader, writer
 from armc.pte.bundle import TestVectors
 from armc.report import tflite_file
 from armc.report.gates import Gates
-from armc.report.model import Gate, Report
 from armc.search.fitting_set import with_unfitted_tests
+from armc.verification import branches, verify
 
 
 class Result(NamedTuple):
@@ -43,7 +45,6 @@ def compile_model(model: Model, options: Options, gates: Gates, gates_of: GatesO
     if options.resolved_target.backend == "VgfBackend":
         find_converter()
     journal = Journal(options)
-    steps: dict[str, str] = {}
     with native.helpers(), _reproducible_torch(), contextlib.ExitStack() as cleanup:
         cleanup.callback(journal.write_intermediates, model.remarks.note)
         prepared = prepare(model, options, journal, cleanup)
@@ -65,13 +66,11 @@ def compile_model(model: Model, options: Options, gates: Gates, gates_of: GatesO
             with journal.stage("package"):
                 judged = copy.deepcopy(report)
                 gates_of(judged)
-                steps = next_steps(judged, chosen, options, gates, compile_with)
-    report.search, report.next_steps = chosen.search, steps
+                report.next_steps = next_steps(judged, chosen, options, gates, compile_with)
+    report.search = chosen.search
     name_worst_samples(report, prepared)
-    if (
-        (options.minimize or options.plan) and options.verify and not gates.has_floor
-    ):  # outside the record, which no gate may change
-        report.warnings += advice.poor_outputs(report, options)
+    if options.follows_a_search and options.verify and not gates.has_floor:
+        report.warnings += advice.poor_outputs(report, options)  # outside the record, which no gate may change
     return Result(data, report, _tosa_of(chosen), test_vectors, chosen.plan_file, tflite)
 
 
@@ -136,7 +135,7 @@ def _verify(
 def _samples_to_verify(prepared: Prepared, chosen: Chosen, options: Options) -> SampleSets:
     """Calibration samples that the weights were fitted on would flatter the program."""
     samples, remarks = prepared.samples, prepared.source.model.remarks
-    if options.minimize or options.plan:
+    if options.follows_a_search:
         return with_unfitted_tests(prepared.module, samples, remarks)
     if chosen.unfitted and samples.source != "test":
         remarks.note(
@@ -155,13 +154,12 @@ def _advise(
 ) -> None:
     """Warns of what verification found, with the flags that were tried for it."""
     _, report = finish(assembled, options)
-    is_search = bool(options.minimize or options.plan)
-    if prepared.quantized and not is_search and (options.explain_error or not report.is_sound):
+    if prepared.quantized and not options.follows_a_search and (options.explain_error or not report.is_sound):
         with journal.stage("advise"):
             tried = advice.try_remedies(report, options, compile_with)
         for facts, method, remedies in zip(assembled.record.methods, report.methods, tried, strict=True):
             facts.advice = method.advice = remedies
-    if not is_search:
+    if not options.follows_a_search:
         journal.warnings += advice.poor_outputs(report, options)
     journal.warnings += advice.faulty_parts(report, options)
     for method in report.methods:

@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from armc.core.errors import ArmcError
+from armc.diagnostics.advice import CompileWith, remedies
+from armc.facts.report import Gate, Report
 from armc.options import Options
-from armc.pipeline.advice import CompileWith, remedies
 from armc.pipeline.choosing import Chosen
 from armc.report.gates import Gates
-from armc.report.model import Gate, Report
 from armc.search.steering import BUDGET_FLAGS
 from armc.search.trials import RECORD_RESERVE
 

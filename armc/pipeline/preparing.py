@@ -4,13 +4,13 @@ import contextlib
 from dataclasses import dataclass
 
 from armc.data.slots import Slot
-from armc.frontend import edges, grids
+from armc.diagnostics import diagnose, repeats
+from armc.diagnostics.hidden_state import refuse_hidden_state
+from armc.frontend import edges, given_scales
 from armc.frontend.model import Model
 from armc.frontend.sample_sets import SampleSets, read_sample_sets
 from armc.ir.module import Module
 from armc.options import Options
-from armc.pipeline import branches, checks, diagnose, repeats, verify
-from armc.pipeline.hidden_state import refuse_hidden_state
 from armc.pipeline.journal import Journal
 from armc.readers.formats import read
 from armc.readers.pytorch import TorchSource
@@ -21,6 +21,7 @@ from armc.rewrites.simplify import simplify
 from armc.streaming.calls import as_calls
 from armc.streaming.state_layout import lay_out_state
 from armc.streaming.transform import stream_module
+from armc.verification import branches, checks, verify
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ def _simplified(source: Source, module: Module, samples: SampleSets, options: Op
                 copy_inputs_that_are_handed_on(method)
             if quantized:
                 edges.mark_stored_tensors(method, samples.calibration)
-                grids.pin_grids(method, samples.calibration, int16=options.int16)
+                given_scales.pin_scales(method, samples.calibration, int16=options.int16)
                 if options.int16 and options.resolved_target.has_gather:
                     narrow_tables(method)
         module.freeze()

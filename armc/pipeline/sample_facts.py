@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from armc.data.tasks import TopOne
+from armc.facts.inputs import FileReading
+from armc.facts.report import Facts, Report
 from armc.frontend.scorer import scorer_for
 from armc.pipeline.preparing import Prepared
-from armc.report.inputs import FileReading
-from armc.report.model import Facts, Report
 
 
 def record_sample_facts(methods: Sequence[Facts], prepared: Prepared) -> None:

@@ -10,16 +10,15 @@ from torch import Tensor
 from armc.backends.builds import Build
 from armc.data.samples import Samples
 from armc.data.sampling import spread
+from armc.facts.report import Report
+from armc.facts.trades import UNITS, Figures, Search, Traded, TriedBuild
 from armc.frontend.model import Model
 from armc.ir.module import Module
-from armc.pipeline import verify
 from armc.pipeline.traded import traded
 from armc.pte import reader, writer
 from armc.quantization.planning import Plan
 from armc.quantization.simulator import Outputs, Simulator
 from armc.report.gates import Gates
-from armc.report.model import Report
-from armc.report.trades import UNITS, Figures, Search, Traded, TriedBuild
 from armc.search import recipe as recipes
 from armc.search.accuracy_limits import AccuracyLimits, Verdict
 from armc.search.building import Builder
@@ -28,6 +27,7 @@ from armc.search.minimize import Minimizer
 from armc.search.planner import Planner
 from armc.search.recipe import Recipe
 from armc.search.trials import GatesOf, Trial, Trials, figures_of, measure
+from armc.verification import verify
 
 _MOST_JUDGED, _MOST_ATTEMPTS = 1024, 4
 

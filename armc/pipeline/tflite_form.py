@@ -6,13 +6,13 @@ import numpy as np
 import torch
 
 from armc.core.errors import InternalError
+from armc.facts.report import Port
 from armc.options import Options
 from armc.pipeline.assembling import Assembled
-from armc.pipeline.running import LoadedProgram
 from armc.pte.bundle import TestVectors
 from armc.report import tflite_file
-from armc.report.model import Port
 from armc.tflite import writer
+from armc.verification.running import LoadedProgram
 
 
 def written_and_verified(

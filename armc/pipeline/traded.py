@@ -6,11 +6,11 @@ from collections.abc import Iterable
 import torch
 
 from armc.core.dag import EDGE
+from armc.facts.report import Report
+from armc.facts.trades import Figures, LayerTrade, Traded, Widened
 from armc.ir.graph import Node
 from armc.ops.convolution import Conv
 from armc.quantization.planning import Plan
-from armc.report.model import Report
-from armc.report.trades import Figures, LayerTrade, Traded, Widened
 from armc.search.ladder import Candidate
 from armc.search.recipe import Recipe
 from armc.search.worth import decibels

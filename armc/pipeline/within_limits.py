@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field, replace
 
 from armc.core.errors import ArmcError
+from armc.facts.accuracy import POOR_DB
+from armc.facts.report import Gate, Report
 from armc.frontend.model import Model
 from armc.pipeline.searching import Searching
-from armc.report.accuracy import POOR_DB
 from armc.report.gates import Gates
-from armc.report.model import Gate, Report
 from armc.search import worth
 from armc.search.ladder import Candidate
 from armc.search.precision import Precision

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from armc.report.board import BoardMemory, OnBoard, role_of
-from armc.report.model import Gate, Memory, Report
+from armc.facts.board import BoardMemory, OnBoard, role_of
+from armc.facts.report import Gate, Memory, Report
 from armc.targets import find_core, find_target
 from armc.targets.board import Board, Setup, set_up
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from rich.text import Text
 
+from armc.facts.board import BoardMemory, OnBoard
+from armc.facts.report import MethodReport
 from armc.report import markup, words
-from armc.report.board import BoardMemory, OnBoard
-from armc.report.model import MethodReport
 from armc.report.terminal_parts import Lines, dim, heading, line, table, text
 from armc.targets import find_target
 from armc.targets.board import Board, Memory, set_up

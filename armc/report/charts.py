@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from armc.facts.report import Layer
+from armc.facts.trades import UNITS, Search, TriedBuild
 from armc.report import words
 from armc.report.markup import Markup, tag
-from armc.report.model import Layer
-from armc.report.trades import UNITS, Search, TriedBuild
 
 _BOX_WIDTH, _BOX_HEIGHT, _GAP = 230, 26, 16
 _LONGEST_LABEL = 34

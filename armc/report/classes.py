@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+from armc.facts.accuracy import Accuracy, ClassScore, WorstSample
 from armc.report import markup, terminal_parts, words
-from armc.report.accuracy import Accuracy, ClassScore, WorstSample
 from armc.report.markup import Markup, section, tag
 from armc.report.terminal_parts import Lines, Styled, dim
 

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from armc.facts.report import Change, Comparison, MethodReport, Port, Report
 from armc.report import words
-from armc.report.model import Change, Comparison, MethodReport, Port, Report
 
 Figures = dict[str, float | None]
 
@@ -56,7 +56,8 @@ def _interface(old: MethodReport, new: MethodReport, has_names: bool) -> Iterato
                     else f"is gone: {before}"
                 )
                 yield f"{side} {at} {change}"
-    if added := sorted(set(new.kernels) - set(old.kernels)):
+    added = sorted(set(new.kernels) - set(old.kernels))
+    if added:
         yield f"it needs more kernels: {', '.join(added)}"
 
 
@@ -77,7 +78,8 @@ def _machine(old: Report, new: Report) -> Iterator[str]:
         for each in (old, new)
     ]
     for name, before in settings[0].items():
-        if before and (after := settings[1][name]) and before != after:
+        after = settings[1][name]
+        if before and after and before != after:
             yield f"the {name} was {before}, and is {after}"
 
 

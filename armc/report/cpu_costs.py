@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from armc.c.code import Layout
 from armc.c_writer.statements import Body
+from armc.facts.report import MethodReport
 from armc.kernels import Call, calls_by_operator
-from armc.report.model import MethodReport
 from armc.report.paths import Paths
 from armc.schedule import Schedule
 from armc.schedule.lifetimes import bytes_in_use

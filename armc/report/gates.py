@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 from armc.core.errors import UsageError
 from armc.core.words import plural
+from armc.facts.accuracy import Accuracy
+from armc.facts.report import Comparison, Gate, MethodReport, Report
 from armc.options import Path, parse_count, parse_number, parse_percent, parse_size
 from armc.report import board_fit, words
-from armc.report.accuracy import Accuracy
-from armc.report.model import Comparison, Gate, MethodReport, Report
 from armc.targets.board import Board
 
 _NO_LABELS = "there are no labels that fit. Give TestLabels, or use --min-agreement, which needs none"

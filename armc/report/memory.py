@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from armc.c.code import CACHE_LINE, Code
-from armc.report.model import Delegate, Memory, MemoryUse, MethodReport, System
+from armc.facts.report import Delegate, Memory, MemoryUse, MethodReport, System
 from armc.schedule import SHARED_ARENA, Schedule, aligned
 
 # Of code that every program in C has, and that a call to the NPU adds.

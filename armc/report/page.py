@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from armc.facts.accuracy import Accuracy
+from armc.facts.report import Comparison, Layer, Memory, MethodReport, Report
+from armc.facts.trades import LAYER_TITLES
 from armc.report import board_views, charts, classes, stream_views, words
-from armc.report.accuracy import Accuracy
 from armc.report.markup import Markup, bar, paragraphs, section, table, tag
-from armc.report.model import Comparison, Layer, Memory, MethodReport, Report
-from armc.report.trades import LAYER_TITLES
 
 _UNITS = {"npu": "NPU", "delegate": "delegate", "cmsis-nn": "integer CPU kernel", "portable": "general CPU kernel"}
 _VERDICT_CLASSES = {True: "good", False: "bad", None: ""}

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 
+from armc.facts.report import Branch
 from armc.pte.flat import Damaged
-from armc.report.model import Branch
 from armc.schedule import Jump, Schedule
 
 
 class Paths:
     def __init__(self, schedule: Schedule, branches: Sequence[Branch]) -> None:
-        self.steps, self.spans = schedule.steps, schedule.arms
+        self.steps, self.spans = schedule.steps, schedule.branches
         if branches and len(branches) != len(self.spans):
             raise Damaged("its record describes other branches than it has")
         self.iterations = {

@@ -7,13 +7,14 @@ from dataclasses import fields, replace
 
 from armc.c_writer.statements import print_c
 from armc.core.errors import ArmcError
+from armc.facts import record
+from armc.facts.report import SCHEMA_VERSION, Delegate, Facts, MethodReport, Port, Report, System
 from armc.kernels import Call, calls_by_operator
 from armc.pte import ethos_u, reader
 from armc.pte.flat import Damaged
-from armc.report import record, tflite_file
+from armc.report import tflite_file
 from armc.report.cpu_costs import add_c_costs, add_pte_costs
 from armc.report.memory import fast_scratch_of_c, memory_of_c, memory_of_pte
-from armc.report.model import SCHEMA_VERSION, Delegate, Facts, MethodReport, Port, Report, System
 from armc.report.paths import Paths
 from armc.schedule import DelegateCall, Role, Schedule, Step, Tensor
 from armc.targets import find_target

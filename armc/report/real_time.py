@@ -2,8 +2,8 @@
 
 import math
 
-from armc.report.model import MethodReport, Report
-from armc.report.streams import RealTime
+from armc.facts.report import MethodReport, Report
+from armc.facts.streams import RealTime
 
 # With no board, a core is taken to be one of the faster chips that have it, so that a warning holds for most others.
 _FAST_CORE_MHZ = {

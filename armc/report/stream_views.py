@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from armc.core.words import plural
+from armc.facts.report import Facts, MethodReport, Port
+from armc.facts.streams import RecomputedLayer, Stream, StreamedInput, StreamedOutput
 from armc.report import markup, real_time, terminal_parts, words
 from armc.report.markup import Markup
-from armc.report.model import Facts, MethodReport, Port
-from armc.report.streams import RecomputedLayer, Stream, StreamedInput, StreamedOutput
 from armc.report.terminal_parts import Lines, dim
 
 _LAYERS_SHOWN = 5  # in the terminal

@@ -6,11 +6,11 @@ from dataclasses import astuple, dataclass
 from rich.console import Console, RenderableType
 
 from armc.core.words import plural
+from armc.facts.accuracy import Accuracy
+from armc.facts.report import EXACT_DB, Change, Comparison, MethodReport, Report, Undelegated
+from armc.facts.trades import Search, Traded
 from armc.report import board_views, classes, stream_views, words
-from armc.report.accuracy import Accuracy
-from armc.report.model import EXACT_DB, Change, Comparison, MethodReport, Report, Undelegated
 from armc.report.terminal_parts import Bar, Lines, Styled, and_more, bar_chart, dim, heading, line, table, text
-from armc.report.trades import Search, Traded
 
 _MOST_LAYERS, _MOST_ERRORS, _MOST_LEFT_OUT, _MOST_TRADES = 5, 10, 12, 32
 _CHANGED_FIGURES = {

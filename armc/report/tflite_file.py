@@ -8,10 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from armc.core.errors import ArmcError
+from armc.facts import record
+from armc.facts.inputs import FileReading
+from armc.facts.report import Facts, Memory, MemoryUse, Port, Report, System
 from armc.pte.flat import Damaged
-from armc.report import record
-from armc.report.inputs import FileReading
-from armc.report.model import Facts, Memory, MemoryUse, Port, Report, System
 from armc.schedule import Schedule
 from armc.tflite import reader
 from armc.tflite.job import FIRST_VALUES, Edge, Job, State

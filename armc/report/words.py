@@ -5,9 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from armc.core.words import plural
-from armc.kernels.loops import FITTED_CORES
-from armc.report.accuracy import POOR_DB, Accuracy, OutputAccuracy, TaskScore
-from armc.report.model import (
+from armc.facts.accuracy import POOR_DB, Accuracy, OutputAccuracy, TaskScore
+from armc.facts.report import (
     EXACT_DB,
     Advice,
     Layer,
@@ -17,6 +16,7 @@ from armc.report.model import (
     Port,
     Report,
 )
+from armc.kernels.loops import FITTED_CORES
 
 MEMORIES = {"flash": "flash", "sram": "SRAM", "dram": "DRAM"}
 NPU, INTEGER_KERNELS, DELEGATE = "the NPU", "integer kernels", "the delegate"

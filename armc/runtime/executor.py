@@ -15,7 +15,7 @@ from armc.core.errors import ArmcError, first_line
 from armc.core.torch_private import TorchDispatchMode, call_explicit_kernel, schema
 from armc.kernels import Call
 from armc.runtime.delegates import Runner
-from armc.schedule import DTYPES, MAX_TRIPS, SHARED_ARENA, Delegate, DelegateCall, Jump, Schedule, Tensor
+from armc.schedule import DTYPES, MAX_ITERATIONS, SHARED_ARENA, Delegate, DelegateCall, Jump, Schedule, Tensor
 
 MAX_ARENA_BYTES = 2**32
 
@@ -66,9 +66,9 @@ class Executor:
                     iterations += step.destination < at
                     at = step.destination
                 self._entered[at] += 1
-                if iterations > MAX_TRIPS:
+                if iterations > MAX_ITERATIONS:
                     raise ArmcError(
-                        f"a loop in {self.method.name} has not ended after {MAX_TRIPS:,} iterations. "
+                        f"a loop in {self.method.name} has not ended after {MAX_ITERATIONS:,} iterations. "
                         "Rounding can keep a condition true for ever: bound the loop with a counter too."
                     )
             elif isinstance(step, DelegateCall):
@@ -82,7 +82,7 @@ class Executor:
     @property
     def branch_counts(self) -> list[int]:
         """How often the last call entered each branch, and each loop's body."""
-        return [self._entered[arm.start] for arm in self.method.arms]
+        return [self._entered[branch.start] for branch in self.method.branches]
 
     @property
     def arms_taken(self) -> list[bool]:

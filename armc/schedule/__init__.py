@@ -3,13 +3,13 @@
 The .pte and the C are two printers of a schedule, and `pte/reader.py` makes one from a file again.
 """
 
-from armc.schedule.steps import MAX_TRIPS, Delegate, DelegateCall, Jump, Role, Schedule, Step
+from armc.schedule.steps import MAX_ITERATIONS, Delegate, DelegateCall, Jump, Role, Schedule, Step
 from armc.schedule.tensors import ALIGNMENT, DTYPES, SCALAR_TYPES, SHARED_ARENA, Storage, Tensor, aligned
 
 __all__ = [
     "ALIGNMENT",
     "DTYPES",
-    "MAX_TRIPS",
+    "MAX_ITERATIONS",
     "SCALAR_TYPES",
     "SHARED_ARENA",
     "Delegate",

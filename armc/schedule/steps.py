@@ -9,7 +9,7 @@ import numpy as np
 from armc.core.dag import Origin
 from armc.schedule.tensors import Tensor, tensors_in
 
-MAX_TRIPS = 10_000  # iterations of the loops in one call, after which the host takes them for endless
+MAX_ITERATIONS = 10_000  # iterations of the loops in one call, after which the host takes them for endless
 
 
 class Role(enum.IntEnum):
@@ -107,7 +107,7 @@ class Schedule:
         return [step.delegate for step in self.steps if isinstance(step, DelegateCall)]
 
     @property
-    def arms(self) -> list[range]:
+    def branches(self) -> list[range]:
         """The steps between each forward jump and its destination: a branch, or a loop's body."""
         return [
             range(at + 1, step.destination)

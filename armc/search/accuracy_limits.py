@@ -13,12 +13,12 @@ from armc.data import sampling
 from armc.data.samples import Samples
 from armc.data.scores import EXACT_DB, decibels, signal_and_error
 from armc.data.tasks import OwnMetric, Task, TopOne
+from armc.facts.accuracy import POOR_DB
 from armc.frontend.model import Model
 from armc.frontend.scorer import scorer_for
 from armc.ir.module import Method, Module
 from armc.quantization.simulator import Batches, Outputs
 from armc.report import words
-from armc.report.accuracy import POOR_DB
 from armc.report.gates import Gates
 from armc.search.fitting_set import FEWEST_TO_JUDGE, branch_tags
 from armc.search.flips import STANDARD_ERRORS, Flips, flips_of

@@ -7,15 +7,15 @@ from dataclasses import dataclass, field, replace
 from armc.backends.builds import Build, build
 from armc.backends.place import costs_for
 from armc.core.errors import Refusal
+from armc.facts.report import Report
 from armc.ir.module import Module
 from armc.options import Options, parse_size
 from armc.quantization.applying import apply
 from armc.quantization.planning import Plan
-from armc.report.model import Report
-from armc.search.bands import candidates, in_bands
 from armc.search.core_memory import fit_by_tiles
 from armc.search.fit import fit_sram
-from armc.search.recipe import Bands, Recipe
+from armc.search.recipe import Recipe, RowTiles
+from armc.search.row_tiles import candidates, in_row_tiles
 from armc.tosa.autotuner import Costs
 
 _TILE_COUNTS = (2, 4, 8, 16, 32)
@@ -33,7 +33,7 @@ class Builder:
 
     def applied(self, plan: Plan, recipe: Recipe) -> Module:
         module = apply(plan, fold_state=self.options.fold_quantize)
-        return in_bands(module, recipe.bands) if recipe.bands else module
+        return in_row_tiles(module, recipe.bands) if recipe.bands else module
 
     def __call__(self, module: Module, recipe: Recipe, *, checked: bool = True) -> tuple[Build, bool]:
         """And whether the limit on SRAM is out of reach. A build that is not `checked` serves for its costs alone."""
@@ -81,7 +81,7 @@ class Builder:
         for end in dict.fromkeys(each.until for each in candidates(module)):
             height = next(node.shape[1] for node in module.nodes() if node.name == end)
             for count in (count for count in _TILE_COUNTS if 2 * count <= height):
-                tiled = build(in_bands(module, Bands(end, count)), self.options, self.costs, checked=checked)
+                tiled = build(in_row_tiles(module, RowTiles(end, count)), self.options, self.costs, checked=checked)
                 attempt, is_still_over = fit_sram(tiled, limited, self.costs, self.report_of, checked=checked)
                 if is_over:
                     is_better = not is_still_over or attempt.cost.scratch < _WORTH_MORE_TILES * best.cost.scratch

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from armc.backends.builds import Build, build
+from armc.facts.report import Report
 from armc.options import Options
-from armc.report.model import Report
-from armc.search.bands import candidates, in_bands
-from armc.search.recipe import Bands
+from armc.search.recipe import RowTiles
+from armc.search.row_tiles import candidates, in_row_tiles
 
 _TILE_COUNTS = (2, 4, 8, 16)
 _MOST_STAGES = 3
@@ -43,7 +43,7 @@ def fit_by_tiles(
         for end in dict.fromkeys(each.until for each in candidates(module)):
             height = next(node.shape[1] for node in module.nodes() if node.name == end)
             for count in (count for count in _TILE_COUNTS if count <= height):
-                attempts.append(measured(build(in_bands(module, Bands(end, count)), options, None)))
+                attempts.append(measured(build(in_row_tiles(module, RowTiles(end, count)), options, None)))
                 if attempts[-1].sram_bytes <= limit:
                     break
         fitting = [attempt for attempt in attempts if attempt.sram_bytes <= limit]

@@ -6,8 +6,8 @@ from dataclasses import replace
 from armc import native
 from armc.backends.builds import Build, build
 from armc.core.errors import Refusal
+from armc.facts.report import Memory, Report
 from armc.options import Options, parse_size
-from armc.report.model import Memory, Report
 from armc.targets.vela import Vela
 from armc.tosa.autotuner import Costs
 from armc.tosa.tuning import for_stripes

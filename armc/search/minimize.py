@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from armc.options import parse_size
 from armc.report import words
-from armc.search import bands
+from armc.search import row_tiles
 from armc.search.reaching import reach_limits, with_fewer_bits
 from armc.search.recipe import Recipe
 from armc.search.savings import Savings
@@ -64,7 +64,7 @@ class Minimizer:
         if "flash" in weights and self.options.vela and self.options.vela.npu.has_fast_decoder:
             start = replace(start, fast_decoder=False)
         if "sram" in weights and self.options.vela:
-            start = self._best_of([start, *(replace(start, bands=each) for each in bands.candidates(self.module))])
+            start = self._best_of([start, *(replace(start, bands=each) for each in row_tiles.candidates(self.module))])
         products = sum(x.op.products(x) for x in self.module.nodes()) * self.trials.planner.fitting.count
         cautions = _CAUTIONS[:2] if products > _PRODUCTS_OF_A_LARGE_FIT else _CAUTIONS
         tried = []

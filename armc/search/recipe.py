@@ -12,8 +12,9 @@ import tomlkit
 import torch
 
 from armc.core.errors import ArmcError, did_you_mean
+from armc.facts import typed
 from armc.ir.module import Module
-from armc.report import typed, words
+from armc.report import words
 
 VERSION = 1
 _HEADER = """The decisions of armc's --minimize. Build them again with --plan, from the same calibration samples.
@@ -29,8 +30,8 @@ class LayerRecipe:
 
 
 @dataclass
-class Bands:
-    until: str  # the first stage, up to this tensor, runs on one band of the picture after the other
+class RowTiles:
+    until: str  # the first stage, up to this tensor, runs on one tile of rows after the other
     count: int
 
 
@@ -48,7 +49,7 @@ class Recipe:
     fast_decoder: bool | None = None
     sram_limit: int | None = None  # of the schedule
     scratch_goal: int | None = None  # which the schedule keeps to if that is cheap
-    bands: Bands | None = None
+    bands: RowTiles | None = None  # the name is part of the format of saved plans
     layers: dict[str, LayerRecipe] = field(default_factory=dict)
 
     @property

@@ -10,10 +10,10 @@ import functools
 from armc.core.errors import ArmcError
 from armc.data.samples import Samples
 from armc.data.sampling import spread
+from armc.facts.report import Gate, Report
 from armc.frontend.model import Model
 from armc.quantization.simulator import Simulator
 from armc.report.gates import Gates
-from armc.report.model import Gate, Report
 from armc.search import worth
 from armc.search.accuracy_limits import AccuracyLimits, Verdict
 from armc.search.ladder import Candidate

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from armc.backends.builds import Build
+from armc.facts.report import Gate, Report
+from armc.facts.trades import Figures
 from armc.quantization.planning import Plan
-from armc.report.model import Gate, Report
-from armc.report.trades import Figures
 from armc.search.accuracy_limits import Verdict
 from armc.search.building import Builder
 from armc.search.planner import Planner

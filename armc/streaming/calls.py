@@ -12,9 +12,9 @@ from armc.core.errors import UsageError
 from armc.core.remarks import Remarks
 from armc.core.words import plural
 from armc.data.samples import Sample, Samples
+from armc.facts.streams import Stream, StreamedInput
 from armc.frontend.sample_sets import SampleSets
 from armc.ir.module import Module
-from armc.report.streams import Stream, StreamedInput
 from armc.streaming.frames import resized
 
 # Each call is a run of the graph, so a clip takes many times as long as it does whole.

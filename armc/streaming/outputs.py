@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from armc.core.errors import ArmcError, UsageError
+from armc.facts.streams import StreamedInput
 from armc.ir.module import Method
 from armc.readers.source import Source
-from armc.report.streams import StreamedInput
 
 
 class Growth(NamedTuple):

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from armc.data.samples import Sample, Samples
+from armc.facts.streams import Stream, StreamedInput
 from armc.ir.module import Method
 from armc.readers.source import Source
-from armc.report.streams import Stream, StreamedInput
 from armc.streaming.frames import resized
 
 

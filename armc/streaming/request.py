@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from armc.core.errors import UsageError
 from armc.data.slots import Slot, describe
+from armc.facts.streams import StreamedInput
 from armc.frontend.edges import find_port
 from armc.ir.module import Module
-from armc.report.streams import StreamedInput
 
 
 def streamed_inputs(module: Module, specs: Mapping[str, str]) -> list[StreamedInput]:

@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 
 from armc.core.dag import Graph
+from armc.facts.streams import StreamedInput
 from armc.ir.graph import Node
 from armc.ops.movement import Expand
-from armc.report.streams import StreamedInput
 from armc.streaming.rules import FrameByFrame, Picking, Recurring, Rule, rule_for
 from armc.targets import Target
 

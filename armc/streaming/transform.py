@@ -7,6 +7,7 @@ from dataclasses import replace
 from armc.core.dag import Graph, Origin, ordered
 from armc.core.errors import UsageError
 from armc.data.slots import Slot
+from armc.facts.streams import RecomputedLayer, Stream, StreamedInput, StreamedOutput
 from armc.ir.graph import Node
 from armc.ir.module import Method, Module, Port, State
 from armc.ops.arithmetic import is_square
@@ -15,7 +16,6 @@ from armc.ops.tracing import Tracer
 from armc.ops.whole_recurrent import unroll_recurrent_layers
 from armc.options import Options
 from armc.readers.source import Source
-from armc.report.streams import RecomputedLayer, Stream, StreamedInput, StreamedOutput
 from armc.streaming.builder import Builder
 from armc.streaming.frames import sliced
 from armc.streaming.history import StreamState

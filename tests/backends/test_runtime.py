@@ -6,7 +6,7 @@ from torch import nn
 
 import armc
 from armc.backends import delegates
-from armc.report import record
+from armc.facts import record
 from tests.backends.runtime import run_in_runtime, vulkan_environment
 from tests.pipeline.test_state import Ring, Stream, write
 from tests.support import TOSA_FP, Function, build, executor_of, snr_db

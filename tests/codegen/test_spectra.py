@@ -92,7 +92,7 @@ def test_quiet_frames_are_as_exact_as_loud_ones(name):
     (op, _, _, out, least_db), (layer, x, stored) = CASES[name], layer_and_input(name)
     expected = op.evaluate(x)
     actual = torch.tensor(out.decode(reference(layer, stored))).reshape(expected.shape)
-    # Bands that hold none of a pure signal hold rounding errors alone, in float too.
+    # RowTiles that hold none of a pure signal hold rounding errors alone, in float too.
     for row in range(4 if isinstance(op, FastTransform) else 2 if op.logarithm else 3):
         assert snr_db(expected[row], actual[row]) > least_db
     torch.testing.assert_close(actual[4].float(), expected[4], rtol=0, atol=out.scale / 2 if out.is_narrow else 1e-4)

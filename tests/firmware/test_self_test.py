@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 import armc
-from armc.pipeline.self_test_cases import self_test_cases
 from armc.pte import reader
 from armc.runtime.executor import Executor
+from armc.verification.self_test_cases import self_test_cases
 from tests.firmware.toolchains import Host, written
 from tests.support import U55, Function
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import armc
 from armc.core.remarks import Remarks
-from armc.pipeline.running import run_file
+from armc.verification.running import run_file
 from tests.support import TOSA_FP, U55, Function
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 5, 3), np.uint8)

@@ -10,7 +10,7 @@ from torch import nn
 
 import armc
 from armc.core.remarks import Remarks
-from armc.pipeline.running import run_file
+from armc.verification.running import run_file
 from tests.firmware.toolchains import Host, written
 from tests.support import U55, Function, snr_db, tosa_operators
 

@@ -79,7 +79,7 @@ def test_a_float_that_follows_an_integer_clock_is_watched(step, is_growing):
 
 
 def test_a_loop_with_no_counter_gets_a_warning_and_an_end(monkeypatch):
-    monkeypatch.setattr("armc.frontend.control.MAX_TRIPS", 20)
+    monkeypatch.setattr("armc.frontend.control.MAX_ITERATIONS", 20)
     grow = Function(lambda x: torch.while_loop(lambda y: y.amax() < 1, lambda y: (y * 2,), (x,))[0])
     result = build(grow, (4,), calibrations=[(torch.rand(4) / 2,) for _ in range(4)], tests=[(torch.rand(4),)])
     assert "no counter bounds while_loop" in result.program.report.warnings[0] and result.method.fully_delegated

@@ -36,7 +36,7 @@ def test_labels_in_any_form_give_top_1(batch, options):
 
 
 def test_the_gates_run_every_sample_and_judge_the_program(tmp_path, monkeypatch):
-    monkeypatch.setattr("armc.pipeline.verify.WORK", 1)
+    monkeypatch.setattr("armc.verification.verify.WORK", 1)
     tests = X * torch.tensor([20.0, *[1] * 7]) + 2  # far beyond calibration
     labels = MODEL(tests).argmax(1)
     program = scored(target=U55, test_inputs=tests, test_labels=labels, max_drop=1, min_agreement=99)
@@ -151,6 +151,6 @@ def test_rows_that_topk_chose_are_compared_as_sets():
 def test_verification_reads_the_state_however_costly_a_call_is(monkeypatch):
     from tests.pipeline.test_state import Stream
 
-    monkeypatch.setattr("armc.pipeline.verify.WORK", 1)
+    monkeypatch.setattr("armc.verification.verify.WORK", 1)
     report = armc.compile(Stream(), torch.randn(1, 6, 1), TOSA_FP, calibration=torch.randn(5, 6, 1)).report
     assert report.main.accuracy.samples == 5

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 import armc
+from armc.facts import record
 from armc.pte import arenas, reader, writer
-from armc.report import record
 from armc.report.page import html_page
 from armc.report.reading import report_of
 from armc.runtime.executor import Executor

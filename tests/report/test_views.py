@@ -13,7 +13,8 @@ from rich.console import Console
 from torch import nn
 
 import armc
-from armc.report import record, terminal
+from armc.facts import record
+from armc.report import terminal
 from armc.report.page import html_page
 from tests.pipeline.test_state import Stream
 from tests.support import M55, TOSA_FP, U55, Function

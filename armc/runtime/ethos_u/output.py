@@ -25,7 +25,10 @@ _U85_TABLES = {
 }
 # Vela uses these two for TensorFlow Lite's int16 layers, such as an LSTM's, and never for armc's graphs. The NPU's own
 # table is not published, so they are the true functions, rounded: the one part of this interpreter that is not exact.
-_BUILT_IN = {"TANH": np.tanh, "SIGMOID": lambda x: (1 + np.tanh(x / 2)) / 2}
+_BUILT_IN: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "TANH": np.tanh,
+    "SIGMOID": lambda x: (1 + np.tanh(x / 2)) / 2,
+}
 _ONE_BEFORE_BUILT_IN, _ONE_AFTER_BUILT_IN = 0x3000, 0x8000
 _ACTIVATIONS = ("NONE", *_BUILT_IN, *_U85_TABLES, *(f"TABLE_{slot}" for slot in range(8)))
 

@@ -1,6 +1,6 @@
-"""The first stage of a network on one band of the picture after the other, so that its largest tensors are never whole.
+"""The first stage of a network on one tile of rows after the other, so that its largest tensors are never whole.
 
-The rows where bands overlap are computed twice. Every value stays what it was.
+The rows where tiles overlap are computed twice. Every value stays what it was.
 """
 
 import itertools
@@ -11,7 +11,7 @@ from armc.ir.graph import Node, Op
 from armc.ir.interfaces import on_rows
 from armc.ir.module import Module
 from armc.ops.movement import Concat, Slice
-from armc.search.recipe import Bands
+from armc.search.recipe import RowTiles
 
 _ENDS, _COUNTS = 2, (2, 4)
 
@@ -29,32 +29,32 @@ def _stage(end: Node) -> list[Node] | None:
     return nodes if is_closed and len(nodes) > 1 else None
 
 
-def candidates(module: Module) -> list[Bands]:
+def candidates(module: Module) -> list[RowTiles]:
     """Stages that hold the largest tensor, and end as soon as the tensors have shrunk."""
     nodes = [node for node in module.nodes() if node.inputs]
     peak = max(nodes, key=lambda node: node.size * _is_local(node), default=None)
-    found, smallest = list[Bands](), peak.size if peak else 0
+    found, smallest = list[RowTiles](), peak.size if peak else 0
     for end in (node for node in nodes if _is_local(node) and not (node.is_private and node.users[0].op.limits)):
         if end.size < smallest and len(found) < _ENDS * len(_COUNTS) and peak in (_stage(end) or ()):
             smallest = end.size
-            found += [Bands(end.name, count) for count in _COUNTS if 2 * count <= end.shape[1]]
+            found += [RowTiles(end.name, count) for count in _COUNTS if 2 * count <= end.shape[1]]
     return found
 
 
-def in_bands(module: Module, bands: Bands) -> Module:
+def in_row_tiles(module: Module, tiles: RowTiles) -> Module:
     """Of a module to which a plan has been applied."""
     module = module.copy(lambda node, inputs: node.twin(inputs, plan=node.plan))
     for method in module.methods:
         graph = method.graph
-        for end in [node for node in graph.nodes() if node.name == bands.until]:
+        for end in [node for node in graph.nodes() if node.name == tiles.until]:
             stage = _stage(end)
-            if not stage or not 1 < bands.count <= end.shape[1]:
-                raise ArmcError(f"the layers up to {end.name} cannot run in {bands.count} bands")
-            cuts = [end.shape[1] * number // bands.count for number in range(bands.count + 1)]
-            parts = [_band(stage, range(start, stop)) for start, stop in itertools.pairwise(cuts)]
+            if not stage or not 1 < tiles.count <= end.shape[1]:
+                raise ArmcError(f"the layers up to {end.name} cannot run in {tiles.count} tiles")
+            cuts = [end.shape[1] * number // tiles.count for number in range(tiles.count + 1)]
+            parts = [_tile(stage, range(start, stop)) for start, stop in itertools.pairwise(cuts)]
             graph.replace(end, _like(end, Concat(1), parts, end.shape[1]))
             graph.link()
-            method.rewrites.append(f"layers in {bands.count} tiles of rows")
+            method.rewrites.append(f"layers in {tiles.count} tiles of rows")
     return module.freeze()
 
 
@@ -64,7 +64,7 @@ def _like(node: Node, op: Op, inputs: list[Node], height: int) -> Node:
     return twin
 
 
-def _band(stage: list[Node], rows: range) -> Node:
+def _tile(stage: list[Node], rows: range) -> Node:
     needed, steps = {stage[-1]: rows}, {}
     for node in reversed(stage):
         found = on_rows(node, needed[node])

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import armc
-from armc.frontend.grids import grid_of
+from armc.frontend.given_scales import qparams_of
 from tests.support import M55, U55, build, executor_of
 
 
@@ -37,8 +37,8 @@ def test_samples_on_an_int8_grid_are_not_rounded_again():
 
 def test_a_grid_is_found_only_where_there_is_one():
     pixels = torch.randint(0, 256, (4000,)) / 255
-    assert (grid_of([pixels]).scale, grid_of([pixels]).zero_point) == (pytest.approx(1 / 255), -128)
-    few = grid_of([torch.randint(-10, 21, (500,)).float()])
+    assert (qparams_of([pixels]).scale, qparams_of([pixels]).zero_point) == (pytest.approx(1 / 255), -128)
+    few = qparams_of([torch.randint(-10, 21, (500,)).float()])
     assert (1 / few.scale) == pytest.approx(round(1 / few.scale)) and few.bounds[0] < -12 and few.bounds[1] > 24
     for values in (torch.randn(100), pixels - 0.5, torch.randint(0, 2, (500,)), torch.randint(0, 1000, (4000,))):
-        assert grid_of([values.float()]) is None
+        assert qparams_of([values.float()]) is None

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from armc.core.errors import ArmcError
+from armc.facts.report import Advice, LayerError, MethodReport, OutputAccuracy, Report
 from armc.options import Options
 from armc.report import words
 from armc.report.gates import Gates
-from armc.report.model import Advice, LayerError, MethodReport, OutputAccuracy, Report
 
 _NOISE_SHARE, _MAX_LAYERS = 0.9, 6  # of the noise, that the layers of one remedy should add between them
 _MIN_GAIN_DB = 3

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from armc.core.errors import ArmcError
+from armc.facts import typed
+from armc.facts.board import OnBoard
+from armc.facts.report import Facts, System
+from armc.facts.trades import Traded
 from armc.pte.flat import Damaged
-from armc.report import typed
-from armc.report.board import OnBoard
-from armc.report.model import Facts, System
-from armc.report.trades import Traded
 from armc.schedule import Schedule, Tensor
 
 METHOD = "armc_record"
@@ -52,11 +52,8 @@ def hash_of_weights(method: Schedule) -> str | None:
 def stored_in(methods: Sequence[Schedule]) -> bytes | None:
     for method in methods:
         if method.name == METHOD:
-            if (
-                len(method.outputs) != 1
-                or not isinstance(tensor := method.outputs[0], Tensor)
-                or not tensor.storage.data
-            ):
+            tensor = method.outputs[0] if len(method.outputs) == 1 else None
+            if not isinstance(tensor, Tensor) or not tensor.storage.data:
                 raise Damaged("its record is missing from the method that should return it")
             return bytes(tensor.storage.data)
     return None
@@ -69,7 +66,8 @@ def decode(data: bytes) -> Record:
         if not unpacker.eof:
             raise ValueError(f"it is cut short, or over the limit of {MAX_BYTES:,} bytes")
         content = json.loads(text)
-        if isinstance(content, dict) and isinstance(version := content.get("version"), int) and version > VERSION:
+        version = content.get("version") if isinstance(content, dict) else None
+        if isinstance(version, int) and version > VERSION:
             raise ArmcError(
                 f"a later armc wrote this file: its record is version {version}, and this one reads {VERSION}"
             )

@@ -8,9 +8,9 @@ from typing import Any
 
 from armc.backends.builds import Build
 from armc.core.errors import ArmcError, Refusal
+from armc.facts.report import Report, Setting
 from armc.options import Options
 from armc.report import board_fit, words
-from armc.report.model import Report, Setting
 from armc.targets import TARGETS
 from armc.targets.vela import Vela, VelaResult
 

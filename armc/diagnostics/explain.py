@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from armc.core.dag import EDGE, Origin
 from armc.data.samples import Samples
+from armc.facts.report import LayerError
 from armc.ir.graph import Node, Scaling
 from armc.ir.module import Module
 from armc.ops.convolution import Conv
@@ -14,7 +15,6 @@ from armc.quantization.calibration import Calibration
 from armc.quantization.planning import Plan
 from armc.quantization.simulator import Batches, Outputs, Simulator, squares
 from armc.quantization.weights import outlier_ratio
-from armc.report.model import LayerError
 from armc.targets import Target
 
 _OUTLIER = 5

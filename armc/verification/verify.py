@@ -9,15 +9,13 @@ from torch import Tensor
 from armc import native
 from armc.data import sampling
 from armc.data.samples import Sample, Samples
+from armc.facts.accuracy import Accuracy
 from armc.frontend.sample_sets import SampleSets
 from armc.ir.graph import Node
 from armc.ir.module import Method, Module
 from armc.ops.convolution import Conv
-from armc.pipeline.branches import samples_astray
-from armc.pipeline.judging import Judge
 from armc.pte.bundle import TestVectors
 from armc.readers.source import Source
-from armc.report.accuracy import Accuracy
 from armc.runtime.delegates import Runner, runner_for
 from armc.runtime.ethos_u import Interpreter
 from armc.runtime.executor import Executor
@@ -25,6 +23,8 @@ from armc.runtime.machine import load_methods
 from armc.schedule import Delegate, Schedule
 from armc.search.fitting_set import branch_tags
 from armc.streaming.reference import stream_results
+from armc.verification.branches import samples_astray
+from armc.verification.judging import Judge
 
 # In multiply-accumulates, of which the reference model does about half a billion in a second.
 WORK = 2_000_000_000

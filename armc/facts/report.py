@@ -5,15 +5,15 @@ A figure that the file does not give is None.
 
 from dataclasses import dataclass, field
 
-from armc.report import typed
-from armc.report.accuracy import POOR_DB as POOR_DB
-from armc.report.accuracy import Accuracy
-from armc.report.accuracy import OutputAccuracy as OutputAccuracy
-from armc.report.accuracy import TaskScore as TaskScore
-from armc.report.board import OnBoard
-from armc.report.inputs import FileReading
-from armc.report.streams import RealTime, Stream
-from armc.report.trades import Search, Traded, Widened
+from armc.facts import typed
+from armc.facts.accuracy import POOR_DB as POOR_DB
+from armc.facts.accuracy import Accuracy
+from armc.facts.accuracy import OutputAccuracy as OutputAccuracy
+from armc.facts.accuracy import TaskScore as TaskScore
+from armc.facts.board import OnBoard
+from armc.facts.inputs import FileReading
+from armc.facts.streams import RealTime, Stream
+from armc.facts.trades import Search, Traded, Widened
 
 SCHEMA_VERSION = 1
 EXACT_DB = 200  # stands for no error at all, since JSON has no infinity

@@ -13,6 +13,7 @@ from armc.data import screening
 from armc.data.samples import Samples
 from armc.data.sampling import spread
 from armc.data.scores import Error
+from armc.facts.accuracy import POOR_DB
 from armc.frontend.model import Model
 from armc.frontend.sample_sets import SampleSets
 from armc.ir.graph import Node
@@ -21,7 +22,6 @@ from armc.ops.indexing import Scatter
 from armc.ops.movement import Concat
 from armc.quantization.observers import Observations, running
 from armc.quantization.planning import Plan
-from armc.report.accuracy import POOR_DB
 
 _FEW_STEPS = 12  # a part of a tensor that spans fewer of its steps has lost most of its meaning
 _OVERSHOOT = 0.25  # of the calibrated range

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from armc.data import screening
 from armc.data.samples import Samples
+from armc.facts.report import MethodReport
 from armc.ir.flow import Branch, structure
 from armc.ir.graph import Node
 from armc.ir.module import Module
-from armc.report.model import MethodReport
 
 # A sample that lies close to a threshold may go the other way in any quantized program.
 _TOLERATED_SHARE = 0.05

@@ -8,10 +8,10 @@ from armc.core.errors import ArmcError, InternalError
 from armc.data.samples import Samples
 from armc.ir.graph import Node
 from armc.ir.module import Module
-from armc.pipeline.verify import float_results
 from armc.quantization.observers import running
 from armc.readers.source import Source
 from armc.streaming.reference import stream_results
+from armc.verification.verify import float_results
 
 _CHECKED_CALLS = 32
 _TOLERANCE = 0.02

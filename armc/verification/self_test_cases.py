@@ -15,9 +15,9 @@ import torch
 
 from armc import native
 from armc.core.errors import ArmcError
+from armc.facts.report import MethodReport, Port, Report
 from armc.firmware import project
 from armc.firmware.self_test import Case
-from armc.report.model import MethodReport, Port, Report
 from armc.report.reading import schedules_in
 from armc.runtime.delegates import runner_for
 from armc.runtime.machine import load_methods
@@ -168,10 +168,10 @@ def _most_telling(trials: list[_Trial]) -> list[_Trial]:
 
 def _note_gaps(method: Schedule, kept: Sequence[_Trial], note: Callable[[str], None]) -> None:
     results = {b"".join(values.tobytes() for values in trial.case.outputs) for trial in kept}
-    missed = len(method.arms) - len(_branches(kept))
+    missed = len(method.branches) - len(_branches(kept))
     if not kept:
         note(f"the self-test does not call {method.name}, which failed on the inputs that armc made")
     elif missed:
-        note(f"the self-test misses {missed} of the {len(method.arms)} branches of {method.name}")
+        note(f"the self-test misses {missed} of the {len(method.branches)} branches of {method.name}")
     elif method.inputs and method.outputs and len(results) == 1:
         note(f"the self-test shows little of {method.name}: all the inputs that armc made give the same outputs")

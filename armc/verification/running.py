@@ -19,9 +19,9 @@ from armc.core.remarks import Remarks
 from armc.data.reader import Reader
 from armc.data.samples import Sample
 from armc.data.slots import Slot, checked, describe
+from armc.facts.inputs import FileReading
+from armc.facts.report import MethodReport, Port, Report
 from armc.pte import reader
-from armc.report.inputs import FileReading
-from armc.report.model import MethodReport, Port, Report
 from armc.report.reading import report_of, schedules_in
 from armc.runtime.delegates import runner_for
 from armc.runtime.machine import load_methods

@@ -8,12 +8,12 @@ from torch import Tensor
 from armc.data.parts import RUINED_DB, Parts
 from armc.data.scores import decibels
 from armc.data.tasks import Outcome, TopOne
+from armc.facts.accuracy import POOR_DB, Accuracy, OutputAccuracy, TaskScore, WorstSample
 from armc.frontend.model import Model
 from armc.frontend.sample_sets import SampleSets
 from armc.frontend.scorer import scorer_for
 from armc.ir.module import Method, Module
-from armc.pipeline.chosen_rows import find_chosen_rows
-from armc.report.accuracy import POOR_DB, Accuracy, OutputAccuracy, TaskScore, WorstSample
+from armc.verification.chosen_rows import find_chosen_rows
 
 _WORST_SAMPLES = 5
 _MANY_LABELS = 100  # fewer can all be easy ones, so they do not vouch for an output that is ruined by its decibels

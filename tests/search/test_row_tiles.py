@@ -22,7 +22,7 @@ def compiled(model, samples, target, **options):
     return armc.compile(model, samples[:1], target, calibration=samples, int_io=True, nhwc_io=True, **options)
 
 
-def test_bands_save_sram_and_change_no_value(tmp_path):
+def test_tiles_of_rows_save_sram_and_change_no_value(tmp_path):
     model, samples = Stem().eval(), torch.rand(16, 3, 38, 32)
     found = compiled(model, samples, U55, minimize="sram", min_snr=30, verify_samples=2)
     assert "tiles of rows" in found.report.traded.schedule[-2]
@@ -35,5 +35,5 @@ def test_bands_save_sram_and_change_no_value(tmp_path):
     whole = built(U55, without=("[decisions.bands]", "until", "count"))
     assert found.report.main.delegates[0].scratch_bytes < 0.8 * whole.report.main.delegates[0].scratch_bytes
     pixels = torch.randint(-128, 128, (1, 38, 32, 3), dtype=torch.int8)
-    for banded in (found, built(U85)):
-        assert torch.equal(executor_of(banded)([pixels])[0], executor_of(whole)([pixels])[0])
+    for tiled in (found, built(U85)):
+        assert torch.equal(executor_of(tiled)([pixels])[0], executor_of(whole)([pixels])[0])

@@ -1,0 +1,1 @@
+"""Warnings, advice and explanations. None of them changes a program."""
