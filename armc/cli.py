@@ -184,7 +184,7 @@ def report_command(program: Path, against: Path | None, settings: Path | None, *
 
 @main.command("run", params=[VERBOSE], short_help="Execute a program on this PC.")
 @click.argument("program", type=PATH)
-@click.option("-i", "--input", "inputs", type=PATH, multiple=True, help="One file for each input, or one .npz for all.")
+@click.option("-i", "--input", "inputs", type=PATH, multiple=True, help="Samples for each input, or one .npz for all.")
 @click.argument("more_inputs", type=PATH, nargs=-1, metavar="")
 @click.option("-m", "--method", "methods", metavar="NAME", multiple=True, help="Repeat it to call several in turn.")
 @click.option("-o", "--output", type=PATH, help="Write the outputs, by name, to this .npz.")

@@ -85,7 +85,7 @@ def test_a_failure_gives_its_cause_in_a_few_lines_and_keeps_the_older_output(arm
         (["-t", "ethos-u55-127", "--int"], "Did you mean ethos-u55-128?"),
         (["-t", U55], "add --int"),
         (["-t", "TOSA-1.0+FP", "--int"], "float target"),
-        (["-t", "cortex-m4", "--int16"], "no int16"),
+        (["-t", "TOSA-1.0+INT", "--int16"], "int16"),
         ([*INT, "--calibratoin", "x"], "--calibration"),
         ([*INT, "--max-sram", "lots"], "not a size"),
         ([*INT, "--max-cycles", "many"], "not a count"),
@@ -117,7 +117,7 @@ def test_sizes_and_counts():
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [(b"", "it is empty"), (b"\0\0\0\0TFL3", "TensorFlow Lite"), (None, "truncated")]
+    ("content", "message"), [(b"", "it is empty"), (b"\0\0\0\0TOSA", "a TOSA file"), (None, "truncated")]
 )
 def test_report_of_a_foreign_or_truncated_file(armc_, content, message):
     Path("x.pte").write_bytes((ROOT / "tests/data/record-v1.pte").read_bytes()[:-9] if content is None else content)

@@ -122,7 +122,7 @@ def test_the_example_of_a_new_kernel_works(tmp_path):
 def test_the_example_of_a_new_writer_works():
     names = {"Schedule": Schedule}
     exec(blocks(ROOT / "docs/architecture.md", "python")[2], names)
-    quantize_run_dequantize = reader.read(build(nn.Linear(4, 4), [(1, 4)]).data)[0]
+    quantize_run_dequantize = reader.read(build(nn.Linear(4, 4), [(1, 4)]).program.data)[0]
     assert names["as_graphviz"](quantize_run_dequantize) == "digraph { 0 -> 1; 1 -> 2; }"
 
 

@@ -85,8 +85,8 @@ _SAMPLES = [
     _flag(
         "--calibration",
         "PATH",
-        "Real inputs, from which armc learns each tensor's range: arrays, pictures or sound, as a file, a folder "
-        "or a zip. Subfolders are classes. Repeat it for each recording of a model with state.",
+        "Real inputs, from which armc learns each tensor's range: arrays, pictures, sound or CSV logs, as a file, "
+        "a folder or a zip. Subfolders are classes. Repeat it for each recording of a model with state.",
         multiple=True,
     ),
     _flag("--test-inputs", "PATH", "Other samples, on which the report measures accuracy."),
@@ -104,7 +104,8 @@ _INTERFACE = [
     _pairs_flag(
         "--input-format",
         "NAME=SPEC",
-        "The bytes that firmware passes in, such as image=uint8,nhwc,mean=0.5,std=0.25 for a camera.",
+        "The bytes that firmware passes in, such as image=uint8,nhwc,mean=0.5,std=0.25 for a camera, or "
+        "pcm=int16,rate=16000 for a microphone. For CSV samples: x=columns=ax:ay:az,label=activity,hop=16.",
     ),
     _pairs_flag("--output-format", "NAME=SPEC", "The bytes that it gets back, such as output_0=int8."),
     _flag("--int-io", "", "Exchange every float input and output as integers."),

@@ -198,6 +198,12 @@ def _threshold(values: Tensor) -> float | None:
 Kept = tuple[Outputs, Any]
 
 
+def _finely_rounded(output: Tensor) -> Tensor:
+    """To about 70 dB."""
+    step = float(output.std(correction=0)) / 1024 if output.is_floating_point() else 0
+    return (output / step).round() * step if 0 < step < math.inf else output
+
+
 @dataclass(frozen=True)
 class OwnMetric(Task):
     """The user's function of all the outputs and all the labels, each joined along the batch axis."""
@@ -259,7 +265,14 @@ class OwnMetric(Task):
         if not is_kept and score.chance is not None and 1 < labels <= _MOST_LEFT_OUT:
             of_one_sample = score.drop / 100 - self._least_drop_without_one(of_float_model, of_program)
             is_kept = _is_kept(replace(score, program=score.program + of_one_sample), labels)
+        if is_kept is False and self._wants_exact_outputs(of_float_model, score):
+            is_kept = None
         return Outcome(score, is_kept, labels)
+
+    def _wants_exact_outputs(self, of_float_model: Sequence[Kept], score: TaskScore) -> bool:
+        """Such as decibels against the float model's own answers: no integer build would keep that score."""
+        rounded = [(list(map(_finely_rounded, outputs)), label) for outputs, label in of_float_model]
+        return _is_kept(replace(score, program=self.total(rounded)), len(rounded)) is False
 
     def _least_drop_without_one(self, before: Sequence[Kept], after: Sequence[Kept]) -> float:
         """One sample at a threshold of the Metric's own tips over in any build, and among few it weighs much."""

@@ -49,11 +49,16 @@ def sample_warnings(model: Model, module: Module, samples: SampleSets) -> Iterat
         yield from (prefix + each for each in screening.calibration_warnings(samples.calibration.of(method.name)))
 
 
-def range_warnings(plan: Plan, seen: Observations, tests: Samples | None, count: int) -> Iterator[str]:
-    nodes = [x for x, tensor in plan.tensors.items() if x.is_float and tensor.qparams.is_narrow and not tensor.refusal]
-    yield from itertools.islice(filter(None, (_mixed_ranges(plan, seen, node) for node in nodes)), 3)
-    if tests is None:
-        return
+def _quantized(plan: Plan) -> list[Node]:
+    return [x for x, tensor in plan.tensors.items() if x.is_float and tensor.qparams.is_narrow and not tensor.refusal]
+
+
+def mixed_ranges(plan: Plan, seen: Observations) -> Iterator[str]:
+    return itertools.islice(filter(None, (_mixed_ranges(plan, seen, node) for node in _quantized(plan))), 3)
+
+
+def clipped_tests(plan: Plan, seen: Observations, tests: Samples, count: int) -> Iterator[str]:
+    nodes = _quantized(plan)
     tests = spread(tests, count, has_state=bool(plan.module.states), warm_up=plan.module.warm_up_calls)
     watched = [
         x for x in nodes if not x.is_constant and (not x.inputs or (seen[x].counts is not None and not x.bounds))

@@ -90,7 +90,11 @@ class Softmax(Kernel):
     out: Tensor
 
     def prepare(self, family: str) -> None:
-        at_most("the length of its axis", self.x.shape[-1], _LONGEST_SOFTMAX)
+        self.check_length(self.x.shape[-1])
+
+    @staticmethod
+    def check_length(length: int) -> None:
+        at_most("the length of its axis", length, _LONGEST_SOFTMAX)
 
     def as_layer(self) -> layers.Softmax | None:
         rows, length, inner = self.x.around(self.axis)

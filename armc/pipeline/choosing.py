@@ -19,6 +19,7 @@ from armc.pipeline.searching import Searching
 from armc.pipeline.traded import widened
 from armc.pipeline.within_limits import Outcome, within_limits
 from armc.quantization.calibration import Calibration
+from armc.quantization.observers import Observations
 from armc.quantization.planning import Plan, float_plan
 from armc.quantization.wild_samples import WildSamples
 from armc.report.gates import Gates
@@ -37,6 +38,7 @@ class Chosen:
     module: Module  # with its plan applied
     built: Build
     is_least_sram: bool  # --max-sram is out of reach, and no build that was tried is smaller
+    ranges: tuple[Plan, Observations] | None = None  # what its tensors hold, and what calibration saw
     layer_errors: list[LayerError] = field(default_factory=list)
     widened: Widened | None = None
     unfitted: Samples | None = None  # if the weights were fitted: the calibration samples that were kept back
@@ -79,10 +81,10 @@ def _measured(prepared: Prepared, builder: Builder, gates: Gates, gates_of: Gate
 def _from_candidate(prepared: Prepared, precision: Precision, best: Candidate, journal: Journal) -> Chosen:
     builder, options = precision.builder, precision.options
     with journal.stage("quantize"):
-        journal.warnings += _range_warnings(prepared, best.calibration, best.plan, options)
+        journal.warnings += _range_warnings(prepared, best.calibration, best.plan)
     errors = _layer_errors(prepared, best.calibration, best.plan, options, journal)
     chosen = _built(best.plan, best.recipe, builder, prepared, journal, best.built if best.is_built else None)
-    chosen.layer_errors = errors
+    chosen.layer_errors, chosen.ranges = errors, (best.plan, best.calibration.seen)
     if best is not precision.plain:
         chosen.widened = widened(precision.plain, best)
     if best.recipe.fitted and precision.halves:
@@ -114,11 +116,11 @@ def _from_search(prepared: Prepared, searching: Searching, journal: Journal) -> 
     builder, options = searching.builder, searching.options
     calibration = searching.planner.calibration
     with journal.stage("quantize"):
-        journal.warnings += _range_warnings(prepared, calibration, searching.planner.untraded, options)
+        journal.warnings += _range_warnings(prepared, calibration, searching.planner.untraded)
         plan = searching.planner(searching.recipe)
     errors = _layer_errors(prepared, calibration, plan, options, journal)
     chosen = _built(plan, searching.recipe, builder, prepared, journal)
-    chosen.layer_errors = errors
+    chosen.layer_errors, chosen.ranges = errors, (searching.planner.untraded, calibration.seen)
     chosen.traded = searching.traded(chosen.built)
     chosen.search = searching.summary
     chosen.plan_file = searching.plan_file
@@ -145,13 +147,15 @@ def _sample_count(prepared: Prepared, options: Options) -> int:
     return min(options.verify_samples or verify.affordable_samples(prepared.module), len(prepared.samples.tests))
 
 
-def _range_warnings(prepared: Prepared, calibration: Calibration, plan: Plan, options: Options) -> list[str]:
-    samples = prepared.samples
-    unseen = samples.tests if samples.source == "test" and options.verify else None
-    return [
-        *diagnose.range_warnings(plan, calibration.seen, unseen, _sample_count(prepared, options)),
-        *growing_state(plan, calibration.seen, samples.calibration),
-    ]
+def _range_warnings(prepared: Prepared, calibration: Calibration, plan: Plan) -> list[str]:
+    seen = calibration.seen
+    return [*diagnose.mixed_ranges(plan, seen), *growing_state(plan, seen, prepared.samples.calibration)]
+
+
+def clipped_tests(prepared: Prepared, chosen: Chosen, options: Options) -> list[str]:
+    if not chosen.ranges or prepared.samples.source != "test":
+        return []
+    return list(diagnose.clipped_tests(*chosen.ranges, prepared.samples.tests, _sample_count(prepared, options)))
 
 
 def _layer_errors(

@@ -17,7 +17,7 @@ from armc.frontend.sample_sets import SampleSets
 from armc.options import Options
 from armc.pipeline import tflite_form
 from armc.pipeline.assembling import Assembled, assemble, finish, price
-from armc.pipeline.choosing import Chosen, GatesOf, choose
+from armc.pipeline.choosing import Chosen, GatesOf, choose, clipped_tests
 from armc.pipeline.journal import Journal
 from armc.pipeline.next_steps import next_steps
 from armc.pipeline.placing import choose_with_place
@@ -57,7 +57,7 @@ def compile_model(model: Model, options: Options, gates: Gates, gates_of: GatesO
         if options.verify:
             _find_best_settings(prepared, chosen, assembled, options, journal)
             test_vectors = _verify(prepared, chosen, assembled, options, journal)
-            _advise(prepared, assembled, options, lambda other: compile_with(other, gates), journal)
+            _advise(prepared, chosen, assembled, options, lambda other: compile_with(other, gates), journal)
         assembled.record.warnings = list(dict.fromkeys(journal.warnings))
         data, report = finish(assembled, options)
         if options.as_tflite:
@@ -147,6 +147,7 @@ def _samples_to_verify(prepared: Prepared, chosen: Chosen, options: Options) -> 
 
 def _advise(
     prepared: Prepared,
+    chosen: Chosen,
     assembled: Assembled,
     options: Options,
     compile_with: Callable[[Options], Report],
@@ -154,6 +155,10 @@ def _advise(
 ) -> None:
     """Warns of what verification found, with the flags that were tried for it."""
     _, report = finish(assembled, options)
+    outputs = [output for method in report.methods if method.accuracy for output in method.accuracy.outputs]
+    if not all(output.keeps_score for output in outputs):  # labels outrank decibels
+        with journal.stage("verify"):
+            journal.warnings += clipped_tests(prepared, chosen, options)
     if prepared.quantized and not options.follows_a_search and (options.explain_error or not report.is_sound):
         with journal.stage("advise"):
             tried = advice.try_remedies(report, options, compile_with)

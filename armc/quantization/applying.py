@@ -12,7 +12,9 @@ from armc.quantization.scales import integer_qparams
 
 
 def apply(plan: Plan, *, fold_state: bool = True) -> Module:
-    module = plan.module.copy(lambda node, inputs: node.twin(inputs, plan.layers.get(node), plan.tensors[node]))
+    # A layer that runs in float keeps its float weights.
+    layers = {node: layer for node, layer in plan.layers.items() if not plan.tensors[node].refusal}
+    module = plan.module.copy(lambda node, inputs: node.twin(inputs, layers.get(node), plan.tensors[node]))
     # State that operators on the CPU use in float gains nothing from being rounded.
     folded = {
         name

@@ -79,7 +79,7 @@ def memory_gates(board: OnBoard, limits: Limits, what_sets_sram: str) -> list[Ga
             failures.append(Gate("--board", False, memory.bytes, memory.used_bytes, message))
     if failures or not limited:
         return failures
-    return [Gate("--board", True, None, None, f"it fits the {' and the '.join(each.name for each in limited)}")]
+    return [Gate("--board", True, None, None, f"it fits: {', '.join(each.name for each in limited)}")]
 
 
 def move_to(report: Report, board: Board, *, as_firmware: bool) -> None:

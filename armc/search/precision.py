@@ -25,6 +25,7 @@ from armc.search.widening import likeliest
 _GAIN_WITHOUT_WILD_SAMPLES = 4  # times less noise on the others
 # Times by which an estimated price may be too high: of a low rung, of a high one, and from one rung to the next.
 _ERROR_OF_ESTIMATES, _ERROR_OF_A_FAR_RUNG, _ERROR_OF_A_STEP = 2, 3, 8
+_UNFORESEEN = 4  # times the noise that the gradients foresee. They then miss its source, and rank it last.
 _NEGLIGIBLE, _CLEARLY_WORSE = 0.005, 0.05  # as prices
 
 
@@ -103,7 +104,7 @@ class Precision:
         best = self._upwards(start)
         if best == start:
             best = self._downwards(start)
-        if ladder[best].measured.most > worth.SOUND and not self.is_sound:
+        if not self.is_sound:
             best = self._by_a_leap(best)
         is_gain = ladder[best].noise * worth.LEAST_GAIN < self.plain.noise
         return ladder[best] if is_gain and self._loss_of(best) < worth.harm(self.plain.noise) else self.plain
@@ -114,7 +115,7 @@ class Precision:
         for number in range(best + 1, len(ladder)):
             last = number - 1
             least_step = (ladder.rungs[number].price - ladder.rungs[last].price) / _ERROR_OF_A_STEP
-            least_price = loss(last) - worth.harm(ladder[last].noise) + max(least_step, _NEGLIGIBLE)
+            least_price = self._price_of(last) + max(least_step, _NEGLIGIBLE)
             if least_price > loss(best) or loss(last) > loss(best) + _CLEARLY_WORSE:
                 break
             if self._beats(number, best):
@@ -128,9 +129,14 @@ class Precision:
 
     def _by_a_leap(self, best: int) -> int:
         """Gradients miss some errors, such as a root's of a square that rounds to zero. A far rung may mend them."""
-        for number in range(best + 1, len(self.ladder)):
-            if self._beats(number, best, least_price=self.ladder.rungs[number].price / _ERROR_OF_A_FAR_RUNG):
-                best = number
+        ladder, top = self.ladder, len(self.ladder) - 1
+        is_unforeseen = ladder[best].noise > _UNFORESEEN * ladder.rungs[best].noise
+        if is_unforeseen and self._beats(top, best, least_price=self._price_of(best)):
+            return self._downwards(top)
+        if ladder[best].measured.most > worth.SOUND:
+            for number in range(best + 1, len(ladder)):
+                if self._beats(number, best, least_price=ladder.rungs[number].price / _ERROR_OF_A_FAR_RUNG):
+                    best = number
         return best
 
     def _beats(self, number: int, other: int, least_price: float = 0.0) -> bool:
@@ -139,6 +145,9 @@ class Precision:
         if least_price >= to_beat or least_price + worth.harm(self.ladder[number].noise) >= to_beat:
             return False
         return self._loss_of(number) < to_beat
+
+    def _price_of(self, number: int) -> float:
+        return self._loss_of(number) - worth.harm(self.ladder[number].noise)
 
     def _loss_of(self, number: int) -> float:
         if number not in self._losses:

@@ -6,6 +6,7 @@ from torch import nn
 
 import armc
 from armc.backends import context
+from armc.search.precision import Precision
 from tests.backends.test_vela_settings import assert_stock_vela_agrees, flags_of
 from tests.ops.test_operators import norm
 from tests.support import NPUS, U55, U85, Function, build, executor_of, snr_db
@@ -17,6 +18,7 @@ def scratch(built):
 
 def with_and_without_trials(monkeypatch, model, shape, target):
     samples = [(torch.randn(shape),) for _ in range(4)]
+    monkeypatch.setattr(Precision, "best", lambda precision: precision.plain)  # or the costs would change the bits
     tried = build(model, shape, target, calibrations=samples, tests=samples[:1])
     monkeypatch.setattr(context, "_RATION", 0)
     untried = build(model, shape, target, calibrations=samples, tests=samples[:1])

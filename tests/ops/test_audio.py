@@ -71,7 +71,7 @@ def test_a_spectrum_of_noise_is_whole_and_takes_less_flash_than_a_dense_product(
 
 def test_a_power_that_is_mostly_faint_leaves_as_its_root():
     built = build(lambda x: stft(x).abs() ** 2, sound, tests=[sound(), sound(0.1)])
-    assert built.method.fully_delegated and built.method.cpu_operators == {"aten::mul": 1}
+    assert built.is_whole and built.method.edge_operators["aten::mul"] == 1
     assert min(each_sample_db(built)) > 35
 
 

@@ -189,7 +189,7 @@ def test_argmax_passes_over_masked_scores():
     assert built.is_whole and torch.equal(built.actual[0], built.expected[0])
 
 
-@pytest.mark.parametrize(("fill", "reason"), [(-1e9, "no grid holds both"), (-np.inf, "infinite values")])
+@pytest.mark.parametrize(("fill", "reason"), [(-1e9, "no scale holds both"), (-np.inf, "infinite values")])
 def test_a_mask_that_is_returned_does_not_swamp_the_scores_beside_it(fill, reason):
     built = build(lambda x, mask: x.tanh().masked_fill(mask, fill), _scores_and_mask)
     (left_out,) = built.method.undelegated_operators

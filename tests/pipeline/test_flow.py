@@ -147,6 +147,7 @@ def test_a_branch_that_no_test_sample_takes_gets_a_warning():
 
 def test_a_loop_that_rounding_keeps_from_ending_is_an_error(monkeypatch):
     monkeypatch.setattr("armc.runtime.executor.MAX_ITERATIONS", 50)
+    monkeypatch.setattr("armc.ir.walk.MAX_ITERATIONS", 50)
     grow = Function(lambda x: torch.while_loop(lambda y: y.sum() < 100, lambda y: (y * 4,), (x,))[0])
     with pytest.raises(armc.ArmcError, match="has not ended after 50"):
         armc.compile(grow, torch.full((1,), 1e-4), U55)

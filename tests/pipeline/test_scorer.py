@@ -103,3 +103,14 @@ def test_a_poor_median_is_found_under_a_good_pooled_figure(peak, ruin):
         parts.add(signal, signal + torch.randn(1, 256) * (0.18 if ruin else 0.095))
     found = parts.ruin(list(range(16)))
     assert parts.snr_db > 20 and (ruin in found if ruin else found is None)
+
+
+@pytest.mark.parametrize(("in_decibels", "is_kept"), [(True, None), (False, False)])
+def test_a_metric_that_no_integer_build_could_keep_leaves_the_verdict_to_the_decibels(in_decibels, is_kept):
+    def metric(outputs, labels):
+        errors = (outputs - labels).square()
+        return -10 * errors.mean().clamp(min=1e-10).log10() if in_decibels else (errors < 1e-4).float().mean()
+
+    exact = torch.randn(20, 1, 50)
+    kept = ([([x + level * torch.randn(1, 50)], x) for x in exact] for level in (0, 0.02))
+    assert OwnMetric(metric, ["output_0"]).compare(*kept).is_kept == is_kept

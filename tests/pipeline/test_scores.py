@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import armc
 from armc.data.parts import Parts
+from armc.search.precision import Precision
 from tests.support import TOSA_FP, U55, Function, executor_of, snr_db
 
 torch.manual_seed(0)
@@ -136,12 +137,13 @@ def test_the_figures_of_the_parts():
     assert parts.worst_sample == parts.worst_channel == (pytest.approx(10 * np.log10(202 / 0.01), abs=0.01), 1)
 
 
-def test_rows_that_topk_chose_are_compared_as_sets():
+def test_rows_that_topk_chose_are_compared_as_sets(monkeypatch):
     def best(boxes, scores, x):
         values, at = scores(x)[..., 0].sigmoid().topk(10)
         return boxes(x).gather(1, at[..., None].expand(-1, -1, 4)), values
 
     model, x = Function(best, nn.Linear(8, 4), nn.Linear(8, 1)), torch.randn(8, 256, 8)
+    monkeypatch.setattr(Precision, "best", lambda precision: precision.plain)  # in 16 bits, no scores tie
     program = armc.compile(model, x[:1], U55, calibration=x)
     boxes, run = program.report.main.accuracy.outputs[0], executor_of(program)
     in_order = snr_db(model(x)[0].detach(), torch.cat([run([each[None]])[0] for each in x]))

@@ -125,17 +125,17 @@ def difference_model():
 def test_int16_goes_to_the_tensors_that_need_it():
     model, samples = difference_model(), [(torch.randn(16, 64),) for _ in range(32)]
     narrow, wide = (build(model, None, U85, calibrations=samples, tests=samples[:2], int16=x) for x in (False, True))
-    found = build(model, (16, 64), U85, calibrations=samples, minimize="cycles", min_snr=30, verify=True)
-    assert narrow.snr_db < 25 and found.snr_db >= 30 and found.is_whole
+    found = build(model, (16, 64), U85, calibrations=samples, minimize="cycles", min_snr=35, verify=True)
+    assert narrow.snr_db < 32 and found.snr_db >= 35 and found.is_whole
     assert found.method.npu_cycles < wide.method.npu_cycles
     assert any("int16" in layer.changes for layer in found.program.report.traded.layers)
 
 
 @pytest.mark.parametrize("whole", [False, True])
 def test_the_cpu_comes_last_and_never_against_the_gate(whole):
-    options = {"minimize": "flash", "min_snr": 28, "require_full_delegation": whole, "verify": True}
+    options = {"minimize": "flash", "min_snr": 50, "require_full_delegation": whole, "verify": True}
     found = build(difference_model(), (16, 64), M55, calibrations=32, **options)
-    assert found.method.fully_delegated == whole == (found.snr_db < 28) != passes(found.program)
+    assert found.method.fully_delegated == whole == (found.snr_db < 50) != passes(found.program)
     assert whole == any("no build that is sure to keep the limits" in each for each in found.program.report.warnings)
     assert whole or found.method.delegated_operators
 

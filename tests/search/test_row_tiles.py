@@ -32,7 +32,7 @@ def test_tiles_of_rows_save_sram_and_change_no_value(tmp_path):
         (tmp_path / "plan.toml").write_text("\n".join(lines))
         return compiled(model, samples, target, plan=tmp_path / "plan.toml", verify=False)
 
-    whole = built(U55, without=("[decisions.bands]", "until", "count"))
+    whole = built(U55, without=("[decisions.bands]", "until", "count", "sram_limit"))
     assert found.report.main.delegates[0].scratch_bytes < 0.8 * whole.report.main.delegates[0].scratch_bytes
     pixels = torch.randint(-128, 128, (1, 38, 32, 3), dtype=torch.int8)
     for tiled in (found, built(U85)):

@@ -91,9 +91,10 @@ def _extreme(k: Kernels, node: Node, x: Quantized) -> Quantized:
 
 @substitutes(Softmax, kernel="softmax", serves="softmax")
 def _softmax(k: Kernels, node: Node, x: Quantized) -> Quantized:
+    outer, count, inner = around(x.shape, node.op.axis)
+    reductions.Softmax.check_length(count)  # first, since a softmax that is in float anyway may be given 16 bits
     if wide.is_wide(x, node.qparams):
         raise Refusal("the integer kernel takes and gives int8, and not int16")
-    outer, count, inner = around(x.shape, node.op.axis)
     rows = transposed(k, x.view(outer, count, inner), (0, 2, 1)).view(-1, count)
     # Differences are Q5.26 numbers, and those that would overflow count as zero.
     multiplier, right_shift = fixed_point(min(max(x.qparams.scale * 2**26, 1), 2**31 - 1))
