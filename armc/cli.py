@@ -117,11 +117,14 @@ def compile_command(
     with working(verbose=outputs.verbose) as progress, native.helpers(warm=2 if options.vela else 0):
         progress("load")
         with _without_garbage_collection():
+            import torch
+
             from armc.core.torch_private import load_export
             from armc.frontend.model import load_model
 
             importlib.import_module("armc.pipeline.driver")
             load_export()
+            torch.set_num_threads(1)  # samples that the model file computes would depend on the machine's cores
             loaded = load_model(source.path, source.name, inputs, weights)
             loaded.use_sample_files(calibration, test_inputs)
         counter = progress.counter(logged=options.scores_every_sample)

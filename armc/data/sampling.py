@@ -77,7 +77,7 @@ def near_copies(samples: Samples) -> list[list[int]]:
             continue
         powers = rows.square().sum(1)
         shuffled = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
-        usual = (shuffled - shuffled.roll(1, 0)).square().sum(1).median()
+        usual = (shuffled - shuffled.roll(1, 0)).square().sum(1).quantile(0.75)  # of two scenes, half are alike
         is_free = torch.ones(len(rows), dtype=torch.bool)
         for at, row in enumerate(rows):
             if is_free[at]:

@@ -83,10 +83,13 @@ def _from_candidate(prepared: Prepared, precision: Precision, best: Candidate, j
     with journal.stage("quantize"):
         journal.warnings += _range_warnings(prepared, best.calibration, best.plan)
     errors = _layer_errors(prepared, best.calibration, best.plan, options, journal)
+    with journal.stage("lower"):  # first, since it builds the candidate
+        changes = widened(precision.plain, best) if best.rung >= 0 or best.recipe.fitted else None
     chosen = _built(best.plan, best.recipe, builder, prepared, journal, best.built if best.is_built else None)
-    chosen.layer_errors, chosen.ranges = errors, (best.plan, best.calibration.seen)
-    if best is not precision.plain:
-        chosen.widened = widened(precision.plain, best)
+    chosen.layer_errors, chosen.ranges, chosen.widened = errors, (best.plan, best.calibration.seen), changes
+    if best.is_coarser:
+        for method in chosen.module.methods:
+            method.rewrites.append("coarser weights")
     if best.recipe.fitted and precision.halves:
         chosen.unfitted = precision.halves.judged
     return chosen

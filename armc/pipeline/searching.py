@@ -37,6 +37,7 @@ class Searching:
         self.module, self.builder, self.options = module, builder, builder.options
         parts = halves(module, samples)
         self.fitted_on, self.judged_on = parts.fitted, self._few_enough(parts.judged)
+        self._scenes = parts.scenes
         self.recipe = Recipe()
         self.summary: Search | None = None
         self._untraded: tuple[Report, Figures] | None = None
@@ -80,6 +81,11 @@ class Searching:
             for x in trials.built
         ]
         self.summary = Search(figure, len(self.fitted_on), len(self.judged_on), tried, shortfalls)
+        if self._scenes:
+            model.remarks.warn(
+                f"--minimize left the weights as they are, since the calibration samples are near copies of only "
+                f"{self._scenes}, which cannot show what other inputs need: give more varied ones."
+            )
         if not chosen.verdict.holds:
             model.remarks.warn(
                 f"--minimize found no build that is sure to keep the limits on accuracy, going by "
@@ -102,8 +108,9 @@ class Searching:
         return limits
 
     def _trials(self, limits: list[AccuracyLimits], gates_of: GatesOf) -> Trials:
-        def verdict_on(plan: Plan) -> Verdict:
-            return min((judge(self._simulated(plan, judge)) for judge in limits), key=lambda each: each.slack_db)
+        def verdict_on(plan: Plan, is_trial: bool) -> Verdict:
+            verdicts = (judge(self._simulated(plan, judge), is_trial=is_trial) for judge in limits)
+            return min(verdicts, key=lambda each: each.slack_db)
 
         return Trials(self.planner, self.builder, verdict_on, gates_of, self._show)
 

@@ -68,6 +68,15 @@ class NoiseMeter:
         self._expected = [_judged(chunk, module, in_float) for chunk in self._chunks]
         self._row_weights = _row_weights(self._expected)
 
+    @property
+    def level(self) -> float:
+        """Times by which every output's plain power exceeds that of what the user reads in it."""
+        powers = defaultdict[Key, float](float)
+        for expected, weights in zip(self._expected, self._row_weights, strict=True):
+            for key, rows in expected.items():
+                powers[key] += float(rows.double().nan_to_num(0, 0, 0).square().sum(1) @ weights[key])
+        return min(powers.values(), default=1.0)
+
     def total(self, plan: Plan) -> Noise:
         """Of the worst output."""
         parts = defaultdict[Key, list[Tensor]](list)

@@ -30,6 +30,7 @@ class Halves:
     fitted: Samples
     judged: Samples
     unjudged: frozenset[str]  # the nodes that too few of the judging samples run, which must not be compressed
+    scenes: int | None = None  # if the samples are near copies of so few that nothing may be compressed
 
 
 def halves(module: Module, samples: Samples) -> Halves:
@@ -42,12 +43,15 @@ def halves(module: Module, samples: Samples) -> Halves:
     if not has_state:
         samples = sampling.spread(samples, _MOST_SAMPLES, has_state=False)
     tags = branch_tags(module, samples)
+    distinct = count if has_state else len(sampling.near_copies(samples))
     fitted, judged = sampling.halve(samples, has_state=has_state, tags=tags)
     if not judged:
         raise ArmcError(
             "--minimize and --plan have no calibration sample left to judge on, since each sequence is the only one "
             "to take some branch or method: give more with --calibration"
         )
+    if distinct < FEWEST_TO_JUDGE:  # nothing is fitted, so all may calibrate
+        return Halves(samples, samples.select(judged), frozenset(node.name for node in module.nodes()), distinct)
     judges = Counter(tag for at in judged for tag in tags[at])
     unjudged: set[str] = set()
     for method in module.methods:
@@ -65,12 +69,6 @@ def with_unfitted_tests(module: Module, samples: SampleSets, remarks: Remarks) -
         return samples
     judged = halves(module, samples.calibration).judged
     remarks.note(f"verified on the {len(judged):,} calibration samples that the weights were not fitted on")
-    distinct = len(sampling.near_copies(judged))
-    if not module.states and distinct < min(FEWEST_TO_JUDGE, len(judged) // 2):
-        remarks.warn(
-            f"the {len(judged):,} samples that judged this build are near copies of only {distinct}, so other inputs "
-            "may fare much worse: give more varied calibration samples, or --test-inputs"
-        )
     return replace(samples, tests=judged)
 
 

@@ -9,7 +9,7 @@ from armc.data.samples import Samples
 from armc.quantization.calibration import Calibration
 from armc.quantization.channel_groups import in_groups
 from armc.quantization.draft import Overrides
-from armc.quantization.noise import Noise, NoiseMeter
+from armc.quantization.noise import Noise, NoiseMeter, Shares
 from armc.quantization.planning import Plan, plan
 from armc.search import estimates, worth
 from armc.search.building import Builder
@@ -32,6 +32,7 @@ class Candidate:
     builder: Builder = field(repr=False)
     measure: Callable[[Plan], Noise] = field(repr=False)
     rung: int = -1  # the plain plan lies below the ladder
+    is_coarser: bool = False  # some weights have larger steps than 8 bits allow
 
     @functools.cached_property
     def measured(self) -> Noise:
@@ -75,12 +76,11 @@ class Candidate:
 class Ladder:
     """Its first rung has compensated rounding and the groups of channels that pay. Each further one widens more."""
 
-    def __init__(self, plain: Candidate, meter: NoiseMeter, samples: Samples) -> None:
+    def __init__(self, plain: Candidate, shares: Shares, meter: NoiseMeter, samples: Samples) -> None:
         self.plain, self.samples, self.options = plain, samples, plain.builder.options
         self.calibration, self.narrow = plain.calibration, plain.plan
         self.estimate = estimated_cost(plain.plan, self.options)
         self._candidates: dict[int, Candidate] = {}
-        shares = meter.shares(self.narrow)
         self.groups = {}
         if plain.measured.most >= worth.SOUND:
             self.groups = worthwhile_groups(self.calibration, self.narrow, shares, len(samples), self.options)
@@ -88,6 +88,7 @@ class Ladder:
             self.calibration = in_groups(self.calibration, self.groups, samples)
             self.narrow = plan(self.calibration, self.options)
             shares = meter.shares(self.narrow)
+        self.shares = shares
         self.widenings = widenings(self.calibration, self.narrow, shares, self.options)
         self.rungs = rungs_of(self.widenings, shares)
 
@@ -98,6 +99,9 @@ class Ladder:
         aims, _ = brief_aims(self.narrow, self.samples)
         return CompensatedRounding(aims)
 
+    def compensated(self, planned: Plan) -> Plan:
+        return self._rounding(planned) if self._rounding else planned
+
     def __len__(self) -> int:
         return len(self.rungs)
 
@@ -107,8 +111,7 @@ class Ladder:
             planned = self.narrow
             if names:
                 planned = plan(self.calibration, self.options, Overrides(dict.fromkeys(names, 16)))
-            if self._rounding:
-                planned = self._rounding(planned)
+            planned = self.compensated(planned)
             recipe = Recipe(int16=names, groups=self.groups, compensated=bool(self._rounding))
             if self.options.vela:
                 recipe.scratch_goal = round(self.plain.cost.scratch * _SCRATCH_GOAL)

@@ -9,11 +9,14 @@ from armc.core.words import plural
 from armc.data.samples import Samples
 from armc.ir.module import Module
 from armc.quantization.calibration import calibrate
+from armc.quantization.draft import Overrides
 from armc.quantization.idle_channels import without_idle_channels
-from armc.quantization.noise import Noise, NoiseMeter
+from armc.quantization.noise import Noise, NoiseMeter, Shares
+from armc.quantization.planning import plan
 from armc.quantization.wild_samples import WildSamples, find_wild_samples
 from armc.search import worth
 from armc.search.building import Builder
+from armc.search.coarsening import coarsening, weight_count
 from armc.search.fitting_set import Halves, branch_tags, halves
 from armc.search.ladder import Candidate, Ladder
 from armc.search.recipe import Recipe
@@ -26,6 +29,7 @@ _GAIN_WITHOUT_WILD_SAMPLES = 4  # times less noise on the others
 # Times by which an estimated price may be too high: of a low rung, of a high one, and from one rung to the next.
 _ERROR_OF_ESTIMATES, _ERROR_OF_A_FAR_RUNG, _ERROR_OF_A_STEP = 2, 3, 8
 _UNFORESEEN = 4  # times the noise that the gradients foresee. They then miss its source, and rank it last.
+_FEWEST_WEIGHTS, _LEAST_SAVING = 16_384, 0.02  # that coarser weights are worth a trial for
 _NEGLIGIBLE, _CLEARLY_WORSE = 0.005, 0.05  # as prices
 
 
@@ -41,31 +45,56 @@ class Precision:
         self._losses: dict[int, float] = {}  # by the number of a rung
 
     def _calibrated(self, module: Module, samples: Samples) -> tuple[Candidate, NoiseMeter]:
-        calibration, plan = without_idle_channels(calibrate(module, samples, self.options), self.options)
+        calibration, planned = without_idle_channels(calibrate(module, samples, self.options), self.options)
         meter = NoiseMeter(calibration.module, samples, self.options.resolved_target)
-        return Candidate(calibration, plan, Recipe(), self.builder, meter.total), meter
+        return Candidate(calibration, planned, Recipe(), self.builder, meter.total), meter
 
     def best(self) -> Candidate:
         if self.plain.noise > worth.RUINED:
             self._leave_out_wild_samples()
         if self.plain.measured.most < worth.FINE:
-            return self.plain
-        best = self._best_for_nearly_nothing() if self.is_sound else self._climb(likeliest(self.ladder.rungs))
-        if best is self.plain:
-            self.plain = self._corrected(best)
             best = self.plain
+        elif self.is_sound:
+            best = self._best_for_nearly_nothing()
         else:
-            best = self._corrected(best)
+            best = self._climb(likeliest(self.ladder.rungs))
+        best = self._corrected(self._coarser(best))
         return self.fitted(best) if best.noise > worth.POOR else best
+
+    def _coarser(self, candidate: Candidate) -> Candidate:
+        """With weights that compress better, as far as the outputs cannot show it."""
+        if not self._may_be_coarser(candidate):
+            return candidate
+        if candidate is self.plain:
+            shares = self._plain_shares
+            foreseen = shares.of_tensors + shares.of_weights
+        else:
+            shares, foreseen = self.ladder.shares, self.ladder.rungs[candidate.rung].noise
+        spare = worth.spare_noise(min(foreseen, candidate.measured.most), candidate.measured.most, self.meter.level)
+        found = coarsening(candidate.plan, shares, spare)
+        if found.saved_bytes < _LEAST_SAVING * weight_count(candidate.plan):
+            return candidate
+        overrides = Overrides(dict.fromkeys(candidate.recipe.int16, 16), found.steps)
+        planned = plan(candidate.calibration, self.options, overrides)
+        if candidate.recipe.compensated:
+            planned = self.ladder.compensated(planned)
+        coarser = replace(candidate, plan=planned, is_coarser=True)
+        return coarser if coarser.noise <= candidate.measured.most + spare else candidate
+
+    def _may_be_coarser(self, candidate: Candidate) -> bool:
+        wants_more_bits = self.options.int16 or self.options.int16_layer
+        if not self.options.vela or wants_more_bits or weight_count(candidate.plan) < _FEWEST_WEIGHTS:
+            return False
+        return candidate.measured.most < worth.SOUND and self.halves is not None and not self.halves.unjudged
 
     def _corrected(self, candidate: Candidate) -> Candidate:
         """With the steady errors of its activations taken out of its biases, unless that is clearly worse."""
         if candidate.measured.most < worth.FINE:
             return candidate
-        plan = without_steady_errors(candidate.plan, self.samples, self.options.resolved_target)
-        if plan is candidate.plan:
+        planned = without_steady_errors(candidate.plan, self.samples, self.options.resolved_target)
+        if planned is candidate.plan:
             return candidate
-        corrected = replace(candidate, plan=plan)
+        corrected = replace(candidate, plan=planned)
         return corrected if corrected.noise <= candidate.measured.most else candidate
 
     @property
@@ -74,7 +103,11 @@ class Precision:
 
     @functools.cached_property
     def ladder(self) -> Ladder:
-        return Ladder(self.plain, self.meter, self.samples)
+        return Ladder(self.plain, self._plain_shares, self.meter, self.samples)
+
+    @functools.cached_property
+    def _plain_shares(self) -> Shares:
+        return self.meter.shares(self.plain.plan)
 
     def _leave_out_wild_samples(self) -> None:
         wild = find_wild_samples(self.plain.plan.module, self.samples)
@@ -178,18 +211,18 @@ class Precision:
         if not self.halves:
             return candidate
         self.options.trial("fitting the weights")
-        plan, target = candidate.plan, self.options.resolved_target
-        aims, fitting = brief_aims(plan, self.halves.fitted)
+        unfitted, target = candidate.plan, self.options.resolved_target
+        aims, fitting = brief_aims(unfitted, self.halves.fitted)
         wishes = {
             name: LayerWish.finest(aim)
             for name, aim in aims.items()
-            if aim.is_plain and may_change(aim, plan) and name not in self.halves.unjudged
+            if aim.is_plain and may_change(aim, unfitted) and name not in self.halves.unjudged
         }
         if not wishes:
             return candidate
-        fitted = refitted(plan, wishes, fitting, target)
-        meter = NoiseMeter(plan.module, self.halves.judged, target)
-        gain = meter.total(plan).mean / max(meter.total(fitted).mean, 1e-30)
+        fitted = refitted(unfitted, wishes, fitting, target)
+        meter = NoiseMeter(unfitted.module, self.halves.judged, target)
+        gain = meter.total(unfitted).mean / max(meter.total(fitted).mean, 1e-30)
         if gain < worth.LEAST_GAIN:
             return candidate
         recipe = replace(candidate.recipe, fitted=True)

@@ -47,7 +47,7 @@ class Steering:
 
     def within_budgets(self, chosen: Candidate) -> Candidate:
         """The most accurate candidate that fits and is still sound. If none fits, the cheapest sound one."""
-        if chosen is self.precision.plain or not self._is_over(chosen, with_record=False):
+        if chosen.rung < 0 or not self._is_over(chosen, with_record=False):
             return chosen
         ladder = self.precision.ladder
 

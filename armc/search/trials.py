@@ -62,10 +62,11 @@ class Trials:
         self,
         planner: Planner,
         builder: Builder,
-        verdict_on: Callable[[Plan], Verdict],
+        verdict_on: Callable[[Plan, bool], Verdict],
         gates_of: GatesOf,
         show: Callable[[int, Verdict, Figures | None], None],
     ) -> None:
+        """`verdict_on` is also told whether the search had a hand in the plan, which then needs a wider margin."""
         self.planner, self.builder, self.verdict_on = planner, builder, verdict_on
         self.gates_of, self.show = gates_of, show
         self._verdicts: dict[str, Verdict] = {}
@@ -75,7 +76,7 @@ class Trials:
     def judge(self, recipe: Recipe) -> Verdict:
         key = recipe.numerics
         if key not in self._verdicts:
-            verdict = self.verdict_on(self.planner(recipe))
+            verdict = self.verdict_on(self.planner(recipe), key != Recipe().numerics)
             self._verdicts[key] = replace(verdict, slack_db=verdict.slack_db - self._handicap_db)
             self.show(len(self._verdicts), self._verdicts[key], None)
         return self._verdicts[key]

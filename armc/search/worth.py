@@ -23,6 +23,8 @@ POOR = 10 ** (-20 / 10)
 RUINED = 10 ** (-10 / 10)
 _NEARLY_FREE_SHARE = 0.02
 _NEARLY_FREE = Cost(cycles=3_000, scratch=1_024, flash=4_096)
+_UNSEEN_GROWTH = 0.1  # of the noise, which is 0.4 dB
+_UNSEEN = 10 ** (-41 / 10)  # which leaves room for other samples to stay over 40 dB
 LEAST_GAIN = 10 ** (1 / 10)  # a smaller one may be luck
 
 
@@ -33,6 +35,11 @@ def harm(noise: float) -> float:
 def worth_of_less_noise(noise: float) -> float:
     """The slope of `harm`."""
     return _WORTH_OF_A_DECIBEL * 10 / math.log(10) / (_TOLERABLE + max(noise, 0))
+
+
+def spare_noise(usual: float, most: float, level: float) -> float:
+    """How much more noise nobody would notice. `level` is `NoiseMeter.level`."""
+    return max(_UNSEEN_GROWTH * usual, min(_UNSEEN * level, FINE) - most)
 
 
 def price(plain: Cost, target: Target, cycles: float = 0, scratch: float = 0, flash: float = 0) -> float:

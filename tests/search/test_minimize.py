@@ -200,3 +200,20 @@ def test_with_state_an_easy_judging_sequence_does_not_decide_alone():
     options = {"calibration_sequences": [quiet, loud], "test_inputs": quiet, "minimize": "flash", "min_snr": 22}
     report = armc.compile(Echo(), loud[0], U55, **options).report
     assert report.main.accuracy.snr_db >= 22 and report.traded.after.flash_bytes < report.traded.before.flash_bytes
+
+
+def test_near_copies_of_a_few_scenes_get_no_trades():
+    model = nn.Sequential(nn.Linear(64, 96), nn.ReLU(), nn.Linear(96, 96), nn.ReLU(), nn.Linear(96, 8))
+    frames = [(scene + 0.03 * torch.randn(1, 64),) for scene in torch.randn(4, 1, 64) for _ in range(16)]
+    found = build(model, (1, 64), calibrations=frames, tests=64, minimize="flash", min_snr=25, verify=True)
+    assert found.snr_db > 20 and not found.program.report.traded.layers
+    assert "near copies of only 4" in found.program.report.warnings[0]
+
+
+def test_a_plan_that_was_saved_under_a_loose_limit_on_sram_meets_a_tight_one(tmp_path):
+    model = nn.Sequential(nn.Conv2d(4, 32, 1), nn.ReLU(), nn.Conv2d(32, 32, 1), nn.ReLU(), nn.Conv2d(32, 4, 3))
+    options = {"calibrations": [(torch.randn(1, 4, 24, 24),) for _ in range(16)], "verify": True}
+    least = build(model, (1, 4, 24, 24), max_sram=1, **options).program.report.memory.sram_bytes
+    plan = build(model, (1, 4, 24, 24), minimize="flash", min_snr=30, max_sram="1M", **options).program.plan
+    (tmp_path / "plan.toml").write_text(plan)
+    assert passes(build(model, (1, 4, 24, 24), plan=tmp_path / "plan.toml", max_sram=least + 1024, **options).program)

@@ -155,3 +155,24 @@ def test_energy_over_its_running_mean_holds_for_quiet_sound_and_silence():
     samples = [sound(level) for level in range(-15, -66, -3)]
     built = build(pcen, None, calibrations=samples, tests=[sound(-20), sound(-60), (torch.zeros(1, 256),)])
     assert built.is_whole and built.snr_db > 25 and built.actual[0][2].abs().max() < 0.02
+
+
+def wide_layers():
+    model = nn.Sequential(nn.Linear(128, 256), nn.Tanh(), nn.Linear(256, 128), nn.Tanh(), nn.Linear(128, 64))
+    for layer in model[::2]:
+        nn.init.normal_(layer.weight, std=0.05)  # as trained weights are. Evenly spread ones do not compress.
+    return model
+
+
+def test_weights_are_no_finer_than_the_outputs_can_show():
+    model, samples = wide_layers(), [(torch.randn(8, 128),) for _ in range(48)]
+    coarse = build(model, None, calibrations=samples[:16], tests=samples[16:])
+    with only_rules():
+        fine = build(model, None, calibrations=samples[:16], tests=samples[16:])
+    assert "coarser weights" in coarse.method.rewrites and coarse.is_whole
+    assert len(coarse.program.data) < 0.985 * len(fine.program.data) and coarse.snr_db > fine.snr_db - 0.5
+
+
+@pytest.mark.parametrize(("count", "options"), [(8, {}), (16, {"int16": True}), (16, {"target": M55})])
+def test_weights_stay_fine_for_few_samples_for_16_bits_and_where_nothing_compresses_them(count, options):
+    assert "coarser weights" not in build(wide_layers(), (8, 128), calibrations=count, **options).method.rewrites

@@ -1,0 +1,85 @@
+"""Weights no finer than the outputs can show. Vela compresses coarser ones better, which saves flash and waits for it.
+
+Doubling a channel's step saves a bit of each of its weights, and makes their noise four times as large. For the most
+bits, every weight therefore ends up with the same share of the noise. No weight is fitted to the samples.
+"""
+
+import bisect
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from armc.ir.graph import Node
+from armc.quantization.noise import Shares
+from armc.quantization.planning import Plan
+from armc.quantization.weights import applications
+
+_COARSEST = 8  # times the finest step, however little the samples show of a layer
+_STEPS_AN_OCTAVE = 4  # so that the last bits of a sum change no step
+_LEVELS = [2.0 ** (exponent / _STEPS_AN_OCTAVE) for exponent in range(-240, 0)]  # of one weight's noise
+
+
+@dataclass(frozen=True)
+class _Layer:
+    uses: list[Node]
+    steps: Tensor  # the finest, for each channel
+    noises: Tensor  # that each channel's weights cause with those steps
+    weights_of_a_channel: int
+
+    def factors(self, level: float) -> Tensor:
+        wanted = (level * self.weights_of_a_channel / self.noises).sqrt().clamp(1, _COARSEST)
+        return 2 ** ((wanted.log2() * _STEPS_AN_OCTAVE).floor() / _STEPS_AN_OCTAVE)
+
+    def added_noise(self, level: float) -> float:
+        return float((self.noises * (self.factors(level).square() - 1)).sum())
+
+
+@dataclass(frozen=True)
+class Coarsening:
+    steps: dict[str, Tensor]  # for `Overrides.weight_steps`
+    saved_bytes: float
+
+
+def weight_count(plan: Plan) -> int:
+    """Of those that may be coarser."""
+    free = [node for node in plan.layers if _may_be_coarser(node, plan)]
+    return sum(uses[0].op.weight.numel() for uses in applications(free))
+
+
+def _may_be_coarser(node: Node, plan: Plan) -> bool:
+    """Not the weights that came rounded, nor those that must keep a result whole or positive."""
+    tensor, operand = plan.tensors[node], plan.tensors[node.inputs[0]]
+    is_free = node.op.has_free_weights and node.op.coarse_steps is None
+    return is_free and not tensor.refusal and not tensor.is_whole and operand.qparams.is_narrow
+
+
+def coarsening(plan: Plan, shares: Shares, spare_noise: float) -> Coarsening:
+    """The steps that save most, for this much more noise on the outputs."""
+    layers = _layers(plan, shares)
+    affordable = bisect.bisect_left(
+        _LEVELS, spare_noise, key=lambda level: sum(layer.added_noise(level) for layer in layers)
+    )
+    level = _LEVELS[max(affordable - 1, 0)]
+    steps, bits = {}, 0.0
+    for layer in layers:
+        factors = layer.factors(level)
+        bits += float(factors.log2().sum()) * layer.weights_of_a_channel
+        steps |= {node.name: (layer.steps * factors).float() for node in layer.uses}
+    return Coarsening(steps, bits / 8)
+
+
+def _layers(plan: Plan, shares: Shares) -> list[_Layer]:
+    layers = []
+    for uses in applications(list(plan.layers)):
+        if not all(_may_be_coarser(node, plan) and node.name in shares.weights for node in uses):
+            continue
+        steps = torch.stack([torch.as_tensor(plan.layers[node].scales) for node in uses]).amax(0).double()
+        noises = torch.stack([shares.weights[node.name] for node in uses]).sum(0).double()
+        # A channel that these samples leave idle may work on others, so none counts for less than its layer's mean.
+        mean_sensitivity = float(noises.sum() / steps.square().sum())
+        if 0 < mean_sensitivity < math.inf:
+            noises = torch.maximum(noises, mean_sensitivity * steps.square())
+            layers.append(_Layer(uses, steps, noises, uses[0].op.weight[0].numel()))
+    return layers
