@@ -72,6 +72,7 @@ class Progress:
     def __init__(self, screen: TextIO, *, animated: bool) -> None:
         self.console, self.start = console_for(screen), time.monotonic()
         self.spinner = Spinner("dots") if animated else None
+        self._begun: set[str] = set()
 
     def display(self) -> contextlib.AbstractContextManager[object]:
         if not self.spinner:
@@ -79,7 +80,9 @@ class Progress:
         return Live(self.spinner, console=self.console, transient=True, redirect_stdout=False, redirect_stderr=False)
 
     def __call__(self, step: str) -> None:
-        self._show(_STEPS[step], "...")
+        if self.spinner or step not in self._begun:  # a stage may be entered again, which is no news in a log
+            self._show(_STEPS[step], "...")
+        self._begun.add(step)
 
     def trial(self, outcome: str) -> None:
         self._show(f"{_STEPS['search']}: {outcome}")
