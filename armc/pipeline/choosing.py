@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from armc.backends.builds import Build
 from armc.core.words import plural
+from armc.data.folders import and_more
 from armc.data.samples import Samples
 from armc.diagnostics import diagnose, explain
 from armc.diagnostics.growing_state import growing_state
@@ -112,6 +113,12 @@ def _searched(prepared: Prepared, builder: Builder, gates: Gates, gates_of: Gate
         searching = Searching(prepared.module, prepared.samples.calibration, builder)
         if options.minimize:
             searching.minimize(options.minimize, prepared.source.model, gates, gates_of)
+    if searching.rebuilt:
+        prepared.source.model.remarks.note(
+            f"{options.plan} is from an earlier armc, which built {searching.rebuilt[0]}"
+            f"{and_more(len(searching.rebuilt) - 1)} in another way. Its decisions are carried over by module, and "
+            "--minimize may find better ones."
+        )
     return _from_search(prepared, searching, journal)
 
 
@@ -126,7 +133,7 @@ def _from_search(prepared: Prepared, searching: Searching, journal: Journal) -> 
     chosen.layer_errors, chosen.ranges = errors, (searching.planner.untraded, calibration.seen)
     chosen.traded = searching.traded(chosen.built)
     chosen.search = searching.summary
-    chosen.plan_file = searching.plan_file
+    chosen.plan_file = searching.as_text
     return chosen
 
 

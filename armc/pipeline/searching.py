@@ -19,7 +19,7 @@ from armc.pte import reader, writer
 from armc.quantization.planning import Plan
 from armc.quantization.simulator import Outputs, Simulator
 from armc.report.gates import Gates
-from armc.search import recipe as recipes
+from armc.search import plan_file
 from armc.search.accuracy_limits import AccuracyLimits, Verdict
 from armc.search.building import Builder
 from armc.search.fitting_set import halves
@@ -41,11 +41,15 @@ class Searching:
         self.recipe = Recipe()
         self.summary: Search | None = None
         self._untraded: tuple[Report, Figures] | None = None
-        if self.options.plan:  # first, since another model's plan is refused at once
-            self.recipe = recipes.read(Path(self.options.plan), module, self.options.resolved_target.name)
-        groups = self.recipe.groups if self.options.plan else None
-        self.planner = Planner(module, self.fitted_on, self.options, parts.unjudged, groups)
-        self.planner.check(self.recipe, self.options.plan)
+        self.rebuilt: list[str] = []  # the modules that the plan's armc built in another way
+        if self.options.plan:
+            saved = plan_file.read(Path(self.options.plan), module, self.options.resolved_target.name)
+            self.planner = Planner(module, self.fitted_on, self.options, parts.unjudged, saved.recipe.groups)
+            self.recipe = self.planner.feasible_part(saved.recipe) if saved.is_older else saved.recipe
+            self.rebuilt = saved.rebuilt
+            self.planner.check(self.recipe, self.options.plan)
+        else:
+            self.planner = Planner(module, self.fitted_on, self.options, parts.unjudged)
 
     def traded(self, built: Build) -> Traded:
         before, after = (
@@ -57,9 +61,9 @@ class Searching:
         return traded(self.recipe, (plans[0], before[0]), (plans[1], after), figures)
 
     @property
-    def plan_file(self) -> str:
+    def as_text(self) -> str:
         recipe = replace(self.recipe, groups=self.planner.groups)
-        return recipes.as_text(recipe, self.module, self.options.resolved_target.name)
+        return plan_file.as_text(recipe, self.module, self.options.resolved_target.name)
 
     def minimize(self, figure: str, model: Model, gates: Gates, gates_of: GatesOf) -> None:
         limits = self._limits(model, gates)

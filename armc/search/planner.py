@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Container
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -152,26 +153,37 @@ class Planner:
 
     def check(self, recipe: Recipe, path: object) -> None:
         """A file may have been edited."""
-
-        def refuse(name: str, fault: str) -> None:
-            raise ArmcError(f"{path}: {name} {fault}")
-
         named = [*recipe.int16, *recipe.int8, *recipe.cpu, *recipe.layers]
         if recipe.bands:
             named.append(recipe.bands.until)
         for name in named:
             if name not in self.nodes:
-                refuse(name, f"is not in the model.{did_you_mean(name, self.nodes)}")
+                raise ArmcError(f"{path}: {name} is not in the model.{did_you_mean(name, self.nodes)}")
         for name, layer in recipe.layers.items():
-            if name not in self.aims or (layer.step and name not in self.sensitivities):
-                refuse(name, "is no layer whose weights can be fitted")
-            if not 0 <= layer.step < 1e6:
-                refuse(name, f"cannot have the step {layer.step}")
-            if layer.sparse and not self.can_be_sparse(name):
-                refuse(name, "cannot be sparse: that takes a U85, no groups, and input channels in fours")
-            channels = self.channels_of(name).tolist()
-            if layer.removed and (name not in self.links or set(layer.removed) >= set(channels)):
-                refuse(name, "cannot lose these channels")
-            strays = [each for each in layer.removed if each not in channels]
-            if strays:
-                refuse(name, f"has no working channel {strays[0]}")
+            fault = self._fault_of(name, layer)
+            if fault:
+                raise ArmcError(f"{path}: {name} {fault}")
+
+    def feasible_part(self, recipe: Recipe) -> Recipe:
+        """Of an earlier armc's plan, which saw other samples and so may name idle channels or unjudged layers."""
+        layers = {}
+        for name, layer in recipe.layers.items():
+            if name in self.aims and (not layer.step or name in self.sensitivities):
+                working = self.channels_of(name).tolist() if name in self.links else []
+                layers[name] = replace(layer, removed=[each for each in layer.removed if each in working])
+            elif name not in self.nodes:
+                layers[name] = layer  # for `check` to refuse
+        return replace(recipe, layers=layers)
+
+    def _fault_of(self, name: str, layer: LayerRecipe) -> str | None:
+        if name not in self.aims or (layer.step and name not in self.sensitivities):
+            return "is no layer whose weights can be fitted"
+        if not 0 <= layer.step < 1e6:
+            return f"cannot have the step {layer.step}"
+        if layer.sparse and not self.can_be_sparse(name):
+            return "cannot be sparse: that takes a U85, no groups, and input channels in fours"
+        channels = self.channels_of(name).tolist()
+        if layer.removed and (name not in self.links or set(layer.removed) >= set(channels)):
+            return "cannot lose these channels"
+        strays = [each for each in layer.removed if each not in channels]
+        return f"has no working channel {strays[0]}" if strays else None
