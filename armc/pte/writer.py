@@ -14,7 +14,7 @@ from armc.pte import flat
 from armc.pte.flat import Blob, Number, Numbers
 from armc.pte.format import MAX_FILE_BYTES, VALUE_KINDS, Instruction
 from armc.pte.roles import with_roles
-from armc.pte.two_forms import as_stored
+from armc.pte.two_forms import as_sized, as_stored
 from armc.schedule import SCALAR_TYPES, Delegate, DelegateCall, Jump, Schedule, Step, Storage, Tensor, aligned
 from armc.schedule.tensors import OptionalTensors
 
@@ -65,7 +65,7 @@ def _contents(methods: Sequence[Schedule]) -> tuple[tuple[Any, ...], bytes]:
 
 def size_of(methods: Sequence[Schedule]) -> int:
     """The length of what `write` would give."""
-    program, data = _contents(with_roles(as_stored(methods, lambda inner: bytes(size_of(inner)))))
+    program, data = _contents(with_roles(as_sized(methods, size_of)))
     body = flat.size_of(program)
     return aligned(body + _HEADER.size, _SEGMENT_ALIGNMENT) + len(data) if data else body
 

@@ -123,7 +123,8 @@ class Precision:
     def _best_for_nearly_nothing(self) -> Candidate:
         """Nothing is built unless the gradients foresee a gain, since most models end here."""
         rungs = self.ladder.rungs
-        nearly_free = worth.nearly_free_price(self.ladder.estimate, self.options.resolved_target)
+        target = self.options.resolved_target
+        nearly_free = 0 if target.core else worth.nearly_free_price(self.ladder.estimate, target)
         start = likeliest(rungs, _ERROR_OF_ESTIMATES * nearly_free)
         if rungs[start].noise * worth.LEAST_GAIN >= rungs[0].noise:
             return self.plain
@@ -195,9 +196,15 @@ class Precision:
         self.options.trial(f"build {len(self._losses) + 1}: {worth.decibels(candidate.noise)} dB with {wide}")
         if len(candidate.built.refusals) > len(plain.built.refusals):
             return math.inf
-        if self.is_sound and not worth.is_nearly_free(candidate.cost, plain.cost):
+        if self.is_sound and not self._is_nearly_free(candidate):
             return math.inf
         return worth.harm(candidate.noise) + price
+
+    def _is_nearly_free(self, candidate: Candidate) -> bool:
+        """On a Cortex-M, a .pte would run 16-bit layers in float, and its users would have to link those kernels."""
+        if self.options.resolved_target.core and candidate.recipe.int16:
+            return False
+        return worth.is_nearly_free(candidate.cost, self.plain.cost)
 
     @functools.cached_property
     def halves(self) -> Halves | None:
