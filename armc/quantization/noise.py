@@ -18,7 +18,11 @@ from armc.data import sampling
 from armc.data.samples import Samples
 from armc.ir.graph import Node, Scaling, Step
 from armc.ir.module import Module
+from armc.ops.arithmetic import Mul
+from armc.ops.normalization import Softmax
 from armc.ops.prequantized import fake_quantize
+from armc.ops.tables import Table
+from armc.quantization.masks import is_softmax_shift
 from armc.quantization.planning import Plan
 from armc.quantization.simulator import Batches, Simulator, StateValues, in_float, squares
 from armc.targets import Target
@@ -70,7 +74,13 @@ class NoiseMeter:
 
     @property
     def level(self) -> float:
-        """Times by which every output's plain power exceeds that of what the user reads in it."""
+        """Times by which every output's plain power exceeds that of what the user reads in it.
+
+        Zero for probabilities, whose decibels are high wherever the model is sure.
+        """
+        outputs = (rows for expected in self._expected for rows in expected.values())
+        if any(map(_are_probabilities, outputs)):
+            return 0.0
         powers = defaultdict[Key, float](float)
         for expected, weights in zip(self._expected, self._row_weights, strict=True):
             for key, rows in expected.items():
@@ -177,11 +187,23 @@ def _judged_nodes(output: Node) -> list[Node]:
         if node.is_constant or not node.size:
             continue
         if node.is_float:
-            found.append(node)
+            found += [node, *_logits(node)]
         elif not node.op.is_gate:
             stack += [x for x in node.inputs if x not in visited]
             visited.update(node.inputs)
     return found
+
+
+def _logits(node: Node) -> list[Node]:
+    """Of a softmax. Samples that the model is sure of hide their error, which a doubtful one will show."""
+    node = node.unmoved
+    if isinstance(node.op, Softmax):
+        return [node.inputs[0]]
+    if isinstance(node.op, Mul) and isinstance(node.inputs[0].op, Table):
+        shifted = node.inputs[0].inputs[0]
+        if is_softmax_shift(shifted):
+            return [shifted.inputs[0]]
+    return []
 
 
 def _judged(chunk: Batches, module: Module, step: Step) -> Judged:
@@ -224,11 +246,14 @@ def _powers(rows: Tensor) -> Tensor:
     pooled = float(rows.var(correction=0))
     if pooled < 1e-10 * mean_square:  # it never varies
         return torch.full((len(rows),), mean_square, dtype=rows.dtype)
-    are_probabilities = rows.min() >= 0 and rows.max() <= 1
     own = rows.var(1, correction=0)
-    if rows.shape[1] < _FEWEST_VALUES or are_probabilities or own.median() < 1e-6 * pooled:
+    if rows.shape[1] < _FEWEST_VALUES or _are_probabilities(rows) or own.median() < 1e-6 * pooled:
         return torch.full((len(rows),), pooled, dtype=rows.dtype)
     return own.clamp(min=float(own.median()))
+
+
+def _are_probabilities(rows: Tensor) -> bool:
+    return bool(rows.min() >= 0 and rows.max() <= 1)
 
 
 def _chunks(module: Module, samples: Samples) -> list[Batches]:

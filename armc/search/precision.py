@@ -135,9 +135,7 @@ class Precision:
         ladder = self.ladder
         while start > 0 and self._loss_of(start) == math.inf:
             start -= 1
-        best = self._upwards(start)
-        if best == start:
-            best = self._downwards(start)
+        best = self._downwards(start, self._upwards(start))
         if not self.is_sound:
             best = self._by_a_leap(best)
         is_gain = ladder[best].noise * worth.LEAST_GAIN < self.plain.noise
@@ -156,9 +154,13 @@ class Precision:
                 best = number
         return best
 
-    def _downwards(self, best: int) -> int:
-        while best > 0 and self._beats(best - 1, best):
-            best -= 1
+    def _downwards(self, start: int, best: int) -> int:
+        """A price may fall by a step, as a peak of memory goes. So it goes on until the noise alone costs too much."""
+        for number in reversed(range(start)):
+            if worth.harm(self.ladder[number].noise) >= self._loss_of(best):
+                break
+            if self._beats(number, best, least_price=self.ladder.rungs[number].price / _ERROR_OF_A_FAR_RUNG):
+                best = number
         return best
 
     def _by_a_leap(self, best: int) -> int:
@@ -166,7 +168,7 @@ class Precision:
         ladder, top = self.ladder, len(self.ladder) - 1
         is_unforeseen = ladder[best].noise > _UNFORESEEN * ladder.rungs[best].noise
         if is_unforeseen and self._beats(top, best, least_price=self._price_of(best)):
-            return self._downwards(top)
+            return top
         if ladder[best].measured.most > worth.SOUND:
             for number in range(best + 1, len(ladder)):
                 if self._beats(number, best, least_price=ladder.rungs[number].price / _ERROR_OF_A_FAR_RUNG):

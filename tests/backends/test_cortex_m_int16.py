@@ -101,7 +101,8 @@ def test_a_function_too_steep_for_a_table_stays_in_float():
 
 
 def test_the_weights_that_both_forms_have_are_stored_once():
-    model, samples = nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 2)), torch.randn(16, 256)
-    program = armc.compile(model, samples[:1], M4, calibration=samples, int16_layer=["2"], strip=True)
+    model = nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 4), nn.Tanh(), nn.Linear(4, 2))
+    samples = torch.randn(16, 256)
+    program = armc.compile(model, samples[:1], M4, calibration=samples, int16_layer=["4"], strip=True)
     assert reader.read(program.data)[0].in_pte and program.report.main.accuracy.snr_db > 30
     assert len(program.data) < 1.5 * 256 * 256 and len(program.data) == writer.size_of(reader.read(program.data))

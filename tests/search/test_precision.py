@@ -176,3 +176,15 @@ def test_weights_are_no_finer_than_the_outputs_can_show():
 @pytest.mark.parametrize(("count", "options"), [(8, {}), (16, {"int16": True}), (16, {"target": M55})])
 def test_weights_stay_fine_for_few_samples_for_16_bits_and_where_nothing_compresses_them(count, options):
     assert "coarser weights" not in build(wide_layers(), (8, 128), calibrations=count, **options).method.rewrites
+
+
+@pytest.mark.parametrize("target", [U55, M55])
+def test_samples_that_a_softmax_is_sure_of_do_not_hide_the_error_of_its_logits(target, monkeypatch):
+    noises = []
+    monkeypatch.setattr(Precision, "best", lambda self: noises.append(self.plain.noise) or self.plain)
+    layers = nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 2))
+    layers[2].weight.data *= 200
+    sure = [(x,) for x in torch.randn(200, 1, 16) if layers(x).softmax(1).max() == 1][:32]
+    for model in (layers, nn.Sequential(layers, nn.Softmax(1))):
+        build(model, (1, 16), target, calibrations=sure)
+    assert noises[1] > noises[0] / 2 > 0
