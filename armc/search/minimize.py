@@ -16,7 +16,7 @@ from armc.search.trials import BUDGETS, Trial, Trials
 _NEAR_DB = 0.35  # above the limit on accuracy
 _MOST_STEPS = 6
 _LONGEST_STEP = 8.0  # as a factor on the noise
-_RANGE_OF_NOISE, _BISECTIONS = 256, 4
+_RANGE_OF_NOISE, _BISECTIONS = 2**16, 6
 _CAUTIONS = (1.0, 4.0, 0.25, math.inf)
 _PRODUCTS_OF_A_LARGE_FIT = 5e10
 _BUDGET_WEIGHTS = (1.0, 8.0)
@@ -118,13 +118,18 @@ class Minimizer:
         if not self.options.vela:  # on a Cortex-M, fewer channels are all that saves anything
             figures.add("flash")
         savings, start = self._savings(dict.fromkeys(sorted(figures), 1)), self.start.recipe
-        coarsest = self.trials.build(self._descend(start, savings, caution=1))
+        # Coarser weights alone come first: they depend less on the samples than removing channels does.
+        caution = math.inf if self.options.vela and "sram" not in figures else 1
+        coarsest = self.trials.build(self._descend(start, savings, caution))
+        if coarsest.missed and caution > 1:
+            caution = 1
+            coarsest = self.trials.build(self._descend(start, savings, caution))
         if coarsest.missed:
             return coarsest
         enough, too_little = self._first_noise(), self._first_noise() / _RANGE_OF_NOISE
         for _ in range(_BISECTIONS):
             noise = math.sqrt(enough * too_little)
-            if self.trials.build(self.trades.recipe(start, savings, noise, caution=1)).missed:
+            if self.trials.build(self.trades.recipe(start, savings, noise, caution)).missed:
                 too_little = noise
             else:
                 enough = noise
