@@ -129,8 +129,8 @@ if __name__ == "__main__":
     args = parser.parse_args()
     torch.set_grad_enabled(False)
     for target in args.target or TARGETS:
-        # Trained networks show accuracy. Random weights serve for cycles and memory alone.
-        for models in (PRETRAINED, MODELS):
+        # Trained networks show accuracy, for which one NPU is enough. Random weights serve for cycles and memory alone.
+        for models in (PRETRAINED, MODELS) if target == TARGETS[0] or args.model else (MODELS,):
             names = [name for name in args.model or models if name in models]
             if names:
                 print_comparison(target, names)

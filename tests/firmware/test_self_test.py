@@ -1,6 +1,7 @@
 """The self-test holds nothing of the user's samples, and still exercises the program."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import torch
 from torch import nn
 
 import armc
-from armc.pte import reader
+from armc.pte import reader, writer
 from armc.runtime.executor import Executor
 from armc.verification.self_test_cases import self_test_cases
 from tests.firmware.toolchains import Host, written
@@ -36,13 +37,15 @@ def test_no_sample_reaches_the_c_and_damage_to_any_layer_changes_an_output(tmp_p
     assert len({case.outputs[0].tobytes() for case in cases}) == len(cases) == 4
 
     inputs = [np.resize(case.patterns[0], (1, 3, 16, 16)) for case in cases]
-    weights = [x for x in reader.read(program.data)[0].tensors if x.storage.data and x.nbytes > 200]
+    schedule = reader.read(program.data)[0]
+    weights = [x for x in schedule.tensors if x.storage.data and x.nbytes > 200]
     assert len(weights) >= 3
     for tensor in weights:
         whole = bytes(tensor.storage.data)
-        damaged = program.data.replace(whole, bytes(len(whole) // 8) + whole[len(whole) // 8 :])
-        run = executor_for(damaged)
+        tensor.storage.data = bytes(len(whole) // 8) + whole[len(whole) // 8 :]
+        run = executor_for(writer.write([replace(schedule, in_pte=None)]))
         results = [run([torch.from_numpy(x)])[0].numpy().tobytes() for x in inputs]
+        tensor.storage.data = whole
         assert results != [case.outputs[0].tobytes() for case in cases]
 
 

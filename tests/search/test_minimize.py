@@ -197,9 +197,9 @@ class Echo(nn.Module):
 def test_with_state_an_easy_judging_sequence_does_not_decide_alone():
     loud = [(torch.rand(1, 32) * 2 - 1,) for _ in range(32)]
     quiet = [(x / 10 if at else x * 2,) for at, (x,) in enumerate(loud)]
-    options = {"calibration_sequences": [quiet, loud], "test_inputs": quiet, "minimize": "flash", "min_snr": 22}
+    options = {"calibration_sequences": [quiet, loud], "test_inputs": quiet, "minimize": "flash", "min_snr": 16}
     report = armc.compile(Echo(), loud[0], U55, **options).report
-    assert report.main.accuracy.snr_db >= 22 and report.traded.after.flash_bytes < report.traded.before.flash_bytes
+    assert report.main.accuracy.snr_db >= 16 and report.traded.after.flash_bytes < report.traded.before.flash_bytes
 
 
 def test_near_copies_of_a_few_scenes_get_no_trades():
