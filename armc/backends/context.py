@@ -1,6 +1,8 @@
 """Prices the close calls of a region again, in the whole region.
 
-A trial of one form cannot show what Vela fuses, copies or runs in stripes beside it.
+A trial of one form cannot show what Vela fuses, copies or runs in stripes beside it. So the region is compiled again
+with the forms that lost narrowly, the other order of a sum's operands, and a tighter arena. The trials are rationed
+by the region's size and not by the clock, so that each machine gives the same bytes.
 """
 
 from collections import defaultdict

@@ -62,7 +62,8 @@ def coarsening(plan: Plan, shares: Shares, spare_noise: float) -> Coarsening:
         _LEVELS, spare_noise, key=lambda level: sum(layer.added_noise(level) for layer in layers)
     )
     level = _LEVELS[max(affordable - 1, 0)]
-    steps, bits = {}, 0.0
+    steps: dict[str, Tensor] = {}
+    bits = 0.0
     for layer in layers:
         factors = layer.factors(level)
         bits += float(factors.log2().sum()) * layer.weights_of_a_channel

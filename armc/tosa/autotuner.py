@@ -1,4 +1,17 @@
-"""Equivalent forms of one piece of work, and the choice among them."""
+"""Equivalent forms of one piece of work, and the choice among them.
+
+Each is compiled alone, once for each content, weights included. The cheapest wins: by cycles, with lesser weights on
+scratch and flash. The cycles include the U85's waits for its weight decoder. Besides the plain forms, there are:
+
+- convolution: width folded, or taps gathered, into depth for few channels; space-to-depth or subsampling for strides
+  over 3; interleaving for dilations; dense blocks for groups and multipliers; depth-to-space if transposed
+- transpose: part of a copy on the U85, a convolution with ones, slices, tiles, or several steps
+- Fourier transform: two small products, for each of three radices
+- sum, maximum: a convolution, two steps, by halves, or after a transpose
+- arithmetic with a constant tensor: after a copy of the constant from flash to SRAM
+- matmul on the U55: the product of the transposes, or a part of the batch at a time; both need less scratch
+- an expansion before a depthwise layer or a pool: slices of its channels, where it sets the peak of scratch
+"""
 
 import hashlib
 import math

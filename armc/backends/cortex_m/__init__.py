@@ -1,4 +1,15 @@
-"""Integer kernels for primitives: one table of substitutions. Tensors between them have their channels last."""
+"""Integer kernels for primitives: one table of substitutions. Tensors between them have their channels last.
+
+CMSIS-NN, at commit dbf45dbf, gets some shapes wrong. This is what armc does for each:
+
+- a transposed convolution: plain convolutions and a join
+- a convolution of one row whose last samples no window reads: presents it as a column
+- a convolution over more than 65,535 positions, or 32,767 if depthwise: runs it in pieces
+- padding that holds a whole window: pads first
+- a transpose that outgrows 16-bit offsets: gives it a third axis
+- an average whose window is longer than its padded axis: shortens the window
+- a window of over 65,535 values, or a softmax over more than 8,191: leaves it on a portable kernel
+"""
 
 from collections.abc import Sequence
 

@@ -2,6 +2,9 @@
 
 Its arithmetic comes from Vela and from TOSA, and gives the bytes of Arm's test vectors. It runs one operation after
 another, so a missing wait or too small a buffer changes nothing here: `check_rules` looks for those.
+
+It refuses leaky ReLU, two of the U85's roundings, 3x1 tiles, 4x4 sub-kernels, replicating resizes, branches and the
+COP2 wrapper; and on the U55 and U65, tables from int16 to int32, results that overflow int32, and strided DMA.
 """
 
 import contextlib
