@@ -55,6 +55,11 @@ _DEQUANTIZE = """\
 static void dequantize_{dtype}(any_float *reals, const any_{type} *codes, int32_t count, float scale,
     int32_t zero_point)
 {{
+#if defined(__clang__) && defined(__ARM_FEATURE_MVE)
+    /* Clang 14 turns a known power of two into a fixed-point VCVT, which it then encodes wrongly. */
+    volatile float unknown = scale;
+    scale = unknown;
+#endif
     while (count--)
         reals[count] = (float)(codes[count] - zero_point) * scale;
 }}"""
