@@ -302,7 +302,11 @@ def test_an_accident_leaves_the_older_output_and_no_process_or_file(tmp_path, ac
     Path("m.pte").write_text("older")
     command = [*ARMC, "compile", "m.py", *INT, "--verify-samples", "200"]
     run = subprocess.Popen(
-        command, stderr=subprocess.PIPE, text=True, env=os.environ | {"TMPDIR": str(tmp_path / "tmp")}
+        command,
+        stderr=subprocess.PIPE,
+        text=True,
+        env=os.environ | {"TMPDIR": str(tmp_path / "tmp")},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background job ignores it
     )
     assert any("Verifying" in line for line in run.stderr)
     helpers = [
