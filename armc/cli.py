@@ -89,7 +89,7 @@ def compile_command(
     if given["plan"]:
         given["plan"] = given["plan"].absolute()  # the model's own code may change the folder
     options, gates = api.split_options(**given, as_tflite=tflite is not None)
-    if save_plan and not (options.minimize or options.plan):
+    if save_plan and not options.follows_a_search:
         raise UsageError("--save-plan writes what --minimize decides: add that flag")
     source = ModelFile.parse(model)
     source.check(options, inputs)

@@ -105,7 +105,7 @@ def faulty_parts(report: Report, options: Options) -> Iterator[str]:
 
 
 def _remedy(method: MethodReport, options: Options) -> str:
-    if options.minimize or options.plan:
+    if options.follows_a_search:
         return "With a higher limit on accuracy, --minimize trades less."
     more = "" if options.explain_error else " --explain-error finds the layers at fault, and tries flags for them."
     if not method.advice:

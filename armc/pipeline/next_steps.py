@@ -33,7 +33,7 @@ def next_steps(
         if flag in BUDGET_FLAGS:
             worst = max(failed, key=lambda gate: gate.value or 0)
             steps[flag] = _for_budget(worst, report, chosen, options)
-        elif flag in _ACCURACY_LIMITS and not (options.minimize or options.plan):
+        elif flag in _ACCURACY_LIMITS and not options.follows_a_search:
             step = _for_accuracy(failed, report, chosen, options, gates, compile_with)
             if step:
                 steps[flag] = step

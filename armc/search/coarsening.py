@@ -15,6 +15,7 @@ from armc.ir.graph import Node
 from armc.quantization.noise import Shares
 from armc.quantization.planning import Plan
 from armc.quantization.weights import applications
+from armc.search.rounding import may_be_rounded_anew
 
 _COARSEST = 8  # times the finest step, however little the samples show of a layer
 _STEPS_AN_OCTAVE = 4  # so that the last bits of a sum change no step
@@ -49,10 +50,8 @@ def weight_count(plan: Plan) -> int:
 
 
 def _may_be_coarser(node: Node, plan: Plan) -> bool:
-    """Not the weights that came rounded, nor those that must keep a result whole or positive."""
-    tensor, operand = plan.tensors[node], plan.tensors[node.inputs[0]]
-    is_free = node.op.has_free_weights and node.op.coarse_steps is None
-    return is_free and not tensor.refusal and not tensor.is_whole and operand.qparams.is_narrow
+    tensor = plan.tensors[node]
+    return node.op.has_free_weights and not tensor.refusal and not tensor.is_whole and may_be_rounded_anew(node, plan)
 
 
 def coarsening(plan: Plan, shares: Shares, spare_noise: float) -> Coarsening:

@@ -65,6 +65,9 @@ class Precision:
         """With weights that compress better, as far as the outputs cannot show it."""
         if not self._may_be_coarser(candidate):
             return candidate
+        weights = weight_count(candidate.plan)
+        if weights < _FEWEST_WEIGHTS or not self.halves or self.halves.unjudged:
+            return candidate
         if candidate is self.plain:
             shares = self._plain_shares
             foreseen = shares.of_tensors + shares.of_weights
@@ -72,7 +75,7 @@ class Precision:
             shares, foreseen = self.ladder.shares, self.ladder.rungs[candidate.rung].noise
         spare = worth.spare_noise(min(foreseen, candidate.measured.most), candidate.measured.most, self.meter.level)
         found = coarsening(candidate.plan, shares, spare)
-        if found.saved_bytes < _LEAST_SAVING * weight_count(candidate.plan):
+        if found.saved_bytes < _LEAST_SAVING * weights:
             return candidate
         overrides = Overrides(dict.fromkeys(candidate.recipe.int16, 16), found.steps)
         planned = plan(candidate.calibration, self.options, overrides)
@@ -83,9 +86,7 @@ class Precision:
 
     def _may_be_coarser(self, candidate: Candidate) -> bool:
         wants_more_bits = self.options.int16 or self.options.int16_layer
-        if not self.options.vela or wants_more_bits or weight_count(candidate.plan) < _FEWEST_WEIGHTS:
-            return False
-        return candidate.measured.most < worth.SOUND and self.halves is not None and not self.halves.unjudged
+        return bool(self.options.vela) and not wants_more_bits and candidate.measured.most < worth.SOUND
 
     def _corrected(self, candidate: Candidate) -> Candidate:
         """With the steady errors of its activations taken out of its biases, unless that is clearly worse."""

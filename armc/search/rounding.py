@@ -47,10 +47,10 @@ def brief_aims(plan: Plan, samples: Samples) -> tuple[dict[str, Aim], FittingSet
     return find_aims(plan, fitting, _ROWS_OF_A_LAYER), fitting
 
 
-def may_change(aim: Aim, plan: Plan) -> bool:
+def may_be_rounded_anew(node: Node, plan: Plan) -> bool:
     """Not the weights that the user made coarse, nor a filter bank's on a 32-bit power, which must stay positive."""
+    return node.op.coarse_steps is None and plan.tensors[node.inputs[0]].qparams.is_narrow
 
-    def is_plain(node: Node) -> bool:
-        return node.op.coarse_steps is None and plan.tensors[node.inputs[0]].qparams.is_narrow
 
-    return all(map(is_plain, aim.nodes))
+def may_change(aim: Aim, plan: Plan) -> bool:
+    return all(may_be_rounded_anew(node, plan) for node in aim.nodes)
