@@ -226,6 +226,8 @@ class Affine(ChannelWise, Windowed):
             for fold in sorted({1, largest_factor(outer, max(48 // channels, 1))}):
                 name = f"scale and offset on several pixels at a time, {fold}"
                 forms[name] = functools.partial(self._depthwise, out=node.qparams, fold=fold)
+            if ctx.target.npu:
+                forms["scale and offset by elements"] = lambda x: self._by_elements(x, node.qparams)
         return build.reshape(ctx.choose(forms, x), x.shape)
 
     def _depthwise(self, x: Value, out: QParams, fold: int) -> Value:

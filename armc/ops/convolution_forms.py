@@ -19,6 +19,8 @@ from armc.tosa.limits import MAX_DILATION, MAX_STRIDE
 
 # Forms that add zeros to the weights are tried only while the weights stay small.
 MAX_TRIAL_WEIGHTS = 2**19
+# A U85 multiplies 64 channels of one tap at a time, or 16 channels of several taps. These counts fill neither.
+_UNDERFILLING = range(18, 33, 2)
 
 
 def convolution(ctx: Lowering, x: Value, kernel: ConvParams) -> Value:
@@ -62,6 +64,9 @@ def convolution(ctx: Lowering, x: Value, kernel: ConvParams) -> Value:
                 forms[f"taps gathered into depth, {high}"] = functools.partial(_gathered, kernel=kernel, rows=high)
     elif x.shape[1] == kernel.taps[0] == 1 and window.dilation[1] == 2 and window.stride == (1, 1):
         forms["dilation as interleaved convolutions"] = lambda x: _interleaved(ctx, x, kernel)
+    is_pointwise = kernel.taps == window.stride == (1, 1) and kernel.groups == 1 and not any(window.pad)
+    if is_pointwise and channels in _UNDERFILLING and ctx.target.npu.family == "EthosU85":
+        forms["channels as two taps"] = functools.partial(_channels_as_taps, kernel=kernel)
     return ctx.choose(forms, x)
 
 
@@ -114,6 +119,14 @@ def _width_folded(x: Value, kernel: ConvParams, fold: int) -> Value:
     at_most("weight count", folded.weight.size, MAX_TRIAL_WEIGHTS)
     result = convolve(build.reshape(x, (*x.shape[:2], -1, fold * x.shape[3])), folded)
     return build.narrow(build.reshape(result, (x.shape[0], height, -1, len(kernel.weight))), 2, 0, width)
+
+
+def _channels_as_taps(x: Value, kernel: ConvParams) -> Value:
+    """Each pixel of a 1x1 layer's operand is read as two pixels of half the depth."""
+    batch, height, width, channels = x.shape
+    weight = kernel.weight.reshape(-1, 1, 2, channels // 2)
+    halves = build.reshape(x, (batch, height, 2 * width, channels // 2))
+    return convolve(halves, replace(kernel, weight=weight, window=Window(stride=(1, 2))))
 
 
 def _gathered(x: Value, kernel: ConvParams, rows: int) -> Value:

@@ -16,8 +16,6 @@ from armc.tosa.dialect import Value
 from armc.tosa.rescales import legalize
 from armc.tosa.workarounds import avoid_faults, keeps_no_room_for_tables
 
-# For smaller tensors, the start of an operation costs more than its work.
-_WORTHWHILE_SIZE = 128
 _ACTIVATIONS = ("RESCALE", "CLAMP", "TABLE")
 _PER_CHANNEL = ("DEPTHWISE_CONV2D", "MAX_POOL2D", "AVG_POOL2D")
 _CHANNEL_BLOCK = 16
@@ -104,12 +102,7 @@ def _stands_alone(x: Value) -> bool:
     """Whether no operation can take on what is done to `x` as part of producing it."""
     source = build.viewed(x)
     is_shared = not x.is_private or not source.is_private
-    return (
-        x.qparams.is_narrow
-        and x.size >= _WORTHWHILE_SIZE
-        and source.op != "CONST"
-        and (is_shared or source.op in ("INPUT", "SLICE"))
-    )
+    return x.qparams.is_narrow and source.op != "CONST" and (is_shared or source.op in ("INPUT", "SLICE"))
 
 
 def copy_as_multiplication(node: Value) -> Value | None:
