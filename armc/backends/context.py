@@ -81,14 +81,14 @@ def _rebuilt(ctx: Lowering, vela: Vela, region: Region, changes: Choices) -> Reg
 
 
 def _tightened(ctx: Lowering, vela: Vela, region: Region) -> Region:
-    """With less scratch, if that costs nothing else."""
+    """With less scratch, if that costs next to nothing."""
     old = _cost(region)
     other = _rebuilt(ctx, replace(vela, arena_cache_size=int(old.scratch * _TIGHTER)), region, {})
     if not other:
         return region
     new = _cost(other)
     is_smaller = new.scratch <= old.scratch * (1 - _NEGLIGIBLE)
-    is_free = new.cycles <= old.cycles and new.flash <= old.flash * (1 + _NEGLIGIBLE)
+    is_free = max(new.cycles / old.cycles, new.flash / old.flash) <= 1 + _NEGLIGIBLE
     return other if is_smaller and is_free else region
 
 

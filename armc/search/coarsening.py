@@ -1,14 +1,17 @@
 """Weights no finer than the outputs can show. Vela compresses coarser ones better, which saves flash and waits for it.
 
 Doubling a channel's step saves a bit of each of its weights, and makes their noise four times as large. For the most
-bits, every weight therefore ends up with the same share of the noise. No weight is fitted to the samples.
+bits, every weight therefore ends up with about the same share of the noise. Vela's encoder strays from that by half a
+bit, as it switches between its codes, so it is asked about each layer. No weight is fitted to the samples.
 """
 
 import bisect
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from ethosu import mlw_codec
 from torch import Tensor
 
 from armc.ir.graph import Node
@@ -19,7 +22,16 @@ from armc.search.rounding import may_be_rounded_anew
 
 _COARSEST = 8  # times the finest step, however little the samples show of a layer
 _STEPS_AN_OCTAVE = 4  # so that the last bits of a sum change no step
-_LEVELS = [2.0 ** (exponent / _STEPS_AN_OCTAVE) for exponent in range(-240, 0)]  # of one weight's noise
+_LEVELS = [2.0 ** (exponent / _STEPS_AN_OCTAVE) for exponent in range(-240, 0)]  # of a weight's or a byte's noise
+_NEARBY = [0, *(2.0 ** (exponent / 2) for exponent in range(-3, 6))]  # times the common level. Zero changes nothing.
+_MOST_ENCODED = 4096  # of a layer's weights
+
+
+@dataclass(frozen=True)
+class _Choice:
+    steps: Tensor
+    added_noise: float
+    stored_bytes: float
 
 
 @dataclass(frozen=True)
@@ -35,6 +47,13 @@ class _Layer:
 
     def added_noise(self, level: float) -> float:
         return float((self.noises * (self.factors(level).square() - 1)).sum())
+
+    def choice(self, level: float) -> _Choice:
+        weight, steps = self.uses[0].op.weight.flatten(), (self.steps * self.factors(level)).float()
+        places = torch.linspace(0, len(weight) - 1, min(len(weight), _MOST_ENCODED), dtype=torch.float64).long()
+        codes = (weight[places] / steps[places // self.weights_of_a_channel]).round().clamp(-127, 127)
+        stored_bytes = len(mlw_codec.encode(codes.int().tolist())) * len(weight) / len(places)
+        return _Choice(steps, self.added_noise(level), stored_bytes)
 
 
 @dataclass(frozen=True)
@@ -57,17 +76,20 @@ def _may_be_coarser(node: Node, plan: Plan) -> bool:
 def coarsening(plan: Plan, shares: Shares, spare_noise: float) -> Coarsening:
     """The steps that save most, for this much more noise on the outputs."""
     layers = _layers(plan, shares)
-    affordable = bisect.bisect_left(
-        _LEVELS, spare_noise, key=lambda level: sum(layer.added_noise(level) for layer in layers)
-    )
-    level = _LEVELS[max(affordable - 1, 0)]
-    steps: dict[str, Tensor] = {}
-    bits = 0.0
-    for layer in layers:
-        factors = layer.factors(level)
-        bits += float(factors.log2().sum()) * layer.weights_of_a_channel
-        steps |= {node.name: (layer.steps * factors).float() for node in layer.uses}
-    return Coarsening(steps, bits / 8)
+    level = _highest_within(spare_noise, lambda level: sum(layer.added_noise(level) for layer in layers))
+    menus = [[layer.choice(level * times) for times in _NEARBY] for layer in layers]
+
+    def best_at(noise_for_a_byte: float) -> list[_Choice]:
+        return [min(menu, key=lambda each: each.added_noise + noise_for_a_byte * each.stored_bytes) for menu in menus]
+
+    chosen = best_at(_highest_within(spare_noise, lambda price: sum(each.added_noise for each in best_at(price))))
+    steps = {node.name: choice.steps for layer, choice in zip(layers, chosen, strict=True) for node in layer.uses}
+    saved = sum(menu[0].stored_bytes - choice.stored_bytes for menu, choice in zip(menus, chosen, strict=True))
+    return Coarsening(steps, saved)
+
+
+def _highest_within(spare_noise: float, noise_at: Callable[[float], float]) -> float:
+    return _LEVELS[max(bisect.bisect_left(_LEVELS, spare_noise, key=noise_at) - 1, 0)]
 
 
 def _layers(plan: Plan, shares: Shares) -> list[_Layer]:
