@@ -29,6 +29,7 @@ from armc.quantization.observers import observe
 from armc.quantization.weights import applications
 
 BLOCK = 16  # channels: the NPU stores and computes them in blocks of this many
+_HALF_BLOCK = 8
 MOST_GROUPS = 4
 _HEADROOM = 1.5  # of all groups but the last: they hold the channels that happened to stay small in calibration
 
@@ -72,7 +73,7 @@ def _steps_from(layer: Node) -> list[Node]:
             break
         steps.append(user)
     is_plain = not any(step.has_hints for step in steps)
-    return steps if len(steps) >= 3 and is_plain and layer.shape[-1] > BLOCK else []
+    return steps if len(steps) >= 3 and is_plain and layer.shape[-1] > _HALF_BLOCK else []
 
 
 def _with_surroundings(steps: list[Node]) -> Chain | None:
@@ -107,6 +108,12 @@ def ranges_of(chain: Chain, calibration: Calibration) -> Tensor | None:
     return ((channels.high - channels.low) * channels.doubt).clamp(max=seen.high - min(seen.low, 0))
 
 
+def possible_ends(width: int) -> list[int]:
+    """Of a group. A layer of one block, as a stem often is, can only be cut into blocks that are half empty."""
+    block = BLOCK if width > BLOCK else _HALF_BLOCK
+    return [*range(block, width, block), width]
+
+
 def best_cuts(ranges: Tensor, sensitivities: Tensor, count: int) -> tuple[list[int], float]:
     """Where to cut the sorted channels into `count` groups, and the share of the noise that then remains."""
     order = ranges.argsort(stable=True)
@@ -117,7 +124,7 @@ def best_cuts(ranges: Tensor, sensitivities: Tensor, count: int) -> tuple[list[i
     best: dict[int, tuple[float, list[int]]] = {0: (0.0, [])}
     for _ in range(count):
         longer = {}
-        for end in (*range(BLOCK, width, BLOCK), width):
+        for end in possible_ends(width):
             options = [
                 (noise + squares[end - 1] * (sums[end] - sums[start]), [*ends, end])
                 for start, (noise, ends) in best.items()

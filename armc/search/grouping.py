@@ -10,6 +10,7 @@ from armc.search.widening import estimated_cost, likeliest, rungs_of, widenings
 
 # What each further group adds, as measured with Vela: a share of the chain's cycles, and a table.
 _SLOWDOWN, _CYCLES, _FLASH = 0.04, 600, 600
+_SLOWDOWN_OF_HALF_BLOCKS = 0.7
 _FEWEST_SAMPLES = 8  # that can show each channel's range
 
 
@@ -31,9 +32,10 @@ def worthwhile_groups(
             continue
         noise = sum(float(shares.tensors[step.name].sum()) for step in chain.steps[:2])
         cycles = estimates.total_cycles(chain.steps, options.resolved_target)
-        price_of_a_group = worth.price(plain, options.resolved_target, _SLOWDOWN * cycles + _CYCLES, flash=_FLASH)
+        slowdown = _SLOWDOWN if len(ranges) > channel_groups.BLOCK else _SLOWDOWN_OF_HALF_BLOCKS
+        price_of_a_group = worth.price(plain, options.resolved_target, slowdown * cycles + _CYCLES, flash=_FLASH)
         outcomes = []
-        for count in range(1, min(channel_groups.MOST_GROUPS, -(-len(ranges) // channel_groups.BLOCK)) + 1):
+        for count in range(1, min(channel_groups.MOST_GROUPS, len(channel_groups.possible_ends(len(ranges)))) + 1):
             cuts, remaining = channel_groups.best_cuts(ranges, shares.sensitivities[chain.table.name], count)
             # Channels reach further on other samples than on these, so only half of the decibels are counted on.
             outcomes.append((worth_of_noise * noise * remaining**0.5 + price_of_a_group * count, cuts))
