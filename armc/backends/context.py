@@ -21,7 +21,7 @@ from armc.tosa.tuning import for_stripes
 # as long to compile as 256 bytes of weights do, and the ration is about half a second.
 _RATION, _BYTES_FOR_AN_OPERATOR, _MOST_TRIALS = 2400, 256, 6
 _NEGLIGIBLE = 0.005  # of a region's figure
-_TIGHTER = 0.95  # of the scratch. Vela fills spare SRAM with weights, even where that gains nothing
+_TIGHTER = (0.95, 0.99)  # of the scratch. Vela fills spare SRAM with weights, even where that gains nothing
 
 
 def reconsidered(ctx: Lowering, vela: Vela, region: Region) -> Region:
@@ -83,13 +83,13 @@ def _rebuilt(ctx: Lowering, vela: Vela, region: Region, changes: Choices) -> Reg
 def _tightened(ctx: Lowering, vela: Vela, region: Region) -> Region:
     """With less scratch, if that costs next to nothing."""
     old = _cost(region)
-    other = _rebuilt(ctx, replace(vela, arena_cache_size=int(old.scratch * _TIGHTER)), region, {})
-    if not other:
-        return region
-    new = _cost(other)
-    is_smaller = new.scratch <= old.scratch * (1 - _NEGLIGIBLE)
-    is_free = max(new.cycles / old.cycles, new.flash / old.flash) <= 1 + _NEGLIGIBLE
-    return other if is_smaller and is_free else region
+    for share in _TIGHTER:
+        other = _rebuilt(ctx, replace(vela, arena_cache_size=int(old.scratch * share)), region, {})
+        if not other or _cost(other).scratch > old.scratch * (1 - _NEGLIGIBLE):
+            break
+        if max(_cost(other).cycles / old.cycles, _cost(other).flash / old.flash) <= 1 + _NEGLIGIBLE:
+            return other
+    return region
 
 
 def _within(ctx: Lowering, vela: Vela, region: Region, limit: int) -> Region:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from armc.core.errors import ArmcError
 from armc.kernels import Call, call_of
-from armc.pte import ethos_u
+from armc.pte import blank_state, ethos_u
 from armc.pte.buffers import join_buffers
 from armc.pte.flat import Buffer, Damaged, Table
 from armc.pte.format import MAX_FILE_BYTES, VALUE_KINDS, Instruction
@@ -77,9 +77,8 @@ def _at(items: Sequence[T], index: int, what: str) -> T:
     return items[index]
 
 
-def _state(values: Sequence[Any], steps: Sequence[Step]) -> list[Tensor]:
+def _state(planned: Sequence[Tensor], steps: Sequence[Step]) -> list[Tensor]:
     """A method may only read a state, and a state need have neither a name nor an initial value."""
-    planned = (x for x in values if isinstance(x, Tensor) and x.storage.arena is not None)
     written = (x for step in steps if isinstance(step, Call) and step.kernel == "aten::copy_" for x in step.tensors[:1])
     return list(dict.fromkeys([*(x for x in planned if x.name or x.storage.data is not None), *written]))
 
@@ -149,7 +148,9 @@ class _Program:
                 raise Damaged(f"it has an instruction of the unknown kind {kind}")
         if any(isinstance(step, Jump) and not 0 <= step.destination <= len(steps) for step in steps):
             raise Damaged("it jumps to an instruction that it does not have")
-        schedule = Schedule(plan.text(0), pick(plan, 3), pick(plan, 4), steps, arenas, _state(plain, steps))
+        planned = [x for x in plain if isinstance(x, Tensor) and x.storage.arena is not None]
+        state = _state(blank_state.joined(planned, self.buffer.spend), steps)
+        schedule = Schedule(plan.text(0), pick(plan, 3), pick(plan, 4), steps, arenas, state)
         join_buffers(schedule, self.buffer.spend)
         return schedule
 

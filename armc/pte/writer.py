@@ -3,6 +3,7 @@
 `executorch.exir` would take longer to import than the rest of a small compile takes, and would trace twice more.
 """
 
+import itertools
 import json
 import struct
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from typing import Any
 
 from armc.core.errors import ArmcError
 from armc.kernels import Call
-from armc.pte import flat
+from armc.pte import blank_state, flat
 from armc.pte.flat import Blob, Number, Numbers
 from armc.pte.format import MAX_FILE_BYTES, VALUE_KINDS, Instruction
 from armc.pte.roles import with_roles
@@ -95,7 +96,9 @@ class _Plan:
         self.initialised: set[Storage] = set()
 
     def table(self, method: Schedule) -> tuple[Any, ...]:
-        for tensor in method.state:
+        pieces = {state: blank_state.pieces_of(state) for state in method.state}
+        self.initialised.update(state.storage for state in method.state if pieces[state])
+        for tensor in (*method.state, *itertools.chain(*pieces.values())):
             self.index(tensor)
         inputs, outputs = (Numbers("i", list(map(self.index, side))) for side in (method.inputs, method.outputs))
         kernels = list(dict.fromkeys(step.kernel for step in method.steps if isinstance(step, Call)))

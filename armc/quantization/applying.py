@@ -1,5 +1,6 @@
 """A plan as the back ends read it: a copy of the module in which each node has its part of the plan."""
 
+from collections.abc import Hashable
 from dataclasses import replace
 
 from armc.core.qparams import QParams
@@ -8,13 +9,21 @@ from armc.ir.module import Method, Module, Port, State
 from armc.ir.planned import TensorPlan
 from armc.ops.prequantized import Dequantize, Quantize
 from armc.quantization.planning import Plan
+from armc.quantization.recomputing import original_name
 from armc.quantization.scales import integer_qparams
 
 
 def apply(plan: Plan, *, fold_state: bool = True) -> Module:
     # A layer that runs in float keeps its float weights.
     layers = {node: layer for node, layer in plan.layers.items() if not plan.tensors[node].refusal}
-    module = plan.module.copy(lambda node, inputs: node.twin(inputs, layers.get(node), plan.tensors[node]))
+    twins: dict[Hashable, Node] = {}
+
+    def planned(node: Node, inputs: list[Node]) -> Node:
+        """A layer is computed twice only if its copy has another scale."""
+        twin = node.twin(inputs, layers.get(node), plan.tensors[node])
+        return twins.setdefault((original_name(node), twin.qparams, *inputs), twin)
+
+    module = plan.module.copy(planned)
     # State that operators on the CPU use in float gains nothing from being rounded.
     folded = {
         name

@@ -23,6 +23,7 @@ from armc.quantization.widths import can_be_wide, is_summed_square
 # One of sixteen bits buys room for samples that are louder than calibration's.
 _INT16_HEADROOM, _TABLE_HEADROOM = 2.0, 1.5
 _SPARE_HEADROOM = 8.0  # of an output that has 16 bits although 13 would do: a fault lies far beyond healthy samples
+_WEAKEST_GATE = 0.25  # the share of its whole range that a sigmoid or its like must use, to get all of it
 _QUIET_HEADROOM = 8.0  # of decibels, which quieter sound takes far below calibration's
 
 
@@ -131,8 +132,10 @@ def _calibrated(draft: Draft, shared: SharedQParams, dtype: str) -> QParams:
         response = _response(nodes)
         if response:  # the table's 512 pieces are the limit here, and not the bits
             if not draft.widened.isdisjoint(nodes):
-                return _on_round_knots(*sloping_part(response, low, high, observed[0].headroom))
+                return _on_round_knots(*_reach_of_a_table(response, low, high, observed[0].headroom))
             return QParams.covering(*sloping_part(response, low, high, _TABLE_HEADROOM), dtype)
+        if isinstance(nodes[0].op, Table) and _WEAKEST_GATE < max(-low, high) and -1 <= limits[0] <= limits[1] <= 1:
+            return QParams.covering(-1, 1, dtype)  # so that like gates share one table, which takes 2 KiB
         is_spare = any(node in draft.distances or (node.exits and node in draft.widened) for node in shared.members)
         headroom = _SPARE_HEADROOM if is_spare else _INT16_HEADROOM
         return QParams.covering(max(low * headroom, limits[0]), min(high * headroom, limits[1]), dtype)
@@ -142,6 +145,14 @@ def _calibrated(draft: Draft, shared: SharedQParams, dtype: str) -> QParams:
     if response:
         low, high = sloping_part(response, low, high, 1.0)
     return QParams.covering(low, high)
+
+
+def _reach_of_a_table(response: Response, low: float, high: float, headroom: float) -> tuple[float, float]:
+    """All of a gate's slope, if the samples use a fair part of it. Like gates then share one table."""
+    far = 2 * max(-low, high) / _WEAKEST_GATE
+    first, last = sloping_part(response, -far, far, 1.0)
+    is_gate = -far / 2 < first < 0 < last < far / 2
+    return (first, last) if is_gate else sloping_part(response, low, high, headroom)
 
 
 def _on_round_knots(low: float, high: float) -> QParams:
@@ -169,11 +180,13 @@ def _needs_extremes(node: Node) -> bool:
 
 def _limits(draft: Draft, nodes: Sequence[Node], low: float, high: float) -> tuple[float, float]:
     """What no sample can exceed."""
-    node = nodes[0]
+    lows, highs = zip(*(_limits_of(draft, node, low, high) for node in nodes), strict=True)
+    return min(lows), max(highs)
+
+
+def _limits_of(draft: Draft, node: Node, low: float, high: float) -> tuple[float, float]:
     while node.op.scaling is Scaling.PICK or (node.op.is_view and node.op.scaling is Scaling.JOIN):
         node = node.inputs[0]
-    if len(nodes) > 1:
-        return -math.inf, math.inf
     limits = node.op.limits
     if limits:
         return limits[0], limits[1]

@@ -11,11 +11,13 @@ from armc.quantization.channel_groups import in_groups
 from armc.quantization.draft import Overrides
 from armc.quantization.noise import Noise, NoiseMeter, Shares
 from armc.quantization.planning import Plan, plan
+from armc.quantization.recomputing import with_copies
 from armc.search import estimates, worth
 from armc.search.building import Builder
 from armc.search.grouping import worthwhile_groups
 from armc.search.recipe import Recipe
 from armc.search.rounding import CompensatedRounding, brief_aims
+from armc.search.skips import worthwhile_copies
 from armc.search.trials import figures_of
 from armc.search.widening import estimated_cost, rungs_of, widenings
 from armc.targets.cost import Cost
@@ -87,6 +89,11 @@ class Ladder:
         if self.groups:
             self.calibration = in_groups(self.calibration, self.groups, samples)
             self.narrow = plan(self.calibration, self.options)
+        copies = worthwhile_copies(self.narrow, shares, self.options) if plain.measured.most >= worth.SOUND else []
+        if copies:
+            self.calibration = with_copies(self.calibration, copies)
+            self.narrow = plan(self.calibration, self.options)
+        if self.narrow is not plain.plan:
             shares = meter.shares(self.narrow)
         self.shares = shares
         self.widenings = widenings(self.calibration, self.narrow, shares, self.options)

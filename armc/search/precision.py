@@ -43,6 +43,7 @@ class Precision:
         self.plain, self.meter = self._calibrated(module, samples)
         self.module = module
         self._losses: dict[int, float] = {}  # by the number of a rung
+        self._measured_over_foreseen = 1.0  # on the first rung that is tried
 
     def _calibrated(self, module: Module, samples: Samples) -> tuple[Candidate, NoiseMeter]:
         calibration, planned = without_idle_channels(calibrate(module, samples, self.options), self.options)
@@ -134,6 +135,7 @@ class Precision:
     def _climb(self, start: int) -> Candidate:
         """The best rung that is found from this one, or the plain plan if that is no worse."""
         ladder = self.ladder
+        self._measured_over_foreseen = ladder[start].noise / max(ladder.rungs[start].noise, 1e-30)
         while start > 0 and self._loss_of(start) == math.inf:
             start -= 1
         best = self._downwards(start, self._upwards(start))
@@ -158,7 +160,7 @@ class Precision:
     def _downwards(self, start: int, best: int) -> int:
         """A price may fall by a step, as a peak of memory goes. So it goes on until the noise alone costs too much."""
         for number in reversed(range(start)):
-            if worth.harm(self.ladder[number].noise) >= self._loss_of(best):
+            if self._harm_of(number) >= self._loss_of(best):
                 break
             if self._beats(number, best, least_price=self.ladder.rungs[number].price / _ERROR_OF_A_FAR_RUNG):
                 best = number
@@ -179,12 +181,19 @@ class Precision:
     def _beats(self, number: int, other: int, least_price: float = 0.0) -> bool:
         """The cheap checks come first: a simulation takes a while, and a build longer."""
         to_beat = self._loss_of(other) - _NEGLIGIBLE
-        if least_price >= to_beat or least_price + worth.harm(self.ladder[number].noise) >= to_beat:
+        if least_price >= to_beat or least_price + self._harm_of(number) >= to_beat:
             return False
         return self._loss_of(number) < to_beat
 
+    def _harm_of(self, number: int) -> float:
+        """A few samples round luckily or unluckily. Within that doubt, the gradients' smoother curve has an equal say."""
+        mean, most = self.ladder[number].measured
+        foreseen = max(self.ladder.rungs[number].noise, 0) * self._measured_over_foreseen
+        least = mean**2 / most if most else 0.0
+        return worth.harm(min(max(math.sqrt(mean * foreseen), least), most))
+
     def _price_of(self, number: int) -> float:
-        return self._loss_of(number) - worth.harm(self.ladder[number].noise)
+        return self._loss_of(number) - self._harm_of(number)
 
     def _loss_of(self, number: int) -> float:
         if number not in self._losses:
@@ -201,7 +210,7 @@ class Precision:
             return math.inf
         if self.is_sound and not self._is_nearly_free(candidate):
             return math.inf
-        return worth.harm(candidate.noise) + price
+        return self._harm_of(candidate.rung) + price
 
     def _is_nearly_free(self, candidate: Candidate) -> bool:
         """On a Cortex-M, a .pte would run 16-bit layers in float, and its users would have to link those kernels."""

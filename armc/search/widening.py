@@ -14,6 +14,7 @@ from armc.quantization.calibration import Calibration
 from armc.quantization.draft import Draft, Overrides
 from armc.quantization.noise import Shares
 from armc.quantization.planning import Plan
+from armc.quantization.recomputing import is_copy
 from armc.quantization.sharing import SharedQParams, find_shared, root
 from armc.quantization.widths import can_be_wide
 from armc.search import estimates, worth
@@ -77,6 +78,7 @@ def widenings(calibration: Calibration, narrow: Plan, shares: Shares, options: O
         nodes = units[number]
         tables = sum(isinstance(node.op, Table) for node in nodes)
         cycles = estimates.cycles_to_widen(nodes, options.resolved_target)
+        cycles += estimates.total_cycles(filter(is_copy, nodes), options.resolved_target)
         return worth.price(plain, options.resolved_target, cycles, memory.growth(nodes), tables * _TABLE_BYTES)
 
     # A price changes as others raise the peak of memory, so the best is priced again before it is taken.

@@ -7,6 +7,7 @@ from torch import nn
 import armc
 from armc.backends import delegates
 from armc.facts import record
+from armc.pte import reader
 from tests.backends.runtime import run_in_runtime, vulkan_environment
 from tests.pipeline.test_state import Ring, Stream, write
 from tests.support import TOSA_FP, Function, build, executor_of, snr_db
@@ -94,3 +95,25 @@ def test_a_missing_converter_gives_the_install_command(monkeypatch):
     monkeypatch.setattr(delegates.shutil, "which", lambda *_, **__: None)
     with pytest.raises(armc.ArmcError, match=r'pip install "\.\[vgf\]"'):
         armc.compile(nn.ReLU(), torch.ones(2), "vgf")
+
+
+class Delay(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("frames", torch.full((50, 101), 0.5))
+
+    def forward(self, frame):
+        window = torch.cat([self.frames, frame])
+        self.frames.copy_(window[1:])
+        return window
+
+
+def test_a_blank_state_takes_little_flash_and_starts_whole(tmp_path):
+    calls = [(torch.randn(1, 101),) for _ in range(2)]
+    program, model = armc.compile(Delay(), calls[0], TOSA_FP, cpu_layer="*", strip=True), Delay()
+    assert len(program.data) < model.frames.nbytes / 3
+    ours, theirs = executor_of(program), run_in_runtime({"delay": (program.data, calls)}, tmp_path)["delay"]
+    for inputs, (found,) in zip(calls, theirs, strict=True):
+        expected = model(*inputs)
+        assert torch.equal(found, expected) and torch.equal(ours(inputs)[0], expected)
+    assert [tensor.name for tensor in reader.read(program.data)[0].state] == ["frames"]

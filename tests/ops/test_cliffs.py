@@ -192,3 +192,10 @@ def test_the_line_that_stands_in_for_nms_suppresses():
     names = {"torchvision": SimpleNamespace(ops=SimpleNamespace(box_iou=box_iou)), "threshold": 0.5}
     built = build(eval(f"lambda boxes, scores: {line}", names), lambda: (boxes, scores), calibrations=2, tests=1)
     assert built.is_whole and (built.actual[0] > 0).tolist() == [[False, True, True, False]]
+
+
+@pytest.mark.parametrize("channels", [24, 32])
+def test_a_thin_pointwise_layer_fills_the_multipliers_of_a_u85(channels):
+    built = build(nn.Linear(channels, 144), (1, 16, 16, channels), U85, calibrations=4)
+    assert built.is_whole and built.snr_db > 33 and "channels as two taps" in built.method.rewrites
+    assert built.method.npu_cycles < 0.35 * 144 * 16 * 16

@@ -1,12 +1,16 @@
 """A default build keeps its accuracy: the simulator finds where 8 bits harm it, and what is worth mending."""
 
 import functools
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
+from armc.quantization.draft import Overrides
+from armc.quantization.planning import plan
+from armc.search.coarsening import coarsening
 from armc.search.precision import Precision
 from tests.search import uneven
 from tests.support import M55, U55, U85, Function, build
@@ -188,3 +192,65 @@ def test_samples_that_a_softmax_is_sure_of_do_not_hide_the_error_of_its_logits(t
     for model in (layers, nn.Sequential(layers, nn.Softmax(1))):
         build(model, (1, 16), target, calibrations=sure)
     assert noises[1] > noises[0] / 2 > 0
+
+
+def uneven_stem(then, gains):
+    """Its quiet channels count as much as its loud ones, and a Hardswish keeps equalization from them."""
+    stem = nn.Conv2d(3, 16, 3, padding=1, bias=False)
+    stem.weight.data *= gains[:, None, None, None]
+    then.weight.data /= gains[:, None, None, None] if then.groups > 1 else gains[:, None, None]
+    return nn.Sequential(stem, nn.Hardswish()), then
+
+
+def test_a_stem_of_one_block_of_channels_is_cut_in_two():
+    gains = torch.tensor([0.01, 50]).repeat(8)
+    model = nn.Sequential(*uneven_stem(nn.Conv2d(16, 16, 3, groups=16, bias=False), gains), nn.Conv2d(16, 8, 1))
+    built = build(model, (1, 3, 24, 24), tests=4)
+    assert built.is_whole and built.method.widened.grouped_layers and built.snr_db > 30
+    assert built.operators["DEPTHWISE_CONV2D"] == 2
+
+
+def test_16_bits_in_a_stem_take_no_sram_from_its_skip_connection():
+    stem, down = uneven_stem(nn.Conv2d(16, 16, 2, 2, bias=False), torch.tensor([1.0, 25]).repeat(8))
+    middle = (layer for _ in range(2) for layer in (nn.Conv2d(16, 16, 9, padding=4, bias=False), nn.LeakyReLU(0.9)))
+    body = nn.Sequential(down, *middle, nn.Upsample(scale_factor=2))
+
+    def u_net(stem, body, head, x):
+        skip = stem(x)
+        return head(100 * body(skip) + skip / 100)
+
+    model, samples = Function(u_net, stem, body, nn.Conv2d(16, 1, 1)), [(torch.randn(1, 3, 64, 64),) for _ in range(18)]
+    after = build(model, None, calibrations=samples[:16], tests=samples[16:])
+    with only_rules():
+        before = build(model, None, calibrations=samples[:16], tests=samples[16:])
+    assert after.is_whole and after.operators["CONV2D"] == before.operators["CONV2D"] + 1
+    assert after.snr_db > before.snr_db + 6
+    assert after.method.delegates[0].scratch_bytes < before.method.delegates[0].scratch_bytes + 64 * 64 * 16
+
+
+def test_coarser_weights_never_take_more_flash():
+    """Vela's encoder spends half a bit more on weights that are a little coarser than these."""
+    layer = nn.Linear(512, 128)
+    layer.weight.data = torch.distributions.StudentT(8).sample((128, 512))
+    found = []
+
+    def sizes(self):
+        shares = self.meter.shares(self.plain.plan)
+        for growth in (0, 0.5, 1):
+            steps = coarsening(self.plain.plan, shares, growth * shares.of_weights).steps
+            planned = plan(self.plain.calibration, self.options, Overrides(weight_steps=steps))
+            found.append(replace(self.plain, plan=planned).cost.flash)
+        return self.plain
+
+    with mock.patch.object(Precision, "best", sizes):
+        build(layer, (4, 512))
+    assert found == sorted(found, reverse=True)
+
+
+def test_16_bit_gates_share_their_tables():
+    model = nn.Sequential(*(part for _ in range(6) for part in (nn.Linear(8, 8), nn.Tanh())))
+    for number, layer in enumerate(model[::2]):
+        layer.weight.data *= 1 + number / 2
+    built = build(model, (16, 8), min_snr=45, strip=True)
+    assert built.is_whole and built.operators["TABLE"] == 6 and built.snr_db > 43
+    assert len(built.program.data) < 5 * 2048
