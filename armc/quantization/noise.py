@@ -5,6 +5,7 @@ total. One backward pass shares it out: a rounding error times the gradient at i
 """
 
 import contextlib
+import functools
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -25,6 +26,7 @@ from armc.ops.tables import Table
 from armc.quantization.masks import is_softmax_shift
 from armc.quantization.planning import Plan
 from armc.quantization.simulator import Batches, Simulator, StateValues, in_float, squares
+from armc.quantization.threads import side_by_side
 from armc.targets import Target
 
 # The calls that judge: as many as have this many values in all their tensors, within these limits.
@@ -54,6 +56,10 @@ class Shares:
     # The noise that an error of variance 1 in each of a channel's values would cause.
     sensitivities: dict[str, Tensor] = field(default_factory=dict)
 
+    def add(self, other: "Shares") -> None:
+        for totals, parts in zip(vars(self).values(), vars(other).values(), strict=True):
+            totals.update({name: part + totals.get(name, 0) for name, part in parts.items()})
+
     @property
     def of_tensors(self) -> float:
         return sum(float(noise.sum()) for noise in self.tensors.values())
@@ -69,7 +75,7 @@ class NoiseMeter:
     def __init__(self, module: Module, samples: Samples, target: Target) -> None:
         self.target = target
         self._chunks = _chunks(module, samples)
-        self._expected = [_judged(chunk, module, in_float) for chunk in self._chunks]
+        self._expected = side_by_side(lambda chunk: _judged(chunk, module, in_float), self._chunks)
         self._row_weights = _row_weights(self._expected)
 
     @property
@@ -91,8 +97,9 @@ class NoiseMeter:
         """Of the worst output."""
         parts = defaultdict[Key, list[Tensor]](list)
         simulator = Simulator(plan, self.target)
-        for chunk, expected, weights in zip(self._chunks, self._expected, self._row_weights, strict=True):
-            for key, actual in _judged(chunk, plan.module, simulator).items():
+        simulated = side_by_side(lambda chunk: _judged(chunk, plan.module, simulator), self._chunks)
+        for found, expected, weights in zip(simulated, self._expected, self._row_weights, strict=True):
+            for key, actual in found.items():
                 _, errors = squares(expected[key], actual)
                 parts[key].append(errors.sum(1) * weights[key])
         mean = most = 0.0
@@ -104,20 +111,24 @@ class NoiseMeter:
 
     def shares(self, plan: Plan) -> Shares:
         """Summed over the outputs. What no gradient reaches is left out."""
-        shares, random = Shares(), torch.Generator().manual_seed(0)
-        step = _sharing_step(plan, shares)
+        total = Shares()
+        for shares in side_by_side(functools.partial(self._shares_in, plan), range(len(self._chunks))):
+            total.add(shares)
+        return total
+
+    def _shares_in(self, plan: Plan, chunk: int) -> Shares:
+        shares, random = Shares(), torch.Generator().manual_seed(chunk)
         # Autograd raises this for the rare operator that has no derivative. The simulator alone then judges.
         with contextlib.suppress(RuntimeError):
-            for chunk, weights in zip(self._chunks, self._row_weights, strict=True):
-                with torch.enable_grad(), WithCopies():
-                    projection = torch.zeros(())
-                    # The square of a sum with random signs is, on average, the sum of the squares.
-                    for key, rows in _judged(chunk, plan.module, step).items():
-                        signs = torch.randint(2, rows.shape, generator=random) * 2 - 1
-                        sums = (rows.nan_to_num(0, 0, 0) * signs).sum(1)
-                        projection = projection + sums @ weights[key].sqrt().float()
-                if projection.requires_grad:
-                    projection.backward()
+            with torch.enable_grad(), WithCopies():
+                projection = torch.zeros(())
+                # The square of a sum with random signs is, on average, the sum of the squares.
+                for key, rows in _judged(self._chunks[chunk], plan.module, _sharing_step(plan, shares)).items():
+                    signs = torch.randint(2, rows.shape, generator=random) * 2 - 1
+                    sums = (rows.nan_to_num(0, 0, 0) * signs).sum(1)
+                    projection = projection + sums @ self._row_weights[chunk][key].sqrt().float()
+            if projection.requires_grad:
+                projection.backward()
         return shares
 
 

@@ -96,7 +96,12 @@ class FittingSet:
                 seen[node] += operands
             return in_float(node, operands)
 
-        Batches(module, samples).run(module, keep_inputs)
+        if module.states:
+            Batches(module, samples).run(module, keep_inputs)
+        else:
+            for _, method, inputs in module.calls(samples):
+                for node, value in zip(method.graph.inputs, inputs, strict=True):
+                    seen[node].append(value[None])
         self.count = count
         self.real = min(len(sampling.near_copies(samples)), count)  # of the rows: those that tell something new
         self.inputs: dict[str, list[Tensor]] = {}
