@@ -13,7 +13,8 @@ from armc.targets import Target
 _DEPTHWISE, _ELEMENTWISE = 13, 64
 _ELEMENTWISE_ON_A_CORE = 12  # instructions, where a product takes about one
 _START = 100  # cycles of any operation
-_WEIGHTS_A_CYCLE = 1.1  # from a U55's flash
+# Weights a cycle, which set the time of a layer with few pixels: from a U55's flash, and else by its operand's width.
+_FROM_SLOW_FLASH, _FOR_8_BITS, _FOR_16_BITS = 1.1, 14, 3.5
 _SLOWDOWN_ON_A_CORE = 2  # times its own time, that an operator gains if it reads or writes 16 bits
 _TYPICAL_MACS = 128  # for TOSA and VGF, where only the proportions count
 
@@ -30,10 +31,11 @@ def cycles(node: Node, target: Target, *, reads_16_bits: bool = False) -> float:
     computing = max(products, _ELEMENTWISE * values) / _macs(target)
     if reads_16_bits:
         computing = max(2 * products / _macs(target), 1.25 * computing) + _START / 2
-    fetching = 0.0
-    if target.has_slow_flash and node.op.has_free_weights:
-        fetching = node.op.weight.numel() / _WEIGHTS_A_CYCLE
-    return _START + max(computing, fetching)
+    weights = node.op.weight.numel() if node.op.has_free_weights else 0
+    pace = _FOR_16_BITS if reads_16_bits else _FOR_8_BITS
+    if target.has_slow_flash:
+        pace = _FROM_SLOW_FLASH
+    return _START + max(computing, weights / pace)
 
 
 def total_cycles(nodes: Iterable[Node], target: Target) -> float:
