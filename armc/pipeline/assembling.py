@@ -80,7 +80,7 @@ def _report(methods: Sequence[Schedule], size: int, known: record.Record, option
     if options.as_tflite:
         with contextlib.suppress(NoSuchForm):  # a search may try such a build, and the driver refuses it if it wins
             job = tflite_file.job_in(methods, known, strip=options.strip)
-            report.tflite = tflite_file.memory_of(job, len(tflite_writer.write(job)), known.system)
+            report.tflite = tflite_file.memory_of(job, tflite_writer.size_of(job), known.system)
     return report
 
 

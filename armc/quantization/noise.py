@@ -46,6 +46,10 @@ class Noise(NamedTuple):
     mean: float
     most: float  # that other samples may show, which is far more where a few calls have most of it
 
+    @property
+    def least(self) -> float:
+        return self.mean**2 / self.most if self.most else 0.0
+
 
 @dataclass
 class Shares:
@@ -59,6 +63,10 @@ class Shares:
     def add(self, other: "Shares") -> None:
         for totals, parts in zip(vars(self).values(), vars(other).values(), strict=True):
             totals.update({name: part + totals.get(name, 0) for name, part in parts.items()})
+
+    @property
+    def total(self) -> float:
+        return self.of_tensors + self.of_weights
 
     @property
     def of_tensors(self) -> float:

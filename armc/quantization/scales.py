@@ -13,7 +13,7 @@ from armc.ops.casts import Cast
 from armc.ops.reductions import Sum
 from armc.ops.tables import ZOOM, Table, sample
 from armc.quantization.draft import Draft
-from armc.quantization.observers import PCM_STEP
+from armc.quantization.observers import PCM_STEP, Observer
 from armc.quantization.powers import power_qparams
 from armc.quantization.ranges import Response, best_range, observed_range, sloping_part
 from armc.quantization.sharing import SharedQParams, find_shared, root
@@ -123,28 +123,34 @@ def _calibrated(draft: Draft, shared: SharedQParams, dtype: str) -> QParams:
             return integer_qparams(source)
     if draft.hard.whole.issuperset(nodes) and (low or high):
         return whole_number_qparams(low, high, dtype) or QParams.covering(low, high, dtype)
-    limits = _limits(draft, nodes, low, high)
     if dtype == "int16":
-        if all(each.is_pcm for each in observed):  # on its own steps, or a power of two finer, it is exact
-            return QParams(dtype, PCM_STEP * min(2.0 ** math.ceil(math.log2(max(-low, high) * _INT16_HEADROOM)), 1))
-        if draft.features.issuperset(nodes):
-            return QParams.covering(low * _QUIET_HEADROOM, high * _QUIET_HEADROOM, dtype)
-        response = _response(nodes)
-        if response:  # the table's 512 pieces are the limit here, and not the bits
-            if not draft.widened.isdisjoint(nodes):
-                return _on_round_knots(*_reach_of_a_table(response, low, high, observed[0].headroom))
-            return QParams.covering(*sloping_part(response, low, high, _TABLE_HEADROOM), dtype)
-        if isinstance(nodes[0].op, Table) and _WEAKEST_GATE < max(-low, high) and -1 <= limits[0] <= limits[1] <= 1:
-            return QParams.covering(-1, 1, dtype)  # so that like gates share one table, which takes 2 KiB
-        is_spare = any(node in draft.distances or (node.exits and node in draft.widened) for node in shared.members)
-        headroom = _SPARE_HEADROOM if is_spare else _INT16_HEADROOM
-        return QParams.covering(max(low * headroom, limits[0]), min(high * headroom, limits[1]), dtype)
+        return _in_16_bits(draft, shared, observed)
+    limits = _limits(draft, nodes, low, high)
     response = _response(nodes)
     low, high = best_range(observed, limits, response, may_clip=not any(map(_needs_extremes, nodes)))
     high = max(high, min(high * observed[0].headroom, limits[1]))
     if response:
         low, high = sloping_part(response, low, high, 1.0)
     return QParams.covering(low, high)
+
+
+def _in_16_bits(draft: Draft, shared: SharedQParams, observed: Sequence[Observer]) -> QParams:
+    nodes, (low, high) = shared.observed, observed_range(observed)
+    if all(each.is_pcm for each in observed):  # on its own steps, or a power of two finer, it is exact
+        return QParams("int16", PCM_STEP * min(2.0 ** math.ceil(math.log2(max(-low, high) * _INT16_HEADROOM)), 1))
+    if draft.features.issuperset(nodes):
+        return QParams.covering(low * _QUIET_HEADROOM, high * _QUIET_HEADROOM, "int16")
+    response, is_widened = _response(nodes), not draft.widened.isdisjoint(nodes)
+    if response and is_widened:
+        return _on_round_knots(*_reach_of_a_table(response, low, high, observed[0].headroom))
+    if response:  # the table's 512 pieces are the limit here, and not the bits
+        return QParams.covering(*sloping_part(response, low, high, _TABLE_HEADROOM), "int16")
+    floor, ceiling = _limits(draft, nodes, low, high)
+    if isinstance(nodes[0].op, Table) and max(-low, high) > _WEAKEST_GATE and -1 <= floor <= ceiling <= 1:
+        return QParams.covering(-1, 1, "int16")  # so that like gates share one table, which takes 2 KiB
+    is_spare = any(node in draft.distances or (node.exits and node in draft.widened) for node in shared.members)
+    headroom = _SPARE_HEADROOM if is_spare else _INT16_HEADROOM
+    return QParams.covering(max(low * headroom, floor), min(high * headroom, ceiling), "int16")
 
 
 def _reach_of_a_table(response: Response, low: float, high: float, headroom: float) -> tuple[float, float]:

@@ -70,8 +70,7 @@ class Precision:
         if weights < _FEWEST_WEIGHTS or not self.halves or self.halves.unjudged:
             return candidate
         if candidate is self.plain:
-            shares = self._plain_shares
-            foreseen = shares.of_tensors + shares.of_weights
+            shares, foreseen = self._plain_shares, self._plain_shares.total
         else:
             shares, foreseen = self.ladder.shares, self.ladder.rungs[candidate.rung].noise
         spare = worth.spare_noise(min(foreseen, candidate.measured.most), candidate.measured.most, self.meter.level)
@@ -142,7 +141,8 @@ class Precision:
         if not self.is_sound:
             best = self._by_a_leap(best)
         is_gain = ladder[best].noise * worth.LEAST_GAIN < self.plain.noise
-        return ladder[best] if is_gain and self._loss_of(best) < worth.harm(self.plain.noise) else self.plain
+        plain_loss = self._likely_harm(self.plain.measured, self._plain_shares.total)
+        return ladder[best] if is_gain and self._loss_of(best) < plain_loss else self.plain
 
     def _upwards(self, best: int) -> int:
         """A rung may show no gain by chance, so it goes on until it can no longer pay."""
@@ -158,11 +158,15 @@ class Precision:
         return best
 
     def _downwards(self, start: int, best: int) -> int:
-        """A price may fall by a step, as a peak of memory goes. So it goes on until the noise alone costs too much."""
+        """A price may fall by a step, as a peak of memory goes. So it goes on until the noise alone costs too much.
+
+        Unseen samples fare worse than calibration's, so where a model needs a cure, a close call keeps the accuracy.
+        """
+        margin = _NEGLIGIBLE if self.is_sound else _CLEARLY_WORSE
         for number in reversed(range(start)):
-            if self._harm_of(number) >= self._loss_of(best):
+            if self._harm_of(number) + margin >= self._loss_of(best):
                 break
-            if self._beats(number, best, least_price=self.ladder.rungs[number].price / _ERROR_OF_A_FAR_RUNG):
+            if self._beats(number, best, self.ladder.rungs[number].price / _ERROR_OF_A_FAR_RUNG, margin):
                 best = number
         return best
 
@@ -174,23 +178,27 @@ class Precision:
             return top
         if ladder[best].measured.most > worth.SOUND:
             for number in range(best + 1, len(ladder)):
-                if self._beats(number, best, least_price=ladder.rungs[number].price / _ERROR_OF_A_FAR_RUNG):
+                lower = [each for each, loss in self._losses.items() if each < number and loss < math.inf]
+                known = self._price_of(max(lower)) if lower else 0.0
+                least_price = max(ladder.rungs[number].price / _ERROR_OF_A_FAR_RUNG, known / _ERROR_OF_ESTIMATES)
+                if self._beats(number, best, least_price):
                     best = number
         return best
 
-    def _beats(self, number: int, other: int, least_price: float = 0.0) -> bool:
+    def _beats(self, number: int, other: int, least_price: float = 0.0, margin: float = _NEGLIGIBLE) -> bool:
         """The cheap checks come first: a simulation takes a while, and a build longer."""
-        to_beat = self._loss_of(other) - _NEGLIGIBLE
+        to_beat = self._loss_of(other) - margin
         if least_price >= to_beat or least_price + self._harm_of(number) >= to_beat:
             return False
         return self._loss_of(number) < to_beat
 
     def _harm_of(self, number: int) -> float:
-        """A few samples round luckily or unluckily. Within that doubt, the gradients' smoother curve has an equal say."""
-        mean, most = self.ladder[number].measured
-        foreseen = max(self.ladder.rungs[number].noise, 0) * self._measured_over_foreseen
-        least = mean**2 / most if most else 0.0
-        return worth.harm(min(max(math.sqrt(mean * foreseen), least), most))
+        return self._likely_harm(self.ladder[number].measured, self.ladder.rungs[number].noise)
+
+    def _likely_harm(self, measured: Noise, foreseen: float) -> float:
+        """A few samples round luckily or not. Within that doubt, the gradients' smoother curve has an equal say."""
+        between = math.sqrt(measured.mean * max(foreseen, 0) * self._measured_over_foreseen)
+        return worth.harm(min(max(between, measured.least), measured.most))
 
     def _price_of(self, number: int) -> float:
         return self._loss_of(number) - self._harm_of(number)

@@ -1,6 +1,6 @@
 """The one rule by which accuracy is weighed against cycles, SRAM and flash.
 
-Everything is counted in shares of the plain int8 build's time. While an output is poor, each decibel is worth 4% more
+Everything is counted in shares of the plain int8 build's time. While an output is poor, each decibel is worth 4.5% more
 time. That halves at 32 dB, and is next to nothing at 45.
 """
 
@@ -9,11 +9,11 @@ import math
 from armc.targets import Target
 from armc.targets.cost import Cost
 
-_WORTH_OF_A_DECIBEL = 0.04
+_WORTH_OF_A_DECIBEL = 0.045
 _TOLERABLE = 10 ** (-32 / 10)
 _SCRATCH_WEIGHT, _FLASH_WEIGHT = 0.3, 0.25
 # On a Cortex-M, 16 bits take three to six times as long. At the full price, a poor output would stay poor.
-_WEIGHT_OF_INSTRUCTIONS = 0.25
+_WEIGHT_OF_INSTRUCTIONS = 0.28
 # Added to the build's own figures, since nobody misses a few cycles or bytes of a model that is tiny anyway.
 _SMALL = Cost(cycles=50_000, scratch=16_384, flash=65_536)
 
@@ -52,7 +52,9 @@ def price(plain: Cost, target: Target, cycles: float = 0, scratch: float = 0, fl
 
 
 def price_of(cost: Cost, plain: Cost, target: Target) -> float:
-    return price(plain, target, *(max(new - old, 0) for new, old in zip(cost, plain, strict=True)))
+    """On an NPU, each further step is dearer: a build that has grown by half no longer suits the user's board."""
+    growth = price(plain, target, *(max(new - old, 0) for new, old in zip(cost, plain, strict=True)))
+    return growth if target.core else growth * (1 + growth)
 
 
 def is_nearly_free(cost: Cost, plain: Cost) -> bool:

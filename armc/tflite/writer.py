@@ -13,6 +13,15 @@ _PLANNED_BY_RUNTIME = -1
 
 
 def write(job: Job) -> bytes:
+    return flat.build(_model(job), IDENTIFIER, len(job.commands) + len(job.weights))
+
+
+def size_of(job: Job) -> int:
+    """The length of what `write` would give."""
+    return flat.size_of(_model(job))
+
+
+def _model(job: Job) -> tuple[Any, ...]:
     """The state follows the model's own inputs, and its new values follow the outputs."""
     buffers = [b"", job.commands, job.weights]
     tensors = [
@@ -46,8 +55,7 @@ def write(job: Job) -> bytes:
     operator = (None, Numbers("i", operands), Numbers("i", outputs), None, None, Blob(_CUSTOM_OPTIONS, 4))
     subgraph = (tensors, Numbers("i", inputs), Numbers("i", outputs), [operator], "main")
     stored = [(Blob(data),) if data else () for data in buffers]
-    model = (Number("I", _SCHEMA_VERSION), [code], [subgraph], "Vela Optimised", stored, None, entries)
-    return flat.build(model, IDENTIFIER, sum(map(len, buffers)))
+    return (Number("I", _SCHEMA_VERSION), [code], [subgraph], "Vela Optimised", stored, None, entries)
 
 
 def _bytes_tensor(name: str, size: int, buffer: int = 0) -> tuple[Any, ...]:
