@@ -155,10 +155,11 @@ def _in_16_bits(draft: Draft, shared: SharedQParams, observed: Sequence[Observer
 
 def _reach_of_a_table(response: Response, low: float, high: float, headroom: float) -> tuple[float, float]:
     """All of a gate's slope, if the samples use a fair part of it. Like gates then share one table."""
+    start, stop = sloping_part(response, low, high, headroom)
     far = 2 * max(-low, high) / _WEAKEST_GATE
     first, last = sloping_part(response, -far, far, 1.0)
-    is_gate = -far / 2 < first < 0 < last < far / 2
-    return (first, last) if is_gate else sloping_part(response, low, high, headroom)
+    is_gate = -far / 2 < first < 0 < last < far / 2  # so seems a function with a pole, beside which all else is flat
+    return (min(first, start), max(last, stop)) if is_gate else (start, stop)
 
 
 def _on_round_knots(low: float, high: float) -> QParams:
