@@ -38,6 +38,13 @@ class Windowed(Op):
         raise NotImplementedError
 
 
+class Turnable(Op):
+    """It slides a window over a picture, and can do so with the height and the width swapped."""
+
+    def sideways(self) -> Self:
+        raise NotImplementedError
+
+
 def commutes_with_channel_scales(node: Node) -> bool:
     return isinstance(node.op, ChannelWise) and node.op.commutes_with_channel_scales(node)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from armc.core.errors import Refusal
 from armc.core.qparams import FLOAT, INT8, QParams
 from armc.ir.graph import Lowering, Node, Op, Shape, Traced, are_whole
-from armc.ir.interfaces import ChannelWise, Windowed
+from armc.ir.interfaces import ChannelWise, Turnable, Windowed
 from armc.ops.convolution_forms import convolution
 from armc.ops.kernels import ConvParams, Window, convolve, rounded
 from armc.ops.prequantized import given_scales
@@ -29,7 +29,7 @@ from armc.tosa.integers import LARGEST_POWER, apply, clamped
 
 
 @dataclass(frozen=True, eq=False)
-class Conv(ChannelWise, Windowed):
+class Conv(ChannelWise, Windowed, Turnable):
     weight: Tensor  # [out, height, width, in / groups]
     bias: Tensor
     scales: Tensor | None = None  # set once the weights are rounded, and may no longer be changed
@@ -110,6 +110,9 @@ class Conv(ChannelWise, Windowed):
             return None
         window, read = tile
         return replace(self, window=window), read
+
+    def sideways(self) -> Self:
+        return replace(self, weight=self.weight.transpose(1, 2).contiguous(), window=self.window.sideways())
 
     def patches(self, x: Tensor, rows: Tensor) -> Tensor:
         """What some pixels of a batch of results are sums of: [groups, rows, as many as one channel's weights]."""

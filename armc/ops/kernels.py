@@ -45,6 +45,9 @@ class Window:
         pad = (max(-start, 0), max(stop - height, 0), *self.pad[2:])
         return replace(self, pad=pad), range(max(start, 0), min(stop, height))
 
+    def sideways(self) -> "Window":
+        return Window(self.stride[::-1], (*self.pad[2:], *self.pad[:2]), self.dilation[::-1])
+
     def strides(self, x: Value, taps: Shape) -> Shape:
         """A stride that is never taken would still cost Vela a split, so it becomes 1."""
         return tuple(self.stride[i] if self.output_size(i, x.shape[1 + i], taps[i]) > 1 else 1 for i in (0, 1))

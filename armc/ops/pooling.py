@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from armc.core.errors import Refusal
 from armc.ir.graph import Lowering, Node, Op, Scaling, Shape, node_of, wide
-from armc.ir.interfaces import ChannelWise, Windowed
+from armc.ir.interfaces import ChannelWise, Turnable, Windowed
 from armc.ops.convolution import Conv, along
 from armc.ops.kernels import Window
 from armc.ops.movement import slice_, take
@@ -34,7 +34,7 @@ _MOST_UNPOOLED_TAPS = 64  # each is a few operations
 
 
 @dataclass(frozen=True)
-class Pool(ChannelWise, Windowed):
+class Pool(ChannelWise, Windowed, Turnable):
     taps: Shape
     window: Window
     tosa: ClassVar[str]
@@ -48,6 +48,9 @@ class Pool(ChannelWise, Windowed):
             return None
         window, read = tile
         return replace(self, window=window), read
+
+    def sideways(self) -> Self:
+        return replace(self, taps=self.taps[::-1], window=self.window.sideways())
 
     def lower(self, ctx: Lowering, node: Node, x: Value) -> Value:
         strides = self.window.strides(x, self.taps)

@@ -89,7 +89,7 @@ def _from_candidate(prepared: Prepared, precision: Precision, best: Candidate, j
     chosen = _built(best.plan, best.recipe, builder, prepared, journal, best.built if best.is_built else None)
     chosen.layer_errors, chosen.ranges, chosen.widened = errors, (best.plan, best.calibration.seen), changes
     if best.is_coarser:
-        for method in chosen.module.methods:
+        for method in chosen.built.module.methods:
             method.rewrites.append("coarser weights")
     if best.recipe.fitted and precision.halves:
         chosen.unfitted = precision.halves.judged

@@ -16,7 +16,8 @@ from armc.search.core_memory import fit_by_tiles
 from armc.search.fit import fit_sram
 from armc.search.recipe import Recipe, RowTiles
 from armc.search.row_tiles import candidates, in_row_tiles
-from armc.tosa.autotuner import Costs
+from armc.search.sideways import is_mostly_narrow, on_its_side
+from armc.tosa.autotuner import MARGIN, Costs
 
 _TILE_COUNTS = (2, 4, 8, 16, 32)
 _WORTH_MORE_TILES = 0.9  # of the best figure so far
@@ -51,6 +52,10 @@ class Builder:
         """Whatever the limit on SRAM."""
         options = self.options
         built = build(module, options, self.costs, optimize=not recipe.plain_forms, checked=checked)
+        if built.vela and not (built.refusals or recipe.plain_forms) and is_mostly_narrow(module):
+            turned = build(on_its_side(module), options, self.costs, checked=checked)
+            if not turned.refusals and turned.cost.weighed() < MARGIN * built.cost.weighed():
+                built = turned
         if built.vela and built.vela.npu.has_fast_decoder and recipe.fast_decoder is not None:
             with contextlib.suppress(Refusal):
                 other = built.with_vela(replace(built.vela, fast_decoder=recipe.fast_decoder), options)
