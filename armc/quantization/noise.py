@@ -25,6 +25,7 @@ from armc.ops.prequantized import fake_quantize
 from armc.ops.tables import Table
 from armc.quantization.masks import is_softmax_shift
 from armc.quantization.planning import Plan
+from armc.quantization.rankings import Rankings, is_ranking
 from armc.quantization.simulator import Batches, Simulator, StateValues, in_float, squares
 from armc.quantization.threads import side_by_side
 from armc.targets import Target
@@ -83,7 +84,10 @@ class NoiseMeter:
     def __init__(self, module: Module, samples: Samples, target: Target) -> None:
         self.target = target
         self._chunks = _chunks(module, samples)
-        self._expected = side_by_side(lambda chunk: _judged(chunk, module, in_float), self._chunks)
+        self._rankings = {chunk: Rankings() for chunk in self._chunks}
+        self._expected = side_by_side(
+            lambda chunk: _judged(chunk, module, self._rankings[chunk].recording(in_float)), self._chunks
+        )
         self._row_weights = _row_weights(self._expected)
 
     @property
@@ -105,7 +109,9 @@ class NoiseMeter:
         """Of the worst output."""
         parts = defaultdict[Key, list[Tensor]](list)
         simulator = Simulator(plan, self.target)
-        simulated = side_by_side(lambda chunk: _judged(chunk, plan.module, simulator), self._chunks)
+        simulated = side_by_side(
+            lambda chunk: _judged(chunk, plan.module, self._rankings[chunk].replaying(simulator)), self._chunks
+        )
         for found, expected, weights in zip(simulated, self._expected, self._row_weights, strict=True):
             for key, actual in found.items():
                 _, errors = squares(expected[key], actual)
@@ -228,7 +234,7 @@ def _logits(node: Node) -> list[Node]:
 def _judged(chunk: Batches, module: Module, step: Step) -> Judged:
     keys: dict[Node, Key] = {}
     for method in module.methods:
-        outputs = method.graph.outputs[: len(method.outputs)]
+        outputs = [*method.graph.outputs[: len(method.outputs)], *filter(is_ranking, method.graph.nodes())]
         nodes = dict.fromkeys(node for output in outputs for node in _judged_nodes(output))
         keys |= {node: (method.name, number) for number, node in enumerate(nodes)}
     rows = defaultdict[Key, list[Tensor]](list)

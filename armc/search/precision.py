@@ -96,7 +96,8 @@ class Precision:
         if planned is candidate.plan:
             return candidate
         corrected = replace(candidate, plan=planned)
-        return corrected if corrected.noise <= candidate.measured.most else candidate
+        tolerated = min(candidate.measured.most, candidate.noise * worth.LEAST_GAIN)
+        return corrected if corrected.noise <= tolerated else candidate
 
     @property
     def is_sound(self) -> bool:
@@ -160,10 +161,10 @@ class Precision:
     def _downwards(self, start: int, best: int) -> int:
         """A price may fall by a step, as a peak of memory goes. So it goes on until the noise alone costs too much.
 
-        Unseen samples fare worse than calibration's, so where a model needs a cure, a close call keeps the accuracy.
+        Unseen samples fare worse than calibration's, so a rung that may be poor must win clearly.
         """
-        margin = _NEGLIGIBLE if self.is_sound else _CLEARLY_WORSE
         for number in reversed(range(start)):
+            margin = _NEGLIGIBLE if self.ladder[number].measured.most < worth.SOUND else _CLEARLY_WORSE
             if self._harm_of(number) + margin >= self._loss_of(best):
                 break
             if self._beats(number, best, self.ladder.rungs[number].price / _ERROR_OF_A_FAR_RUNG, margin):

@@ -4,7 +4,8 @@ Each is compiled alone, once for each content, weights included. The cheapest wi
 scratch and flash. The cycles include the U85's waits for its weight decoder. Besides the plain forms, there are:
 
 - convolution: width folded, or taps gathered, into depth for few channels; space-to-depth or subsampling for strides
-  over 3; interleaving for dilations; dense blocks for groups and multipliers; depth-to-space if transposed
+  over 3; interleaving for dilations; dense blocks for groups and multipliers; depth-to-space if transposed; on the
+  U85, the channels of a thin 1x1 layer as two taps
 - transpose: part of a copy on the U85, a convolution with ones, slices, tiles, or several steps
 - Fourier transform: two small products, for each of three radices
 - sum, maximum: a convolution, two steps, by halves, or after a transpose

@@ -254,3 +254,14 @@ def test_16_bit_gates_share_their_tables():
     built = build(model, (16, 8), min_snr=45, strip=True)
     assert built.is_whole and built.operators["TABLE"] == 6 and built.snr_db > 43
     assert len(built.program.data) < 5 * 2048
+
+
+def test_rows_that_topk_swaps_do_not_count_as_noise(monkeypatch):
+    def best_boxes(boxes, scores, x):
+        best, at = scores(x)[..., 0].topk(10)
+        return boxes(x).gather(1, at[..., None].expand(-1, -1, 4)), best
+
+    noises = []
+    monkeypatch.setattr(Precision, "best", lambda self: noises.append(self.plain.noise) or self.plain)
+    built = build(Function(best_boxes, nn.Linear(8, 4), nn.Linear(8, 1)), (1, 256, 8), U85, verify=True)
+    assert noises[0] < 10 ** (-25 / 10) and built.method.accuracy.snr_db > 30
