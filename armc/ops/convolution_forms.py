@@ -14,7 +14,7 @@ from armc.ops.transposes import transpose
 from armc.tosa import build
 from armc.tosa.autotuner import Form
 from armc.tosa.build import largest_factor
-from armc.tosa.dialect import Value
+from armc.tosa.dialect import Shape, Value
 from armc.tosa.limits import MAX_DILATION, MAX_STRIDE
 
 # Forms that add zeros to the weights are tried only while the weights stay small.
@@ -59,9 +59,15 @@ def convolution(ctx: Lowering, x: Value, kernel: ConvParams) -> Value:
         for fold in sorted({fold for fold in (2, 3, 4, 6, 8) if 2 * fold <= whole} | {whole} - {1}):
             if fold % window.stride[1] == 0 and fold * min(channels, outputs) <= 32:
                 forms[f"width folded into depth, {fold}"] = functools.partial(_width_folded, kernel=kernel, fold=fold)
-        for high in sorted({window.stride[0], kernel.taps[0]}):
-            if window.dilation == (1, 1) and channels <= 2 < high * kernel.taps[1] * channels <= outputs // 2:
-                forms[f"taps gathered into depth, {high}"] = functools.partial(_gathered, kernel=kernel, rows=high)
+        height, width = kernel.taps
+        blocks = {
+            (window.stride[0], width),
+            (height, width),
+            (height, window.stride[1] if 1 < height < width else width),
+        }
+        for block in sorted(blocks):
+            if window.dilation == (1, 1) and channels <= 2 < math.prod(block) * channels <= outputs // 2:
+                forms[f"taps gathered into depth, {block}"] = functools.partial(_gathered, kernel=kernel, block=block)
     elif x.shape[1] == kernel.taps[0] == 1 and window.dilation[1] == 2 and window.stride == (1, 1):
         forms["dilation as interleaved convolutions"] = lambda x: _interleaved(ctx, x, kernel)
     is_pointwise = kernel.taps == window.stride == (1, 1) and kernel.groups == 1 and not any(window.pad)
@@ -129,22 +135,28 @@ def _channels_as_taps(x: Value, kernel: ConvParams) -> Value:
     return convolve(halves, replace(kernel, weight=weight, window=Window(stride=(1, 2))))
 
 
-def _gathered(x: Value, kernel: ConvParams, rows: int) -> Value:
+def _gathered(x: Value, kernel: ConvParams, block: Shape) -> Value:
     """Each tap of one channel fills one lane of eight or more. A convolution with ones puts taps side by side first.
 
-    It gathers the kernel's whole width, and either its whole height or as many `rows` as the stride is high.
+    Along each axis, the `block` that it gathers is the kernel's whole length, or else one stride.
     """
-    (height, width), window, outputs = kernel.taps, kernel.window, len(kernel.weight)
-    above, top = (0, window.pad[0]) if rows == height else divmod(window.pad[0], rows)
-    blocks, depth = -(-height // rows), rows * width * x.shape[3]
-    needed = _output_size(x, kernel)[0] + blocks - 1 - above
-    made = needed if rows == height else max(min(needed, -(-(top + x.shape[1]) // rows)), 1)
-    bottom = (made - 1) * window.stride[0] + rows - top - x.shape[1]
-    ones = np.eye(depth).reshape(depth, rows, width, -1)
-    gathering = Window(window.stride, (top, bottom, *window.pad[2:]))
-    patches = convolve(x, ConvParams.exact(ones, 1.0, x.qparams, gathering))
-    weight = np.pad(kernel.weight, ((0, 0), (0, -height % rows), (0, 0), (0, 0))).reshape(outputs, blocks, 1, depth)
-    return convolve(patches, replace(kernel, weight=weight, window=Window(pad=(above, needed - made, 0, 0))))
+    window, counts = kernel.window, _output_size(x, kernel)
+    gathering_pad: list[int] = []
+    layer_pad: list[int] = []
+    for axis, (taps, length) in enumerate(zip(kernel.taps, block, strict=True)):
+        size, before = x.shape[1 + axis], window.pad[2 * axis]
+        blocks_before, before = (0, before) if length == taps else divmod(before, length)
+        needed = counts[axis] + -(-taps // length) - 1 - blocks_before
+        made = needed if length == taps else max(min(needed, -(-(before + size) // length)), 1)
+        gathering_pad += [before, (made - 1) * window.stride[axis] + length - before - size]
+        layer_pad += [blocks_before, needed - made]
+    (height, width), (rows, columns), depth = kernel.taps, block, math.prod(block) * x.shape[3]
+    ones = np.eye(depth).reshape(depth, rows, columns, -1)
+    patches = convolve(x, ConvParams.exact(ones, 1.0, x.qparams, Window(window.stride, tuple(gathering_pad))))
+    weight = np.pad(kernel.weight, ((0, 0), (0, -height % rows), (0, -width % columns), (0, 0)))
+    weight = weight.reshape(len(weight), -1, rows, weight.shape[2] // columns, columns * x.shape[3]).swapaxes(2, 3)
+    weight = weight.reshape(*weight.shape[:3], depth)
+    return convolve(patches, replace(kernel, weight=weight, window=Window(pad=tuple(layer_pad))))
 
 
 def _space_to_depth(ctx: Lowering, x: Value, kernel: ConvParams) -> Value:

@@ -88,6 +88,10 @@ def _tree(children: list[Any], kind: str | None = "builtins.tuple", context: str
     return {"type": kind, "context": context, "children_spec": children}
 
 
+def _as_text(tree: dict[str, Any]) -> str:
+    return json.dumps([1, tree], separators=(",", ":"))
+
+
 class _Plan:
     def __init__(self, constants: _Segment, mutable: _Segment, blobs: list[Delegate]) -> None:
         self.constants, self.mutable, self.blobs = constants, mutable, blobs
@@ -109,7 +113,7 @@ class _Plan:
         gives = leaf if len(method.outputs) == 1 else _tree([leaf] * len(method.outputs))
         return (
             method.name,
-            ("", "") if method.is_constant else (json.dumps([1, takes]), json.dumps([1, gives])),
+            ("", "") if method.is_constant else (_as_text(takes), _as_text(gives)),
             self.values,
             inputs,
             outputs,
