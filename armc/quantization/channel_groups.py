@@ -29,7 +29,7 @@ from armc.quantization.observers import observe
 from armc.quantization.weights import applications
 
 BLOCK = 16  # channels: the NPU stores and computes them in blocks of this many
-_HALF_BLOCK = 8
+_HALF_BLOCK = BLOCK // 2
 MOST_GROUPS = 4
 _HEADROOM = 1.5  # of all groups but the last: they hold the channels that happened to stay small in calibration
 

@@ -158,7 +158,8 @@ def _reach_of_a_table(response: Response, low: float, high: float, headroom: flo
     start, stop = sloping_part(response, low, high, headroom)
     far = 2 * max(-low, high) / _WEAKEST_GATE
     first, last = sloping_part(response, -far, far, 1.0)
-    is_gate = -far / 2 < first < 0 < last < far / 2  # so seems a function with a pole, beside which all else is flat
+    is_gate = -far / 2 < first < 0 < last < far / 2
+    # Beside a pole, the rest of a function looks flat too. So the range may only grow.
     return (min(first, start), max(last, stop)) if is_gate else (start, stop)
 
 
