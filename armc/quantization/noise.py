@@ -7,7 +7,7 @@ total. One backward pass shares it out: a rounding error times the gradient at i
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -49,6 +49,7 @@ class Noise(NamedTuple):
 
     @property
     def least(self) -> float:
+        """As many decibels under the mean as `most` is over it."""
         return self.mean**2 / self.most if self.most else 0.0
 
 
@@ -62,8 +63,14 @@ class Shares:
     sensitivities: dict[str, Tensor] = field(default_factory=dict)
 
     def add(self, other: "Shares") -> None:
-        for totals, parts in zip(vars(self).values(), vars(other).values(), strict=True):
-            totals.update({name: part + totals.get(name, 0) for name, part in parts.items()})
+        pairs = (self.tensors, other.tensors), (self.weights, other.weights), (self.sensitivities, other.sensitivities)
+        for totals, parts in pairs:
+            for name, part in parts.items():
+                totals[name] = part + totals.get(name, 0)
+
+    def of_rounding(self, nodes: Iterable[Node]) -> float:
+        """These tensors' part of the noise."""
+        return sum(float(self.tensors[node.name].sum()) for node in nodes if node.name in self.tensors)
 
     @property
     def total(self) -> float:

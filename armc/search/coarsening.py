@@ -6,6 +6,7 @@ bit, as it switches between its codes, so it is asked about each layer. No weigh
 """
 
 import bisect
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -48,11 +49,18 @@ class _Layer:
     def added_noise(self, level: float) -> float:
         return float((self.noises * (self.factors(level).square() - 1)).sum())
 
+    @functools.cached_property
+    def _sample(self) -> tuple[Tensor, Tensor]:
+        """An even spread of its weights, and the channel of each."""
+        weights = self.uses[0].op.weight.flatten()
+        places = torch.linspace(0, len(weights) - 1, min(len(weights), _MOST_ENCODED), dtype=torch.float64).long()
+        return weights[places], places // self.weights_of_a_channel
+
     def choice(self, level: float) -> _Choice:
-        weight, steps = self.uses[0].op.weight.flatten(), (self.steps * self.factors(level)).float()
-        places = torch.linspace(0, len(weight) - 1, min(len(weight), _MOST_ENCODED), dtype=torch.float64).long()
-        codes = (weight[places] / steps[places // self.weights_of_a_channel]).round().clamp(-127, 127)
-        stored_bytes = len(mlw_codec.encode(codes.int().tolist())) * len(weight) / len(places)
+        weights, channels = self._sample
+        steps = (self.steps * self.factors(level)).float()
+        codes = (weights / steps[channels]).round().clamp(-127, 127)
+        stored_bytes = len(mlw_codec.encode(codes.int().tolist())) * self.uses[0].op.weight.numel() / len(weights)
         return _Choice(steps, self.added_noise(level), stored_bytes)
 
 

@@ -30,7 +30,7 @@ def worthwhile_groups(
         ranges = channel_groups.ranges_of(chain, calibration)
         if ranges is None or any(step.name not in shares.tensors for step in chain.steps[:2]):
             continue
-        noise = sum(float(shares.tensors[step.name].sum()) for step in chain.steps[:2])
+        noise = shares.of_rounding(chain.steps[:2])
         cycles = estimates.total_cycles(chain.steps, options.resolved_target)
         slowdown = _SLOWDOWN if len(ranges) > channel_groups.BLOCK else _SLOWDOWN_OF_HALF_BLOCKS
         price_of_a_group = worth.price(plain, options.resolved_target, slowdown * cycles + _CYCLES, flash=_FLASH)

@@ -15,7 +15,7 @@ _WASTEFUL_WIDTHS = (3, 5, 7)
 
 def is_mostly_narrow(module: Module) -> bool:
     layers = [node for node in module.nodes() if node.rank == 4 and node.op.products(node)]
-    narrow = [node for node in layers if node.shape[1] > node.shape[2] in _WASTEFUL_WIDTHS]
+    narrow = [node for node in layers if node.shape[2] in _WASTEFUL_WIDTHS and node.shape[1] > node.shape[2]]
     has_branches = any(node.op.is_gate for node in module.nodes())
     return 2 * sum(node.size for node in narrow) > sum(node.size for node in layers) and not has_branches
 
@@ -44,10 +44,10 @@ def _turned_op(node: Node, *, follows: bool) -> Op | None:
     """Layers with windows lead, and what works on any layout follows them."""
     if not node.inputs or node.plan.refusal or any(x.rank != 4 for x in (node, *node.inputs)):
         return None
-    op: Op = node.op
-    if op.permuted(_SWAP):
-        return op.permuted(_SWAP) if follows else None
-    return op.sideways() if isinstance(op, Turnable) else None
+    permuted: Op | None = node.op.permuted(_SWAP)
+    if permuted:
+        return permuted if follows else None
+    return node.op.sideways() if isinstance(node.op, Turnable) else None
 
 
 def _swapped(x: Node, cause: Node) -> Node:

@@ -13,9 +13,8 @@ def worthwhile_copies(plan: Plan, shares: Shares, options: Options) -> list[str]
     target, plain, memory = options.resolved_target, estimated_cost(plan, options), estimates.Memory(plan)
     chosen = []
     for skip in find_skips(plan.module):
-        noise = sum(float(shares.tensors[step.name].sum()) for step in skip.steps if step.name in shares.tensors)
         price_of_a_copy = worth.price(plain, target, estimates.total_cycles(skip.steps, target))
         price_of_sram = worth.price(plain, target, scratch=memory.growth(skip.steps))
-        if price_of_a_copy < min(price_of_sram, worth.harm(noise)):
+        if price_of_a_copy < min(price_of_sram, worth.harm(shares.of_rounding(skip.steps))):
             chosen.append(skip.name)
     return chosen

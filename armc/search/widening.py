@@ -72,7 +72,7 @@ def widenings(calibration: Calibration, narrow: Plan, shares: Shares, options: O
     """The best bargain first. Those that no gradient reaches come last."""
     plain, memory = estimated_cost(narrow, options), estimates.Memory(narrow)
     units = _units(calibration, narrow, options)
-    noises = [sum(float(shares.tensors[x.name].sum()) for x in nodes if x.name in shares.tensors) for nodes in units]
+    noises = [shares.of_rounding(nodes) for nodes in units]
 
     def price_now(number: int) -> float:
         nodes = units[number]
