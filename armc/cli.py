@@ -296,6 +296,7 @@ def run() -> None:
             stream.reconfigure(errors="replace")
     status = status_of()
     atexit._run_exitfuncs()
+    native.stop_for_good()
     try:
         sys.stdout.flush()
     except OSError:

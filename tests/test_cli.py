@@ -6,7 +6,8 @@ import shutil
 import signal
 import subprocess
 import sys
-from contextlib import redirect_stderr, redirect_stdout
+import time
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 
 import numpy as np
@@ -291,6 +292,14 @@ def test_calibration_ignores_the_callers_thread_count():  # float sums, and so t
     assert counts == {1}
 
 
+def helpers_at_work(pid):
+    children = []
+    for thread in Path(f"/proc/{pid}/task").iterdir():
+        with suppress(FileNotFoundError, ProcessLookupError):  # it has just ended
+            children += map(int, (thread / "children").read_text().split())
+    return [child for child in children if "tosa_reference_model" in Path(f"/proc/{child}/maps").read_text()]
+
+
 @pytest.mark.skipif(not Path("/proc").exists(), reason="finds processes through /proc")
 @pytest.mark.parametrize("accident", ["interrupt", "crash"])
 def test_an_accident_leaves_the_older_output_and_no_process_or_file(tmp_path, accident):
@@ -300,23 +309,25 @@ def test_an_accident_leaves_the_older_output_and_no_process_or_file(tmp_path, ac
         "TestInputs = [ModelInputs] * 200"
     )
     Path("m.pte").write_text("older")
-    command = [*ARMC, "compile", "m.py", *INT, "--verify-samples", "200"]
+    # For this target every sample runs in a helper, so one that dies at any moment is missed.
+    command = [*ARMC, "compile", "m.py", "-t", "TOSA-1.0+INT", "--int", "--verify-samples", "200"]
     run = subprocess.Popen(
         command,
         stderr=subprocess.PIPE,
         text=True,
-        env=os.environ | {"TMPDIR": str(tmp_path / "tmp")},
+        # Importing torch.export makes an empty folder for PyTorch's own cache, by default in TMPDIR.
+        env=os.environ | {"TMPDIR": str(tmp_path / "tmp"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "tmp")},
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background job ignores it
     )
     assert any("Verifying" in line for line in run.stderr)
-    helpers = [
-        int(pid) for task in Path(f"/proc/{run.pid}/task").iterdir() for pid in (task / "children").read_text().split()
-    ]
+    while not (helpers := helpers_at_work(run.pid)):
+        assert run.poll() is None
+        time.sleep(0.01)
     for pid in [run.pid] if accident == "interrupt" else helpers:
         os.kill(pid, signal.SIGINT if accident == "interrupt" else signal.SIGSEGV)
     err = run.communicate()[1]
     assert (run.returncode, len(err.strip().splitlines())) == (130 if accident == "interrupt" else 1, 1), err
-    assert helpers and not any(Path(f"/proc/{pid}").exists() for pid in helpers)
+    assert not any(Path(f"/proc/{pid}").exists() for pid in helpers)
     assert (
         Path("m.pte").read_text() == "older"
         and sorted(os.listdir()) == ["m.pte", "m.py", "tmp"]

@@ -68,6 +68,13 @@ def helpers(warm: int = 0) -> Iterator[None]:
                     _stop(_started.pop())
 
 
+def stop_for_good() -> None:
+    """Just before the process ends. After Ctrl-C, threads may still hold helpers, or be about to start one."""
+    _lock.acquire()
+    for helper in _started:
+        _stop(helper)
+
+
 def call(job: str, *arguments: Any) -> Any:
     """Run a function of `helper.py`."""
     with helpers():
