@@ -98,13 +98,15 @@ def widenings(calibration: Calibration, narrow: Plan, shares: Shares, options: O
 
 
 def _units(calibration: Calibration, narrow: Plan, options: Options) -> list[list[Node]]:
-    """Tensors that share a scale have one width. So do a table and its operand, or they could not be fused."""
+    """The tensors that get 16 bits together. Those that share a scale do."""
     draft = Draft(calibration.module, calibration.seen, options, Overrides())
     shared = find_shared(draft)
     leaders = {group: group for group in shared.values()}
     for node, group in shared.items():
-        if isinstance(node.op, Table) and node.inputs[0].is_private:
-            leaders[group] = leaders[shared[root(node.inputs[0])]]
+        operand = _operand_of_the_same_width(node, group, narrow)
+        if operand:
+            old, new = leaders[group], leaders[shared[root(operand)]]
+            leaders.update({each: new for each, leader in leaders.items() if leader is old})
     units = defaultdict[SharedQParams, list[Node]](list)
     for group, leader in leaders.items():
         is_free = not any(x in draft.hard.stored_as or x.op.given_qparams for x in group.observed)
@@ -115,3 +117,13 @@ def _units(calibration: Calibration, narrow: Plan, options: Options) -> list[lis
                 if is_rounded and tensor.qparams.dtype == "int8":
                     units[leader].append(node)
     return list(units.values())
+
+
+def _operand_of_the_same_width(node: Node, group: SharedQParams, narrow: Plan) -> Node | None:
+    if isinstance(node.op, Table) and node.inputs[0].is_private:
+        return node.inputs[0]  # or the two could not be fused
+    # A join that keeps its operands' steps shows no noise, but would round them again if they alone were wider.
+    joined = [x for x in node.op.carried(node) if x in group.requantized and not x.is_constant]
+    if joined and all(narrow.tensors[x].qparams == narrow.tensors[node].qparams for x in joined):
+        return joined[0]
+    return None

@@ -265,3 +265,21 @@ def test_rows_that_topk_swaps_do_not_count_as_noise(monkeypatch):
     monkeypatch.setattr(Precision, "best", lambda self: noises.append(self.plain.noise) or self.plain)
     built = build(Function(best_boxes, nn.Linear(8, 4), nn.Linear(8, 1)), (1, 256, 8), U85, verify=True)
     assert noises[0] < 10 ** (-25 / 10) and built.method.accuracy.snr_db > 30
+
+
+def test_a_join_of_slices_is_widened_with_their_source():
+    first, second = nn.Linear(8, 32), nn.Linear(90, 4)
+
+    def neighbours(first, second, x):
+        y = first(x)
+        return second(torch.cat([y[:, :-2], y[:, 1:-1], y[:, 2:]], 1))
+
+    units = []
+
+    def keep_units(self):
+        units.extend({name.rpartition(":")[2].partition("#")[0] for name in x.names} for x in self.ladder.widenings)
+        return self.plain
+
+    with mock.patch.object(Precision, "best", keep_units):
+        build(Function(neighbours, first, second), (16, 8))
+    assert [unit >= {"Linear", "Slice"} for unit in units if "Concat" in unit] == [True]
