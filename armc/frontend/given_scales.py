@@ -44,12 +44,11 @@ def qparams_of(tensors: Iterable[Tensor]) -> QParams | None:
     values, count = torch.zeros(1), 0
     for part in (part for tensor in tensors for part in tensor.flatten().split(8 * _MAX_VALUES)):
         values, count = torch.cat([values, part]).unique(), count + len(part)
-        if len(values) > _MAX_VALUES or not values.isfinite().all():
+        if len(values) > _MAX_VALUES or not values.isfinite().all() or len(_gaps(values)) > 255:
             return None
     values = values.double()
-    gaps = values.diff()
-    gaps = gaps[gaps > 1e-4 * values.abs().max()]  # the others are float noise
-    if not _MIN_LEVELS <= len(gaps) <= min(255, count // 2):
+    gaps = _gaps(values)
+    if not _MIN_LEVELS <= len(gaps) <= count // 2:
         return None
     codes = (values / gaps[gaps < 1.5 * gaps.min()].mean()).round()
     step = float(values @ codes / (codes @ codes))
@@ -59,3 +58,8 @@ def qparams_of(tensors: Iterable[Tensor]) -> QParams | None:
     # What is left of the 255 steps goes to finer steps, and then to room for larger samples.
     finer = max(math.floor(255 / _HEADROOM / (below + above)), 1)
     return QParams("int8", step / finer, round(255 * below / (below + above)) - 128)
+
+
+def _gaps(ordered: Tensor) -> Tensor:
+    gaps = ordered.diff()
+    return gaps[gaps > 1e-4 * ordered.abs().max()]  # the others are float noise

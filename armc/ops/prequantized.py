@@ -36,7 +36,7 @@ class Requantize(Op):
 
 def fake_quantize(x: Tensor, qparams: QParams) -> Tensor:
     low, high = (code - qparams.zero_point for code in qparams.limits)
-    return torch.round(x * (1 / qparams.scale)).clamp(low, high) * qparams.scale
+    return (x * (1 / qparams.scale)).round_().clamp_min_(low).clamp_max_(high).mul_(qparams.scale)
 
 
 @dataclass(frozen=True)

@@ -131,7 +131,7 @@ class Observer:
         if 1e-30 < peak < 1e30 and self.counts is not None:
             self.log_peaks += (1, math.log(peak), math.log(peak) ** 2)
             self._widen(2.0 ** math.ceil(math.log2(peak)))
-            self.counts += torch.histc(in_memory, BINS, -self.reach, self.reach).numpy()
+            self.counts += _histogram(in_memory.numpy(), self.reach)
 
     def _widen(self, reach: float) -> None:
         assert self.counts is not None
@@ -147,6 +147,14 @@ class Observer:
         filled = np.flatnonzero(self.counts)
         centres = (filled + 0.5 - BINS / 2) * (2 * self.reach / BINS)
         return centres.clip(self.low, self.high), self.counts[filled]
+
+
+def _histogram(values: np.ndarray, reach: float) -> np.ndarray:
+    """From -reach to reach. `torch.histc` gives the same, but takes three times as long."""
+    places = values.ravel() + reach
+    places *= BINS / 2 / reach
+    bins = np.minimum(places.astype(np.int16), BINS - 1)
+    return torch.bincount(torch.from_numpy(bins), minlength=BINS).numpy()
 
 
 Observations = Mapping[Node, Observer]
