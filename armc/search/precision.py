@@ -128,9 +128,17 @@ class Precision:
         target = self.options.resolved_target
         nearly_free = 0 if target.core else worth.nearly_free_price(self.ladder.estimate, target)
         start = likeliest(rungs, _ERROR_OF_ESTIMATES * nearly_free)
-        if rungs[start].noise * worth.LEAST_GAIN >= rungs[0].noise:
+        foresees_gain = rungs[start].noise * worth.LEAST_GAIN < rungs[0].noise
+        if not foresees_gain and rungs[0].noise < worth.SOUND:
             return self.plain
-        return self._climb(start)
+        # The first rung has the plain plan's widths. If it is far noisier, the samples just happened to round well.
+        first, second = self.plain.measured, self.ladder[0].measured
+        pooled = Noise((first.mean + second.mean) / 2, (first.most + second.most) / 2)
+        if pooled.most > worth.SOUND:
+            self.plain.measured = pooled
+            del self.ladder  # which lacks the candidates that a sound model does not get
+            return self._climb(likeliest(self.ladder.rungs))
+        return self._climb(start) if foresees_gain else self.plain
 
     def _climb(self, start: int) -> Candidate:
         """The best rung that is found from this one, or the plain plan if that is no worse."""
@@ -199,7 +207,7 @@ class Precision:
     def _likely_harm(self, measured: Noise, foreseen: float) -> float:
         """A few samples round luckily or not. Within that doubt, the gradients' smoother curve has an equal say."""
         between = math.sqrt(measured.mean * max(foreseen, 0) * self._measured_over_foreseen)
-        return worth.harm(min(max(between, measured.least), measured.most))
+        return worth.measured_harm(min(max(between, measured.least), measured.most))
 
     def _price_of(self, number: int) -> float:
         return self._loss_of(number) - self._harm_of(number)

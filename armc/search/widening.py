@@ -76,10 +76,9 @@ def widenings(calibration: Calibration, narrow: Plan, shares: Shares, options: O
 
     def price_now(number: int) -> float:
         nodes = units[number]
-        tables = sum(isinstance(node.op, Table) for node in nodes)
         cycles = estimates.cycles_to_widen(nodes, options.resolved_target)
         cycles += estimates.total_cycles(filter(is_copy, nodes), options.resolved_target)
-        return worth.price(plain, options.resolved_target, cycles, memory.growth(nodes), tables * _TABLE_BYTES)
+        return worth.price(plain, options.resolved_target, cycles, memory.growth(nodes), _added_flash(nodes))
 
     # A price changes as others raise the peak of memory, so the best is priced again before it is taken.
     queue = [(-noise / price_now(number), number) for number, noise in enumerate(noises)]
@@ -95,6 +94,12 @@ def widenings(calibration: Calibration, narrow: Plan, shares: Shares, options: O
             memory.widen(units[number])
             found.append(Widening(tuple(node.name for node in units[number]), noises[number], price))
     return found
+
+
+def _added_flash(nodes: Sequence[Node]) -> int:
+    """Their constants grow with them, and one may be an embedding table that is most of the model."""
+    constants = {x for node in nodes for x in node.inputs if x.is_constant and x.is_float}
+    return sum(x.size for x in constants) + _TABLE_BYTES * sum(isinstance(node.op, Table) for node in nodes)
 
 
 def _units(calibration: Calibration, narrow: Plan, options: Options) -> list[list[Node]]:

@@ -1,7 +1,7 @@
 """The one rule by which accuracy is weighed against cycles, SRAM and flash.
 
-Everything is counted in shares of the plain int8 build's time. While an output is poor, each decibel is worth 4.5% more
-time. That halves at 32 dB, and is next to nothing at 45.
+Everything is counted in shares of the plain int8 build's time. Each decibel is worth 4.5% more time, and twice that
+while an output is poor. The worth halves at 32 dB, and is next to nothing at 45.
 """
 
 import math
@@ -16,6 +16,7 @@ _SCRATCH_WEIGHT, _FLASH_WEIGHT = 0.3, 0.25
 _WEIGHT_OF_INSTRUCTIONS = 0.28
 # Added to the build's own figures, since nobody misses a few cycles or bytes of a model that is tiny anyway.
 _SMALL = Cost(cycles=50_000, scratch=16_384, flash=65_536)
+_LEAST_SRAM_BESIDE_FLASH = 1 / 16  # on a board that holds megabytes of weights, nobody counts kilobytes of scratch
 
 FINE = 10 ** (-30 / 10)  # with less noise than this, nothing is tried
 SOUND = 10 ** (-22 / 10)  # with less than this, a model may only get what is nearly free
@@ -32,6 +33,11 @@ def harm(noise: float) -> float:
     return _WORTH_OF_A_DECIBEL * 10 * math.log10(1 + max(noise, 0) / _TOLERABLE)
 
 
+def measured_harm(noise: float) -> float:
+    """Decibels under 20 count twice. A forecast may be several too low, so it does not get this."""
+    return harm(noise) + _WORTH_OF_A_DECIBEL * 10 * math.log10(max(noise / POOR, 1))
+
+
 def worth_of_less_noise(noise: float) -> float:
     """The slope of `harm`."""
     return _WORTH_OF_A_DECIBEL * 10 / math.log(10) / (_TOLERABLE + max(noise, 0))
@@ -46,7 +52,7 @@ def price(plain: Cost, target: Target, cycles: float = 0, scratch: float = 0, fl
     """Of so many more cycles and bytes than the plain build takes."""
     return (
         (_WEIGHT_OF_INSTRUCTIONS if target.core else 1) * cycles / (plain.cycles + _SMALL.cycles)
-        + _SCRATCH_WEIGHT * scratch / (plain.scratch + _SMALL.scratch)
+        + _SCRATCH_WEIGHT * scratch / max(plain.scratch + _SMALL.scratch, _LEAST_SRAM_BESIDE_FLASH * plain.flash)
         + _FLASH_WEIGHT * flash / (plain.flash + _SMALL.flash)
     )
 

@@ -9,9 +9,13 @@ import torch
 from torch import nn
 
 from armc.quantization.draft import Overrides
+from armc.quantization.noise import Noise
 from armc.quantization.planning import plan
+from armc.search import worth
 from armc.search.coarsening import coarsening
 from armc.search.precision import Precision
+from armc.targets import find_target
+from armc.targets.cost import Cost
 from tests.search import uneven
 from tests.support import M55, U55, U85, Function, build
 
@@ -283,3 +287,44 @@ def test_a_join_of_slices_is_widened_with_their_source():
     with mock.patch.object(Precision, "best", keep_units):
         build(Function(neighbours, first, second), (16, 8))
     assert [unit >= {"Linear", "Slice"} for unit in units if "Concat" in unit] == [True]
+
+
+def test_16_bits_for_an_embedding_table_are_priced_with_its_flash():
+    model = nn.Sequential(nn.Embedding(20_000, 16), nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 4))
+    found = []
+
+    def keep_widenings(self):
+        found.extend(self.ladder.widenings)
+        return self.plain
+
+    samples = [
+        (
+            torch.randint(
+                20_000,
+                (1, 8),
+            ),
+        )
+        for _ in range(9)
+    ]
+    with mock.patch.object(Precision, "best", keep_widenings):
+        build(model, None, calibrations=samples[:8], tests=samples[8:])
+    assert "Gather" in found[-1].names[0] and found[-1].price > 10 * max(each.price for each in found[:-1])
+
+
+def test_a_ruined_build_is_worth_curing_at_half_as_much_again():
+    plain, cured = Cost(10_000_000, 800_000, 1_000_000), Cost(15_000_000, 1_100_000, 1_000_000)
+    cure = worth.measured_harm(10**-3) + worth.price_of(cured, plain, find_target(U55))
+    assert worth.measured_harm(10**-2) < cure < worth.measured_harm(10**-1.2)
+
+
+def test_a_lucky_measurement_of_the_plain_plan_does_not_stop_the_search():
+    calibrated = Precision._calibrated
+
+    def with_luck(self, module, samples):
+        candidate, meter = calibrated(self, module, samples)
+        candidate.measured = Noise(10**-2.3, 10**-2.3)
+        return candidate, meter
+
+    with mock.patch.object(Precision, "_calibrated", with_luck):
+        report = uneven.compiled(U55).report
+    assert report.main.accuracy.snr_db > 22
