@@ -180,18 +180,21 @@ class Precision:
         return best
 
     def _by_a_leap(self, best: int) -> int:
-        """Gradients miss some errors, such as a root's of a square that rounds to zero. A far rung may mend them."""
+        """Gradients miss some errors, such as a root's of a square that rounds to zero. A far rung may mend them.
+
+        And the top rung converts nothing between widths, so it may cost less than those below it.
+        """
         ladder, top = self.ladder, len(self.ladder) - 1
         is_unforeseen = ladder[best].noise > _UNFORESEEN * ladder.rungs[best].noise
         if is_unforeseen and self._beats(top, best, least_price=self._price_of(best)):
             return top
-        if ladder[best].measured.most > worth.SOUND:
-            for number in range(best + 1, len(ladder)):
-                lower = [each for each, loss in self._losses.items() if each < number and loss < math.inf]
-                known = self._price_of(max(lower)) if lower else 0.0
-                least_price = max(ladder.rungs[number].price / _ERROR_OF_A_FAR_RUNG, known / _ERROR_OF_ESTIMATES)
-                if self._beats(number, best, least_price):
-                    best = number
+        may_be_poor = ladder[best].measured.most > worth.SOUND
+        for number in range(best + 1, len(ladder)) if may_be_poor else [top]:
+            lower = [each for each, loss in self._losses.items() if each < number and loss < math.inf]
+            known = self._price_of(max(lower)) if lower else 0.0
+            least_price = max(ladder.rungs[number].price / _ERROR_OF_A_FAR_RUNG, known / _ERROR_OF_ESTIMATES)
+            if self._beats(number, best, least_price):
+                best = number
         return best
 
     def _beats(self, number: int, other: int, least_price: float = 0.0, margin: float = _NEGLIGIBLE) -> bool:

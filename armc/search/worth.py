@@ -1,7 +1,7 @@
 """The one rule by which accuracy is weighed against cycles, SRAM and flash.
 
-Everything is counted in shares of the plain int8 build's time. Each decibel is worth 4.5% more time, and twice that
-while an output is poor. The worth halves at 32 dB, and is next to nothing at 45.
+Everything is counted in shares of the plain int8 build's time. Each decibel is worth 4.5% more time. That halves at
+32 dB, and is next to nothing at 45. Curing a poor output is worth 35% on top.
 """
 
 import math
@@ -10,6 +10,7 @@ from armc.targets import Target
 from armc.targets.cost import Cost
 
 _WORTH_OF_A_DECIBEL = 0.045
+_WORTH_OF_A_CURE, _DECIBELS_OF_A_CURE = 0.35, 5  # the last ones, up to `POOR`
 _TOLERABLE = 10 ** (-32 / 10)
 _SCRATCH_WEIGHT, _FLASH_WEIGHT = 0.3, 0.25
 # On a Cortex-M, 16 bits take three to six times as long. At the full price, a poor output would stay poor.
@@ -34,8 +35,9 @@ def harm(noise: float) -> float:
 
 
 def measured_harm(noise: float) -> float:
-    """Decibels under 20 count twice. A forecast may be several too low, so it does not get this."""
-    return harm(noise) + _WORTH_OF_A_DECIBEL * 10 * math.log10(max(noise / POOR, 1))
+    """With that of being poor, which a forecast is too rough to tell."""
+    missing_decibels = 10 * math.log10(max(noise / POOR, 1))
+    return harm(noise) + _WORTH_OF_A_CURE * min(missing_decibels / _DECIBELS_OF_A_CURE, 1)
 
 
 def worth_of_less_noise(noise: float) -> float:

@@ -317,6 +317,11 @@ def test_a_ruined_build_is_worth_curing_at_half_as_much_again():
     assert worth.measured_harm(10**-2) < cure < worth.measured_harm(10**-1.2)
 
 
+def test_a_build_that_stays_poor_is_not_worth_more_for_its_decibels():
+    gain = worth.measured_harm(10**-1.2) - worth.measured_harm(10**-1.5)
+    assert gain == pytest.approx(worth.harm(10**-1.2) - worth.harm(10**-1.5))
+
+
 def test_a_lucky_measurement_of_the_plain_plan_does_not_stop_the_search():
     calibrated = Precision._calibrated
 
