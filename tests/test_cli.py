@@ -309,7 +309,7 @@ def test_an_accident_leaves_the_older_output_and_no_process_or_file(tmp_path, ac
         "TestInputs = [ModelInputs] * 200"
     )
     Path("m.pte").write_text("older")
-    # For this target every sample runs in a helper, so one that dies at any moment is missed.
+    # For this target every sample runs in a helper, so armc notices whenever one dies.
     command = [*ARMC, "compile", "m.py", "-t", "TOSA-1.0+INT", "--int", "--verify-samples", "200"]
     run = subprocess.Popen(
         command,

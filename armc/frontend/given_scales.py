@@ -61,5 +61,6 @@ def qparams_of(tensors: Iterable[Tensor]) -> QParams | None:
 
 
 def _gaps(ordered: Tensor) -> Tensor:
+    """Between neighbouring levels."""
     gaps = ordered.diff()
     return gaps[gaps > 1e-4 * ordered.abs().max()]  # the others are float noise

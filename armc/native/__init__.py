@@ -70,7 +70,7 @@ def helpers(warm: int = 0) -> Iterator[None]:
 
 def stop_for_good() -> None:
     """Just before the process ends. After Ctrl-C, threads may still hold helpers, or be about to start one."""
-    _lock.acquire()
+    _lock.acquire()  # and never released, so that no thread starts another
     for helper in _started:
         _stop(helper)
 

@@ -36,6 +36,7 @@ class Requantize(Op):
 
 def fake_quantize(x: Tensor, qparams: QParams) -> Tensor:
     low, high = (code - qparams.zero_point for code in qparams.limits)
+    # In place, since the simulator spends much of its time here. vmap has no rule for `clamp_`.
     return (x * (1 / qparams.scale)).round_().clamp_min_(low).clamp_max_(high).mul_(qparams.scale)
 
 

@@ -131,14 +131,17 @@ class Precision:
         foresees_gain = rungs[start].noise * worth.LEAST_GAIN < rungs[0].noise
         if not foresees_gain and rungs[0].noise < worth.SOUND:
             return self.plain
-        # The first rung has the plain plan's widths. If it is far noisier, the samples just happened to round well.
-        first, second = self.plain.measured, self.ladder[0].measured
-        pooled = Noise((first.mean + second.mean) / 2, (first.most + second.most) / 2)
+        pooled = self._plain_measured_twice()
         if pooled.most > worth.SOUND:
             self.plain.measured = pooled
             del self.ladder  # which lacks the candidates that a sound model does not get
             return self._climb(likeliest(self.ladder.rungs))
         return self._climb(start) if foresees_gain else self.plain
+
+    def _plain_measured_twice(self) -> Noise:
+        """The first rung has the plain plan's widths. If it is far noisier, the samples just happened to round well."""
+        first, second = self.plain.measured, self.ladder[0].measured
+        return Noise((first.mean + second.mean) / 2, (first.most + second.most) / 2)
 
     def _climb(self, start: int) -> Candidate:
         """The best rung that is found from this one, or the plain plan if that is no worse."""

@@ -10,7 +10,7 @@ from armc.targets import Target
 from armc.targets.cost import Cost
 
 _WORTH_OF_A_DECIBEL = 0.045
-_WORTH_OF_A_CURE, _DECIBELS_OF_A_CURE = 0.35, 5  # the last ones, up to `POOR`
+_WORTH_OF_A_CURE, _DECIBELS_OF_A_CURE = 0.35, 5  # a cure is paid for evenly over the last decibels under `POOR`
 _TOLERABLE = 10 ** (-32 / 10)
 _SCRATCH_WEIGHT, _FLASH_WEIGHT = 0.3, 0.25
 # On a Cortex-M, 16 bits take three to six times as long. At the full price, a poor output would stay poor.
@@ -35,7 +35,7 @@ def harm(noise: float) -> float:
 
 
 def measured_harm(noise: float) -> float:
-    """With that of being poor, which a forecast is too rough to tell."""
+    """`harm`, and more if the output is poor. Not for a forecast, which is too rough to tell that."""
     missing_decibels = 10 * math.log10(max(noise / POOR, 1))
     return harm(noise) + _WORTH_OF_A_CURE * min(missing_decibels / _DECIBELS_OF_A_CURE, 1)
 

@@ -297,15 +297,7 @@ def test_16_bits_for_an_embedding_table_are_priced_with_its_flash():
         found.extend(self.ladder.widenings)
         return self.plain
 
-    samples = [
-        (
-            torch.randint(
-                20_000,
-                (1, 8),
-            ),
-        )
-        for _ in range(9)
-    ]
+    samples = [(torch.randint(20_000, (1, 8)),) for _ in range(9)]
     with mock.patch.object(Precision, "best", keep_widenings):
         build(model, None, calibrations=samples[:8], tests=samples[8:])
     assert "Gather" in found[-1].names[0] and found[-1].price > 10 * max(each.price for each in found[:-1])
